@@ -1,0 +1,59 @@
+"""What a number format supplies to the matmul, and the plain floating-point one."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxprec.policy import is_narrow, wide_dtype
+
+Operand = Any
+"""A matrix in a back end's own form: a pytree of arrays that split as the matrix does."""
+
+
+def dot_precision(dtype: DTypeLike) -> lax.Precision:
+    """What to ask of a dot on `dtype`: on a GPU, the default would make FP32 into TF32."""
+    return lax.Precision.DEFAULT if is_narrow(dtype) else lax.Precision.HIGHEST
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """Two primitives, `quantize` and `gemm`, and a few facts about them."""
+
+    dtype: DTypeLike = jnp.bfloat16
+    """What `quantize` takes."""
+    block: ClassVar[int] = 1
+    """Both dimensions of a matrix are zero-padded to a multiple of this."""
+    custom_calls: ClassVar[bool] = False
+    """Whether the kernels are opaque to `vmap` and to the partitioner."""
+
+    def quantize(self, x: Array, *, columns: bool, stored: bool) -> tuple[Operand, Operand]:
+        """`x` in blocks along its rows and, if `columns`, in blocks along its columns.
+
+        `stored` says that the result will be kept or sent, so it should be compact.
+        """
+        raise NotImplementedError
+
+    def gemm(self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike) -> Array:
+        """The product over dimension `contract[0]` of `a` and `contract[1]` of `b`."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Native(Backend):
+    """Operands as they are, accumulated in FP32 or wider."""
+
+    def quantize(self, x: Array, *, columns: bool, stored: bool) -> tuple[Array, Array]:
+        return x, x
+
+    def gemm(self, a: Array, b: Array, contract: tuple[int, int], dtype: DTypeLike) -> Array:
+        product = lax.dot_general(
+            a,
+            b,
+            (((contract[0],), (contract[1],)), ((), ())),
+            precision=dot_precision(a.dtype),
+            preferred_element_type=wide_dtype(a.dtype),
+        )
+        return product.astype(dtype)

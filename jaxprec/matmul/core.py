@@ -1,0 +1,100 @@
+"""y = x w on one device: the weight's gather, three GEMMs and the gradient's reduction.
+
+    y = row(x) col(w)        dx = row(dy) row(w)^T        dw = col(x)^T col(dy)
+
+row() and col() quantize in blocks along a matrix's rows and columns, so each GEMM's blocks run
+along the dimension that it contracts.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float
+
+from jaxprec.matmul.backend import Backend, Operand
+from jaxprec.matmul.weight import Shard, Weight
+from jaxprec.parallel.collectives import vary_together
+
+Prepared = tuple[Operand, Operand] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    backend: Backend
+    shard: Shard | None
+    prepared: bool
+    w_shape: tuple[int, ...]
+    x_dtype: DTypeLike
+    w_dtype: DTypeLike
+    y_dtype: DTypeLike
+
+    def gather(self, operand: Operand) -> Operand:
+        return self.shard.gather(operand) if self.shard else operand
+
+
+def matmul(
+    x: Float[Array, "m k"], w: Array | Weight, backend: Backend, dtype: DTypeLike
+) -> Float[Array, "m n"]:
+    """`x @ w` in `dtype`. Each gradient has the dtype of its operand."""
+    weight = w if isinstance(w, Weight) else Weight(w)
+    x, value = vary_together(x, weight.value)
+    prepared = weight.prepared is not None
+    call = _Call(backend, weight.shard, prepared, weight.shape, x.dtype, value.dtype, dtype)
+    return _matmul(call, x, value, weight.prepared)
+
+
+def prepare(weight: Weight, backend: Backend) -> Weight:
+    """Quantize a weight's shard ahead of its uses, so that it is done once and travels compact."""
+    if weight.shard and weight.value.shape[weight.shard.dim] % backend.block:
+        # A block would straddle two devices. Each use quantizes after its gather instead.
+        return weight
+    return dataclasses.replace(weight, prepared=_quantize(backend, weight.value, stored=True))
+
+
+def _quantize(
+    backend: Backend, x: Array, *, columns: bool = True, stored: bool = False
+) -> tuple[Operand, Operand]:
+    padded = jnp.pad(x.astype(backend.dtype), [(0, -size % backend.block) for size in x.shape])
+    return backend.quantize(padded, columns=columns, stored=stored)
+
+
+def _forward(
+    call: _Call, x: Array, w: Array, prepared: Prepared, for_backward: bool = True
+) -> tuple[Array, tuple[Operand, Operand]]:
+    backend = call.backend
+    if prepared:
+        kept, w_columns = prepared[0], call.gather(prepared[1])
+    else:
+        w = w.astype(backend.dtype)
+        w_rows, w_columns = _quantize(backend, call.gather(w))
+        # Keeping a gathered weight would undo the sharding; backward gathers it again.
+        kept = w if call.shard else w_rows
+    x_rows, x_columns = _quantize(backend, x, columns=for_backward)
+    y = backend.gemm(x_rows, w_columns, (1, 0), call.y_dtype)
+    return y[: x.shape[0], : call.w_shape[1]], (x_columns, kept)
+
+
+def _backward(
+    call: _Call, residuals: tuple[Operand, Operand], dy: Array
+) -> tuple[Array, Array, None]:
+    backend, shard, (k, n) = call.backend, call.shard, call.w_shape
+    x_columns, w_rows = residuals[0], call.gather(residuals[1])
+    if shard and not call.prepared:
+        w_rows, _ = _quantize(backend, w_rows, columns=False)
+    dy_rows, dy_columns = _quantize(backend, dy)
+    dx = backend.gemm(dy_rows, w_rows, (1, 1), call.x_dtype)[: dy.shape[0], :k]
+    dw = backend.gemm(x_columns, dy_columns, (0, 0), shard.grad_dtype if shard else call.w_dtype)
+    dw = dw[:k, :n]
+    return dx, shard.reduce(dw, call.w_dtype) if shard else dw, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmul(call: _Call, x: Array, w: Array, prepared: Prepared) -> Array:
+    return _forward(call, x, w, prepared, for_backward=False)[0]
+
+
+_matmul.defvjp(_forward, _backward)

@@ -1,0 +1,110 @@
+"""`lax.dot_general`'s interface over the two-dimensional matmul, under any mesh."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxprec.errors import InputError
+from jaxprec.matmul.backend import Backend
+from jaxprec.matmul.core import matmul
+from jaxprec.parallel.explicit import Dims, dims_of, to_spec, without
+from jaxprec.parallel.mesh import count_devices, split_axes
+from jaxprec.policy import wide_dtype
+
+
+def dot_general(
+    lhs: Array,
+    rhs: Array,
+    dimension_numbers: lax.DotDimensionNumbers,
+    backend: Backend,
+    dtype: DTypeLike,
+    out_sharding: Any = None,
+) -> Array:
+    for kind, (left, right) in zip(("contracting", "batch"), dimension_numbers, strict=True):
+        if [lhs.shape[dim] for dim in left] != [rhs.shape[dim] for dim in right]:
+            raise InputError(
+                f"A matmul's {kind} dimensions must agree, but {tuple(left)} of {lhs.shape} and "
+                f"{tuple(right)} of {rhs.shape} do not."
+            )
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+    lhs = lhs.transpose((*lhs_batch, *_others(lhs, *lhs_batch, *lhs_summed), *lhs_summed))
+    rhs = rhs.transpose((*rhs_batch, *rhs_summed, *_others(rhs, *rhs_batch, *rhs_summed)))
+
+    mesh = jax.sharding.get_abstract_mesh()
+    by_hand = mesh.explicit_axes or (backend.custom_calls and split_axes(mesh, mesh.auto_axes))
+    product = _per_shard if by_hand else _local
+    y = product(lhs, rhs, len(lhs_batch), len(lhs_summed), backend, dtype)
+    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+
+def _others(x: Array, *taken: int) -> Sequence[int]:
+    return [dim for dim in range(x.ndim) if dim not in taken]
+
+
+def _local(
+    lhs: Array, rhs: Array, batch: int, summed: int, backend: Backend, dtype: DTypeLike
+) -> Array:
+    """[*batch, *rows, *summed] by [*batch, *summed, *columns]."""
+    outer, rows = lhs.shape[:batch], lhs.shape[batch : lhs.ndim - summed]
+    inner, columns = rhs.shape[batch : batch + summed], rhs.shape[batch + summed :]
+    b, m, k, n = map(math.prod, (outer, rows, inner, columns))
+    product = functools.partial(matmul, backend=backend, dtype=dtype)
+    if not batch:
+        y = product(lhs.reshape(m, k), rhs.reshape(k, n))
+    elif backend.custom_calls:
+        y = lax.map(lambda pair: product(*pair), (lhs.reshape(b, m, k), rhs.reshape(b, k, n)))
+    else:
+        y = jax.vmap(product)(lhs.reshape(b, m, k), rhs.reshape(b, k, n))
+    return y.reshape(outer + rows + columns)
+
+
+def _per_shard(
+    lhs: Array, rhs: Array, batch: int, summed: int, backend: Backend, dtype: DTypeLike
+) -> Array:
+    """`_local` on each device. Rows stay where they are, and the weight is gathered to them."""
+    mesh = jax.sharding.get_abstract_mesh()
+    lhs_dims, rhs_dims = dims_of(lhs), dims_of(rhs)
+    rows, inner = lhs_dims[: lhs.ndim - summed], lhs_dims[lhs.ndim - summed :]
+    if inner != rhs_dims[batch : batch + summed]:
+        inner = [()] * summed
+    columns = without(rhs_dims[batch + summed :], rows + inner)
+    # Operands go in wide, so that the sums that autodiff makes across devices are FP32.
+    lhs, rhs = (x.astype(wide_dtype(x.dtype)) for x in (lhs, rhs))
+    manual = set(mesh.explicit_axes)
+    if manual:
+        lhs = jax.sharding.reshard(lhs, to_spec(rows + inner))
+        rhs = jax.sharding.reshard(rhs, to_spec(rows[:batch] + inner + columns))
+    if backend.custom_calls:
+        manual |= set(mesh.auto_axes)
+        rows = _spread(rows, lhs.shape, mesh.auto_axes)
+    partial = tuple(axis for axes in inner for axis in axes)
+
+    def product(lhs: Array, rhs: Array) -> Array:
+        if not partial:
+            return _local(lhs, rhs, batch, summed, backend, dtype)
+        y = _local(lhs, rhs, batch, summed, backend, wide_dtype(dtype))
+        return lax.psum(y, partial).astype(dtype)
+
+    return jax.shard_map(
+        product,
+        in_specs=(to_spec(rows + inner), to_spec(rows[:batch] + inner + columns)),
+        out_specs=to_spec(rows + columns),
+        axis_names=manual,
+        check_vma=not backend.custom_calls,
+    )(lhs, rhs)
+
+
+def _spread(rows: Dims, shape: Sequence[int], auto_axes: Sequence[str]) -> Dims:
+    """Give each Auto axis the first row dimension it divides; types do not show their layout."""
+    mesh, rows = jax.sharding.get_abstract_mesh(), list(rows)
+    for axis in auto_axes:
+        for dim, axes in enumerate(rows):
+            if shape[dim] % count_devices(mesh, (*axes, axis)) == 0:
+                rows[dim] = (*axes, axis)
+                break
+    return rows

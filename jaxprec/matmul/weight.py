@@ -1,0 +1,76 @@
+"""A weight as one device holds it during a training step."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxprec.matmul.backend import Operand
+from jaxprec.parallel import collectives
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """How a weight is cut across devices, and how its gradient comes back."""
+
+    dim: int
+    """The dimension that is cut, counted from the end so that layers can be stacked."""
+    axes: tuple[str, ...]
+    grad_dtype: DTypeLike
+
+    def gather(self, operand: Operand) -> Operand:
+        return jax.tree.map(lambda x: collectives.all_gather(x, self.axes, self.dim), operand)
+
+    def reduce(self, gradient: Array, dtype: DTypeLike) -> Array:
+        sent = gradient.astype(self.grad_dtype)
+        return collectives.reduce_scatter(sent, self.axes, self.dim).astype(dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """Stands in for a kernel or an embedding table in the step's working copy.
+
+    Attributes:
+      value: This device's shard. The gradient arrives here, in this dtype.
+      prepared: The shard quantized along rows and along columns, if that was done ahead.
+      shard: None if every device holds the whole weight.
+    """
+
+    value: Array
+    prepared: tuple[Operand, Operand] | None = None
+    shard: Shard | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def dtype(self) -> Any:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole weight."""
+        shape = list(self.value.shape)
+        if self.shard:
+            shape[self.shard.dim] *= lax.axis_size(self.shard.axes)
+        return tuple(shape)
+
+    def whole(self, sent_as: DTypeLike) -> Array:
+        """The whole weight in its own dtype, for a use that rounds it to `sent_as` anyway."""
+        return _gather(self.shard, sent_as, self.value) if self.shard else self.value
+
+    def __getitem__(self, index: Any) -> Array:
+        # A user's `layer.kernel[...]` must see the whole weight, not this device's shard.
+        return self.whole(self.dtype)[index]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _gather(shard: Shard, sent_as: DTypeLike, value: Array) -> Array:
+    return shard.gather(value.astype(sent_as)).astype(value.dtype)
+
+
+_gather.defvjp(
+    lambda shard, sent_as, value: (_gather(shard, sent_as, value), None),
+    lambda shard, sent_as, _, gradient: (shard.reduce(gradient, gradient.dtype),),
+)

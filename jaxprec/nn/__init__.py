@@ -1,0 +1,9 @@
+"""Flax NNX modules. Those with a Flax namesake subclass it, and share its parameters."""
+
+from jaxprec.nn.attention import AttentionCore
+from jaxprec.nn.embed import Embed
+from jaxprec.nn.linear import Linear
+from jaxprec.nn.norm import LayerNorm, RMSNorm
+from jaxprec.nn.stack import Stack
+
+__all__ = ["AttentionCore", "Embed", "LayerNorm", "Linear", "RMSNorm", "Stack"]

@@ -1,0 +1,53 @@
+"""Norms that compute in FP32 from end to end, and narrow only their result."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxprec.errors import InputError
+from jaxprec.nn.flax_options import layer_dtype, refuse_unsupported
+from jaxprec.ops.norm import normalize
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`nnx.RMSNorm` that narrows neither its input nor its scale before use."""
+
+    def __init__(self, num_features: int, *, rngs: nnx.Rngs, **flax_options: Any):
+        super().__init__(num_features, rngs=rngs, **flax_options)
+        refuse_unsupported(self, nnx.RMSNorm)
+
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+        return _apply(self, x, mask, None, centre=False)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`nnx.LayerNorm` that always centres before it squares, whatever `use_fast_variance` says."""
+
+    def __init__(self, num_features: int, *, rngs: nnx.Rngs, **flax_options: Any):
+        super().__init__(num_features, rngs=rngs, **flax_options)
+        refuse_unsupported(self, nnx.LayerNorm)
+
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        return _apply(self, x, mask, None if self.bias is None else self.bias[...], centre=True)
+
+
+def _apply(
+    norm: RMSNorm | LayerNorm, x: Array, mask: Array | None, bias: Array | None, *, centre: bool
+) -> Array:
+    x, scale = jnp.asarray(x), None if norm.scale is None else norm.scale[...]
+    if x.shape[-1:] != (norm.num_features,):
+        raise InputError(
+            f"This norm takes {norm.num_features} features, but its input has shape {x.shape}."
+        )
+    return normalize(
+        x,
+        scale,
+        bias,
+        centre=centre,
+        epsilon=norm.epsilon,
+        dtype=layer_dtype(norm.dtype, x, scale),
+        axes=norm.reduction_axes,
+        mask=mask,
+    )

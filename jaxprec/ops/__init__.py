@@ -1,0 +1,1 @@
+"""Pure functions on arrays. The public ones are exported from `jaxprec`."""

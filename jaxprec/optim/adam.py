@@ -1,0 +1,167 @@
+"""Adam with both moments in BF16 over FP32 parameters."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxprec.errors import InputError, PrecisionError, check_choice
+from jaxprec.optim.rounding import leaf_key, noise_key, round_stochastically
+from jaxprec.policy import is_narrow, wide_dtype
+
+Rounding = Literal["stochastic", "nearest"]
+
+# An instance, not the class: `optax.inject_hyperparams` takes any callable for a schedule.
+_BF16 = jnp.dtype(jnp.bfloat16)
+
+
+def scale_by_adam(
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = False,
+    moment_dtype: DTypeLike = _BF16,
+    rounding: Rounding = "stochastic",
+    seed: ArrayLike = 0,
+) -> optax.GradientTransformation:
+    """As `optax.scale_by_adam`, with both moments stored narrow and all arithmetic in FP32.
+
+        m = b1 m + (1 - b1) g        v = b2 v + (1 - b2) g^2
+        update = (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t) + eps_root) + eps)
+
+    Gradients may be BF16; updates are FP32. The state is an `optax.ScaleByAdamState`.
+
+    Args:
+      mu_dtype: The first moment's dtype, if it differs from `moment_dtype`.
+      moment_dtype: bfloat16 or float32.
+      rounding: How BF16 moments are stored. "stochastic" is unbiased, and the update comes from
+        the stored moments. "nearest" does what Transformer Engine's FusedAdam does: the update
+        comes from the moments before rounding, and v cannot decay if b2 is above 0.996.
+      seed: For stochastic rounding, whose noise otherwise depends only on the step, the leaf's
+        path and the element's index.
+    """
+    check_choice("rounding", rounding, ("stochastic", "nearest"))
+    nu_dtype = _storage_dtype("moment_dtype", moment_dtype)
+    mu_dtype = nu_dtype if mu_dtype is None else _storage_dtype("mu_dtype", mu_dtype)
+    for name, beta in (("b1", b1), ("b2", b2)):
+        if is_narrow(dtype := getattr(beta, "dtype", jnp.float32)):
+            raise PrecisionError(
+                f"{name} must be FP32 or a Python float, not {dtype}, in which 0.999 is 1. "
+                "Under optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."
+            )
+
+    def init(params: optax.Params) -> optax.ScaleByAdamState:
+        _refuse_narrow(params)
+        mu, nu = (optax.tree.zeros_like(params, dtype) for dtype in (mu_dtype, nu_dtype))
+        return optax.ScaleByAdamState(count=jnp.zeros((), jnp.int32), mu=mu, nu=nu)
+
+    def update_leaf(path: Any, g: Array, mu: Array, nu: Array, count: Array, key: Array) -> tuple[Array, ...]:
+        wide = wide_dtype(g.dtype)
+        g, t = g.astype(wide), count.astype(wide)
+        m = b1 * mu.astype(wide) + (1 - b1) * g
+        v = b2 * nu.astype(wide) + (1 - b2) * g * g
+        if rounding == "stochastic" and _BF16 in (mu.dtype, nu.dtype):
+            mu = _store(m, mu.dtype, leaf_key(key, path, "mu"))
+            nu = _store(v, nu.dtype, leaf_key(key, path, "nu"))
+            # XLA:CPU would otherwise copy the old moments to compute the update from them. On a
+            # GPU the barrier would split one kernel in two.
+            mu, nu = lax.platform_dependent(
+                (mu, nu), cpu=lax.optimization_barrier, default=lambda moments: moments
+            )
+            m, v = mu.astype(wide), nu.astype(wide)
+        else:
+            mu, nu = m.astype(mu.dtype), v.astype(nu.dtype)
+        if nesterov:
+            m = b1 * m / (1 - b1 ** (t + 1)) + (1 - b1) * g / (1 - b1**t)
+        else:
+            m = m * (1 / (1 - b1**t))
+        return m / (jnp.sqrt(v * (1 / (1 - b2**t)) + eps_root) + eps), mu, nu
+
+    def update(
+        updates: optax.Updates, state: optax.ScaleByAdamState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.ScaleByAdamState]:
+        _refuse_narrow(params)
+        count = optax.safe_increment(state.count)
+        key = noise_key(seed, count)
+        results = jax.tree.map_with_path(
+            lambda path, g, mu, nu: update_leaf(path, g, mu, nu, count, key), updates, state.mu, state.nu
+        )
+        inner = jax.tree.structure((0, 0, 0))
+        updates, mu, nu = jax.tree.transpose(jax.tree.structure(updates), inner, results)
+        return updates, optax.ScaleByAdamState(count=count, mu=mu, nu=nu)
+
+    return optax.GradientTransformation(init, update)
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any | Callable[[optax.Params], Any] | None = None,
+    *,
+    nesterov: bool = False,
+    moment_dtype: DTypeLike = _BF16,
+    rounding: Rounding = "stochastic",
+    seed: ArrayLike = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """As `optax.adamw`, in 4 bytes of state a parameter. See `scale_by_adam` for the rest.
+
+    Example:
+      >>> state = adamw(1e-3).init({"w": jnp.ones(3)})
+      >>> state[0].mu["w"].dtype.name, state[0].nu["w"].dtype.name
+      ('bfloat16', 'bfloat16')
+    """
+    adam = scale_by_adam(
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        nesterov=nesterov,
+        moment_dtype=moment_dtype,
+        rounding=rounding,
+        seed=seed,
+    )
+    return optax.chain(
+        adam,
+        optax.add_decayed_weights(weight_decay, mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+def _store(moment: Array, dtype: DTypeLike, key: Array) -> Array:
+    if dtype != _BF16:
+        return moment.astype(dtype)
+    return round_stochastically(moment.astype(jnp.float32), key)
+
+
+def _storage_dtype(name: str, dtype: Any) -> jnp.dtype:
+    if isinstance(dtype, jax.Array):
+        raise InputError(
+            f"{name} must be a dtype, but is an array: optax.inject_hyperparams took it for a "
+            f"schedule. Pass static_args=({name!r},), or give the dtype as a string."
+        )
+    if jnp.dtype(dtype) not in (_BF16, jnp.float32, jnp.float64):
+        raise InputError(f"{name} must be bfloat16 or float32, not {jnp.dtype(dtype)}.")
+    return jnp.dtype(dtype)
+
+
+def _refuse_narrow(params: optax.Params | None) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if is_narrow(dtype := jnp.result_type(leaf)):
+            name = jax.tree_util.keystr(path, simple=True, separator="/") or "(the only leaf)"
+            raise PrecisionError(
+                f"Parameters must be FP32, but {name} is {dtype}, where a small step rounds to no "
+                "step at all. Keep param_dtype=float32 and narrow the layers' dtype instead."
+            )

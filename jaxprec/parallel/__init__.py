@@ -1,0 +1,1 @@
+"""Meshes, sharding rules and collectives. Internal; knows no number format."""

@@ -1,0 +1,64 @@
+"""Collectives for use inside `shard_map`, which keep the dtype on the wire as it is given.
+
+Left to the partitioner, a BF16 gradient is summed in BF16, with a rounding at every hop. Here
+the addends cross by all-to-all and are added where they arrive, in FP32.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprec.policy import is_narrow, wide_dtype
+
+Axes = tuple[str, ...]
+
+
+def _send(collective: Callable[[Array], Array], x: Array) -> Array:
+    if not is_narrow(x.dtype):
+        return collective(x)
+    # XLA widens a collective on narrow floats where it sees fit, but never one on integers.
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(collective(bits), x.dtype)
+
+
+def all_gather(shard: Array, axes: Axes, dim: int) -> Array:
+    """Join the shards of the devices on `axes` along `dim`."""
+    return _send(lambda x: lax.all_gather(x, axes, axis=dim % shard.ndim, tiled=True), shard)
+
+
+def reduce_scatter(x: Array, axes: Axes, dim: int) -> Array:
+    """This device's shard along `dim` of the sum over `axes`, in FP32."""
+    if not is_narrow(x.dtype):
+        return lax.psum_scatter(x, axes, scatter_dimension=dim % x.ndim, tiled=True)
+    dim, size = dim % x.ndim, lax.axis_size(axes)
+    parts = x.reshape(*x.shape[:dim], size, x.shape[dim] // size, *x.shape[dim + 1 :])
+    parts = jnp.moveaxis(parts, dim, 0)
+    received = _send(lambda bits: lax.all_to_all(bits, axes, 0, 0, tiled=True), parts)
+    return received.astype(wide_dtype(x.dtype)).sum(0)
+
+
+def all_reduce(x: Array, axes: Axes) -> Array:
+    """The sum over `axes`, added in FP32 and rounded once to `x`'s dtype."""
+    if not axes:
+        return x
+    if not is_narrow(x.dtype):
+        return lax.psum(x, axes)
+    flat = jnp.pad(x.ravel(), (0, -x.size % lax.axis_size(axes)))
+    shard = reduce_scatter(flat, axes, 0).astype(x.dtype)
+    return all_gather(shard, axes, 0)[: x.size].reshape(x.shape)
+
+
+def vary_together(*arrays: Array) -> list[Array]:
+    """Mark each array as varying over every `shard_map` axis that any of them varies over.
+
+    A custom VJP must return cotangents of its inputs' types. Doing this first leaves the sum
+    across devices to JAX, in the dtype that the arrays have now.
+    """
+    varying = [jax.typeof(x).mat.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        x if own == union else lax.pcast(x, tuple(sorted(union - own)), to="varying")
+        for x, own in zip(arrays, varying, strict=True)
+    ]

@@ -1,0 +1,35 @@
+"""Helpers for code that runs under a user's mesh with Explicit axes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import PartitionSpec as P
+
+Dims = list[tuple[str, ...]]
+"""For each dimension of an array, the mesh axes that split it."""
+
+
+def dims_of(x: Array) -> Dims:
+    spec = jax.typeof(x).sharding.spec
+    entries = [spec[dim] if dim < len(spec) else None for dim in range(x.ndim)]
+    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
+
+
+def without(dims: Dims, taken: Iterable[tuple[str, ...]]) -> Dims:
+    """`dims` less the axes in `taken`: a mesh axis can split only one dimension."""
+    used = {axis for axes in taken for axis in axes}
+    return [tuple(axis for axis in axes if axis not in used) for axes in dims]
+
+
+def to_spec(dims: Dims) -> P:
+    return P(*(axes or None for axes in dims))
+
+
+def with_output(fn: Callable[..., Array], out: Dims, *args: Any) -> Array:
+    """`fn(*args)`. Under Explicit axes the partitioner runs it, and shards the result as `out`."""
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    if not explicit:
+        return fn(*args)
+    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=to_spec(out))(*args)

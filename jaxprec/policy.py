@@ -1,0 +1,136 @@
+"""Which dtype is used where."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxprec.errors import InputError, check_choice
+
+Matmul = Literal["native", "mxfp8"]
+MATMULS: tuple[str, ...] = get_args(Matmul)
+
+_DTYPES = {"fp32": "float32", "float32": "float32", "bf16": "bfloat16", "bfloat16": "bfloat16"}
+_BF16 = {"dtype": "bfloat16", "grad_dtype": "bfloat16", "moment_dtype": "bfloat16"}
+PRESETS: dict[str, dict[str, Any]] = {
+    "fp32": {},
+    "bf16": _BF16,
+    "mxfp8": _BF16 | {"matmul": "mxfp8"},
+}
+
+
+def wide_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The dtype to add in: FP32 for any narrower float, otherwise `dtype` itself."""
+    return jnp.dtype(jnp.float32 if is_narrow(dtype) else dtype)
+
+
+def is_narrow(dtype: DTypeLike) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.finfo(dtype).bits < 32
+
+
+class LayerPrecision(NamedTuple):
+    dtype: DTypeLike
+    matmul: Matmul
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Policy:
+    """The precision of a model and of its training. Start from `Policy.named`.
+
+    RoPE tables, scatters, softmax, losses, norm statistics and optimizer arithmetic are FP32
+    under every policy.
+
+    Attributes:
+      param_dtype: Stored parameters. Training needs FP32.
+      dtype: Activations.
+      matmul: Dense matmuls, forward and both gradients: "native" (in `dtype`) or "mxfp8".
+      exempt_dtype: The parts that `matmul` does not reach: embeddings, the output head, the
+        attention core, and the first and last layers below. None means `dtype`.
+      exempt_first_layers: How many of the first layers stay unquantized.
+      exempt_last_layers: How many of the last layers stay unquantized.
+      grad_dtype: Gradients at rest and on the wire.
+      moment_dtype: Both Adam moments.
+      overrides: Module path to a preset's name, or to new values of `dtype` and `matmul`. A path
+        covers everything below it; `*` stands for one name and `**` for any number. Later entries
+        win, and all win over the fields above.
+
+    Example:
+      >>> policy = Policy.named("mxfp8", overrides={"layers/*/mlp/down": "bf16"})
+      >>> policy.at("layers/3/mlp/down").matmul, policy.at("layers/3/mlp/gate_up").matmul
+      ('native', 'mxfp8')
+    """
+
+    param_dtype: DTypeLike = "float32"
+    dtype: DTypeLike = "float32"
+    matmul: Matmul = "native"
+    exempt_dtype: DTypeLike | None = None
+    exempt_first_layers: int = 0
+    exempt_last_layers: int = 0
+    grad_dtype: DTypeLike = "float32"
+    moment_dtype: DTypeLike = "float32"
+    overrides: Mapping[str, str | Mapping[str, Any]] = dataclasses.field(
+        default_factory=dict, hash=False
+    )
+
+    def __post_init__(self) -> None:
+        check_choice("matmul", self.matmul, MATMULS)
+        for name in ("param_dtype", "dtype", "exempt_dtype", "grad_dtype", "moment_dtype"):
+            if name != "exempt_dtype" or self.exempt_dtype is not None:
+                object.__setattr__(self, name, _parse_dtype(name, getattr(self, name)))
+        for name in ("exempt_first_layers", "exempt_last_layers"):
+            if not isinstance(count := getattr(self, name), int) or count < 0:
+                raise InputError(f"{name} must be a whole number, 0 or more, not {count!r}.")
+        overrides = {path: _parse_override(path, new) for path, new in self.overrides.items()}
+        object.__setattr__(self, "overrides", overrides)
+
+    @classmethod
+    def named(cls, name: str, **changes: Any) -> Self:
+        """The preset "fp32", "bf16" or "mxfp8", with any fields changed."""
+        check_choice("precision preset", name, PRESETS)
+        for field in changes:
+            check_choice("Policy field", field, (f.name for f in dataclasses.fields(cls)))
+        return cls(**PRESETS[name] | changes)
+
+    def at(self, path: str, *, exempt: bool = False) -> LayerPrecision:
+        """The dtype and matmul of the module at `path`, which may be one of the exempt parts."""
+        precision = LayerPrecision(self.dtype, self.matmul)
+        if exempt:
+            dtype = self.dtype if self.exempt_dtype is None else self.exempt_dtype
+            precision = LayerPrecision(dtype, "native")
+        for pattern, changes in self.overrides.items():
+            if covers(pattern, path):
+                precision = precision._replace(**changes)  # type: ignore[arg-type]
+        return precision
+
+
+def covers(pattern: str, path: str) -> bool:
+    """Whether `pattern` names the module at `path` or one that holds it."""
+    return _covers(pattern.strip("/").split("/"), path.split("/"))
+
+
+def _covers(pattern: Sequence[str], path: Sequence[str]) -> bool:
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_covers(pattern[1:], path[skip:]) for skip in range(len(path) + 1))
+    return bool(path) and fnmatch.fnmatchcase(path[0], pattern[0]) and _covers(pattern[1:], path[1:])
+
+
+def _parse_dtype(field: str, value: Any) -> jnp.dtype:
+    try:
+        name = value if isinstance(value, str) or value is None else jnp.dtype(value).name
+        return jnp.dtype(_DTYPES[str(name)])
+    except (KeyError, TypeError):
+        raise InputError(f"{field} must be float32 or bfloat16, not {value!r}.") from None
+
+
+def _parse_override(path: str, changes: str | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(changes, str):
+        return Policy.named(changes).at("")._asdict()
+    for field in changes:
+        check_choice(f"setting for {path!r}:", field, LayerPrecision._fields)
+    checked = Policy(**changes)
+    return {field: getattr(checked, field) for field in changes}
