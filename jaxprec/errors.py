@@ -20,12 +20,12 @@ class TrainingError(JaxprecError, RuntimeError):
     """A run cannot go on."""
 
 
-def suggest(name: str, choices: Iterable[str]) -> str:
+def suggest(name: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the choice nearest to a misspelt name, or else all of them."""
-    choices = list(choices)
+    choices = list(dict.fromkeys(choices))
     if nearest := difflib.get_close_matches(name, choices, n=1):
-        return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(choices)}."
+        return f"Did you mean {'.'.join(filter(None, [prefix, nearest[0]]))!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There is nothing to choose from."
 
 
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:

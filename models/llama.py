@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import pydantic
 from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
@@ -14,6 +15,7 @@ import jaxprec as jp
 from jaxprec.errors import InputError
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.packing import document_positions
+from jaxprec.ops.rope import RopeScaling
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ class LlamaConfig:
     num_kv_heads: int | None = None
     head_dim: int | None = None
     rope_theta: float = 1e4
-    rope_scaling: jp.Llama3Scaling | jp.YarnScaling | None = None
+    rope_scaling: Annotated[RopeScaling, pydantic.Discriminator("kind")] | None = None
     norm_eps: float = 1e-5
     tie_embeddings: bool = False
     init_std: float = 0.02

@@ -6,7 +6,7 @@ are never module state, so casting a model cannot reach them.
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +34,7 @@ class Llama3Scaling:
     original_max_positions: int
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+    kind: Literal["llama3"] = "llama3"
 
     def __post_init__(self) -> None:
         _check_scaling(self, "low_freq_factor", "high_freq_factor")
@@ -63,6 +64,7 @@ class YarnScaling:
     beta_slow: float = 1.0
     attention_factor: float | None = None
     truncate: bool = True
+    kind: Literal["yarn"] = "yarn"
 
     def __post_init__(self) -> None:
         _check_scaling(self, "beta_slow", "beta_fast")

@@ -58,7 +58,7 @@ def scale_by_adam(
             )
 
     def init(params: optax.Params) -> optax.ScaleByAdamState:
-        _refuse_narrow(params)
+        refuse_narrow(params)
         mu, nu = (optax.tree.zeros_like(params, dtype) for dtype in (mu_dtype, nu_dtype))
         return optax.ScaleByAdamState(count=jnp.zeros((), jnp.int32), mu=mu, nu=nu)
 
@@ -87,7 +87,7 @@ def scale_by_adam(
     def update(
         updates: optax.Updates, state: optax.ScaleByAdamState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, optax.ScaleByAdamState]:
-        _refuse_narrow(params)
+        refuse_narrow(params)
         count = optax.safe_increment(state.count)
         key = noise_key(seed, count)
         results = jax.tree.map_with_path(
@@ -157,7 +157,7 @@ def _storage_dtype(name: str, dtype: Any) -> jnp.dtype:
     return jnp.dtype(dtype)
 
 
-def _refuse_narrow(params: optax.Params | None) -> None:
+def refuse_narrow(params: optax.Params | None) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         if is_narrow(dtype := jnp.result_type(leaf)):
             name = jax.tree_util.keystr(path, simple=True, separator="/") or "(the only leaf)"

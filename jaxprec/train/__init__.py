@@ -1,0 +1,8 @@
+"""The training loop, for any NNX model and task."""
+
+from jaxprec.parallel.mesh import make_mesh
+from jaxprec.train.layout import init_sharded
+from jaxprec.train.loop import fit
+from jaxprec.train.task import CausalLM, Task
+
+__all__ = ["CausalLM", "Task", "fit", "init_sharded", "make_mesh"]

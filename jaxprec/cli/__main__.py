@@ -1,0 +1,3 @@
+from jaxprec.cli import main
+
+main(prog_name="jaxprec")

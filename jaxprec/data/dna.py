@@ -1,0 +1,67 @@
+"""What is particular to DNA: which labels count, and the baseline to beat."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from jaxprec.data.packing import IGNORED
+from jaxprec.data.split import Spans
+from jaxprec.errors import InputError
+
+_BASES = list(b"ACGTacgt")
+_BASELINE_TOKENS = 20_000_000
+_BASELINE_RECORDS = 20_000
+
+
+def label_table(*, mask_ambiguous: bool, uppercase: bool) -> np.ndarray:
+    """The label that each byte gets."""
+    labels = np.arange(256, dtype=np.int32)
+    if uppercase:
+        labels[ord("a") : ord("z") + 1] -= ord("a") - ord("A")
+    return np.where(np.isin(labels, _BASES), labels, IGNORED) if mask_ambiguous else labels
+
+
+def ambiguous_fraction(histogram: np.ndarray) -> float:
+    return float(1 - histogram[_BASES].sum() / histogram.sum())
+
+
+def check_is_dna(histogram: np.ndarray, path: Path) -> None:
+    bases = histogram[_BASES].sum()
+    uracil, gaps = histogram[list(b"Uu")].sum(), histogram[list(b"Nn-.")].sum()
+    if uracil > 0.1 * bases and uracil > histogram[list(b"Tt")].sum():
+        raise InputError(f"{path} looks like RNA, but the recipe is for DNA. Replace U with T.")
+    if bases <= 0.6 * (histogram.sum() - gaps):
+        raise InputError(
+            f"{path} does not look like DNA: only {bases / histogram.sum():.0%} of it is A, C, G "
+            "or T. For protein or text, set data.alphabet=text."
+        )
+
+
+def markov_loss(train: Spans, held_out: Spans, order: int = 2) -> float:
+    """Held-out nats a base of a Markov model with add-one smoothing, ignoring case.
+
+    Large data is counted by its first 20M bases.
+    """
+    fitted, seen = (_count_words(spans, order + 1).reshape(-1, 4) for spans in (train, held_out))
+    log_probability = np.log((fitted + 1) / (fitted + 1).sum(1, keepdims=True))
+    return float(-(seen * log_probability).sum() / max(seen.sum(), 1))
+
+
+def _count_words(spans: Spans, width: int) -> np.ndarray:
+    # A word that holds any other letter gets a negative number.
+    digit = np.full(256, -(4**width), np.int32)
+    digit[_BASES] = [0, 1, 2, 3] * 2
+    counts = np.zeros(4**width, np.int64)
+    for tokens in _sample(spans):
+        digits, words = digit[tokens], max(len(tokens) - width + 1, 0)
+        number = np.sum([digits[i : i + words] << 2 * (width - 1 - i) for i in range(width)], 0)
+        counts += np.bincount(number[number >= 0], minlength=len(counts))
+    return counts
+
+
+def _sample(spans: Spans) -> Iterator[np.ndarray]:
+    left = _BASELINE_TOKENS
+    for start, length in zip(spans.starts[:_BASELINE_RECORDS], spans.lengths, strict=False):
+        yield spans.tokens[start : start + min(length, left)]
+        left -= min(length, left)

@@ -1,0 +1,86 @@
+"""Documents to fixed-length rows: overlapping windows, packed."""
+
+import numpy as np
+
+from jaxprec.data.split import Spans
+from jaxprec.data.tokenizer import ByteTokenizer
+
+IGNORED = -100
+"""The label of a position that is not in the loss."""
+
+Row = dict[str, np.ndarray]
+
+
+class PackedRows:
+    """A random-access source of rows, whose index takes memory by documents, not by tokens.
+
+    Each document is cut into windows of up to `seq_len` tokens, BOS and EOS included. A full
+    window is a row. The short ones that end the documents are laid end to end in a seeded order;
+    one that overflows a row opens the next without a new BOS. Without `pack`, each is padded.
+
+    A row has `input_ids`, `segment_ids` (from 1; 0 is padding) and `labels`: the next token of
+    the same window, as `label_of` maps it.
+    """
+
+    def __init__(
+        self,
+        spans: Spans,
+        tokenizer: ByteTokenizer,
+        label_of: np.ndarray,
+        *,
+        seq_len: int,
+        overlap: int,
+        pack: bool,
+        seed: int,
+    ):
+        self._spans, self._tokenizer, self._label_of = spans, tokenizer, label_of
+        self._seq_len, self._body = seq_len, seq_len - 2
+        self._stride = self._body - overlap
+
+        strides = -(-np.maximum(spans.lengths - self._body, 0) // self._stride)
+        last_length = spans.lengths - strides * self._stride
+        is_short = last_length < self._body
+        self._full_offsets = _offsets(strides + ~is_short)
+
+        short = np.random.RandomState(seed).permutation(is_short.nonzero()[0])
+        self._short_starts = (spans.starts + strides * self._stride)[short]
+        self._short_lengths = last_length[short]
+        self._short_offsets = _offsets(np.where(pack, self._short_lengths + 2, seq_len))
+
+    def __len__(self) -> int:
+        return int(self._full_offsets[-1] - (-self._short_offsets[-1] // self._seq_len))
+
+    def __getitem__(self, index: int) -> Row:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        row, full_rows = self.blank(), self._full_offsets[-1]
+        if index < full_rows:
+            document = self._full_offsets.searchsorted(index, "right") - 1
+            window = index - self._full_offsets[document]
+            self._place(row, 1, 0, self._spans.starts[document] + window * self._stride, self._body)
+            return row
+        begin = (index - full_rows) * self._seq_len
+        first = self._short_offsets.searchsorted(begin, "right") - 1
+        end = self._short_offsets[:-1].searchsorted(begin + self._seq_len)
+        for segment, window in enumerate(range(first, end), 1):
+            at = self._short_offsets[window] - begin
+            self._place(row, segment, at, self._short_starts[window], self._short_lengths[window])
+        return row
+
+    def blank(self) -> Row:
+        fills = {"input_ids": self._tokenizer.pad_id, "segment_ids": 0, "labels": IGNORED}
+        return {name: np.full(self._seq_len, fill, np.int32) for name, fill in fills.items()}
+
+    def _place(self, row: Row, segment: int, at: int, start: int, length: int) -> None:
+        """Write a window whose BOS falls at `at`, less what lies outside the row."""
+        body = self._spans.tokens[start : start + length]
+        ids = np.concatenate([[self._tokenizer.bos_id], body, [self._tokenizer.eos_id]])
+        labels = np.append(self._label_of[ids[1:]], IGNORED)
+        low, high = max(at, 0), min(at + len(ids), self._seq_len)
+        row["input_ids"][low:high] = ids[low - at : high - at]
+        row["labels"][low:high] = labels[low - at : high - at]
+        row["segment_ids"][low:high] = segment
+
+
+def _offsets(sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(sizes)])

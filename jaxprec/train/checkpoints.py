@@ -1,0 +1,117 @@
+"""Asynchronous orbax checkpoints: the newest few, and the best."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from flax import traverse_util
+
+from jaxprec.errors import InputError
+from jaxprec.train.report import say
+from jaxprec.train.state import TrainState, tree_path
+
+Leaves = dict[tuple[str, ...], Any]
+
+
+class Checkpoints:
+    """On disk a state is nested dicts of arrays, named by path. No Python class is stored."""
+
+    def __init__(self, folder: Path, keep: int):
+        policies = ocp.checkpoint_managers
+        best = policies.BestN(get_metric_fn=_eval_loss, reverse=True, n=1, keep_checkpoints_without_metrics=False)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(n=keep), best]),
+            # Without a `best_fn`, orbax does not store the metrics.
+            best_fn=_eval_loss,
+            best_mode="min",
+            cleanup_tmp_directories=True,
+        )
+        self._manager = ocp.CheckpointManager(
+            folder, options=options, item_handlers=ocp.StandardCheckpointHandler()
+        )
+        steps = self._manager.all_steps()
+        self.latest_step: int | None = max(steps, default=None)
+        self._best_loss = min((_eval_loss(self._manager.metrics(s)) for s in steps), default=math.inf)
+
+    def is_best(self, eval_loss: float | None) -> bool:
+        return eval_loss is not None and eval_loss < self._best_loss
+
+    def save(self, step: int, state: TrainState, eval_loss: float | None) -> None:
+        """Returns once the arrays are copied; the writing goes on beside training."""
+        metrics = {}
+        if eval_loss is not None and math.isfinite(eval_loss):
+            metrics, self._best_loss = {"eval_loss": eval_loss}, min(eval_loss, self._best_loss)
+        tree = traverse_util.unflatten_dict(_leaves(_keys_to_bits(state)))
+        self._manager.save(step, args=ocp.args.StandardSave(tree), metrics=metrics, force=True)
+        self.latest_step = step
+
+    def restore(self, like: TrainState) -> TrainState:
+        """The newest checkpoint, sharded as `like`, whatever mesh wrote it."""
+        where = self._manager.directory / str(self.latest_step)
+        bits = jax.eval_shape(_keys_to_bits, like)
+        wanted, placed = _leaves(bits), _leaves(like)
+        try:
+            stored = _leaves(self._manager.item_metadata(self.latest_step).tree)
+            _check_fit(stored, wanted, where)
+            # Read in the stored dtypes: orbax would cast to the template's without a word.
+            template = {
+                path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed[path].sharding)
+                for path, x in stored.items()
+            }
+            args = ocp.args.StandardRestore(traverse_util.unflatten_dict(template))
+            arrays = _leaves(self._manager.restore(self.latest_step, args=args))
+        except InputError:
+            raise
+        except Exception as error:  # Orbax and TensorStore raise plain Exceptions.
+            raise InputError(
+                f"The checkpoint {where} cannot be read ({str(error)[:200]}). "
+                "Move it out of the run folder to resume from the one before."
+            ) from error
+        leaves = [arrays[path].astype(x.dtype) for path, x in wanted.items()]
+        return jax.tree.map(_bits_to_key, jax.tree.structure(like).unflatten(leaves), like)
+
+    def close(self) -> None:
+        """Waits for the last save."""
+        self._manager.close()
+
+
+def _eval_loss(metrics: dict[str, float] | None) -> float:
+    return (metrics or {}).get("eval_loss", math.inf)
+
+
+def _leaves(tree: Any) -> Leaves:
+    return {tree_path(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _is_key(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
+def _keys_to_bits(state: TrainState) -> TrainState:
+    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, state)
+
+
+def _bits_to_key(x: jax.Array, like: Any) -> jax.Array:
+    return jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x
+
+
+def _check_fit(stored: Leaves, wanted: Leaves, where: Any) -> None:
+    def shape(leaves: Leaves, path: tuple[str, ...]) -> str:
+        return f"has shape {tuple(leaves[path].shape)}" if path in leaves else "is absent"
+
+    for path in wanted | stored:
+        if shape(stored, path) != shape(wanted, path):
+            raise InputError(
+                f"The checkpoint {where} is of another model or optimizer: {'/'.join(path)} "
+                f"{shape(stored, path)} there and {shape(wanted, path)} here. "
+                "Undo that change, or set run_dir to a new folder."
+            )
+    if recast := [path for path in wanted if stored[path].dtype != wanted[path].dtype]:
+        first = recast[0]
+        say(
+            f"warning: converting {len(recast)} stored array(s) to this run's dtypes, such as "
+            f"{'/'.join(first)} from {stored[first].dtype} to {wanted[first].dtype}"
+        )

@@ -1,0 +1,94 @@
+"""The classes that a recipe names, and their options checked against their signatures."""
+
+import dataclasses
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from jaxprec.errors import InputError, suggest
+from jaxprec.train.schema import STRICT, Component
+from jaxprec.train.validation import validate
+
+_SUPPLIED = ("rngs", "policy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Resolved:
+    """A class and its arguments. `options` are those arguments as recipe keys, with defaults."""
+
+    cls: type
+    arguments: Mapping[str, Any]
+    options: Mapping[str, Any]
+
+    def build(self, **supplied: Any) -> Any:
+        """Passes on those of `supplied` that the class asks for."""
+        wanted = inspect.signature(self.cls.__init__).parameters  # type: ignore[misc]
+        return self.cls(**self.arguments, **{k: v for k, v in supplied.items() if k in wanted})
+
+
+def resolve(section: str, component: Component, built_in: Mapping[str, type]) -> Resolved:
+    """Options are the class's keyword arguments, or the fields of its one argument `config`."""
+    cls = _find_class(f"{section}.name", component.name, built_in)
+    parameters = {
+        name: parameter
+        for name, parameter in inspect.signature(cls.__init__, eval_str=True).parameters.items()  # type: ignore[misc]
+        if name not in ("self", *_SUPPLIED)
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+    takes_config = list(parameters) == ["config"] and dataclasses.is_dataclass(
+        parameters["config"].annotation
+    )
+    kind = parameters["config"].annotation if takes_config else _schema(parameters)
+    checked = validate(_model({section: (kind, ...)}), {section: component.model_extra})
+    value = getattr(checked, section)
+    arguments = {"config": value} if takes_config else {n: getattr(value, n) for n in value.model_fields_set}
+    # A user's defaults may be anything, so only a config's are written down.
+    options = checked.model_dump(mode="json", exclude_unset=not takes_config)[section]
+    return Resolved(cls, arguments, options)
+
+
+def _model(fields: dict[str, Any]) -> type[pydantic.BaseModel]:
+    config = pydantic.ConfigDict(**STRICT, arbitrary_types_allowed=True, protected_namespaces=())
+    return pydantic.create_model("Options", __config__=config, **fields)
+
+
+def _schema(parameters: Mapping[str, inspect.Parameter]) -> type[pydantic.BaseModel]:
+    return _model(
+        {
+            name: (
+                Any if parameter.annotation is parameter.empty else parameter.annotation,
+                ... if parameter.default is parameter.empty else parameter.default,
+            )
+            for name, parameter in parameters.items()
+        }
+    )
+
+
+def _find_class(key: str, name: str, built_in: Mapping[str, type]) -> type:
+    if name in built_in:
+        return built_in[name]
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not source:
+        raise InputError(
+            f"Unknown {key} {name!r}. {suggest(name, built_in)} "
+            "For a class of your own, write module:Class or file.py:Class."
+        )
+    folder, module_name = Path.cwd(), source
+    if source.endswith(".py"):
+        folder, module_name = Path(source).expanduser().resolve().parent, Path(source).stem
+    # As when a script runs, so that the file can import its neighbours.
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{key} is {name!r}, which cannot be imported: {error}.") from None
+    classes = {label: value for label, value in vars(module).items() if isinstance(value, type)}
+    if attribute not in classes:
+        raise InputError(f"{source} has no class {attribute!r}. {suggest(attribute, classes)}")
+    return classes[attribute]

@@ -1,0 +1,81 @@
+"""Where each array of a training run lives."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxprec import nn
+from jaxprec.mxfp8.format import BLOCK
+from jaxprec.parallel.mesh import WEIGHT_AXES, check_mesh, count_devices, split_axes
+from jaxprec.train.state import tree_path
+
+Model = TypeVar("Model", bound=nnx.Module)
+Path = tuple[str, ...]
+
+
+def weights(model: nnx.Module) -> Iterator[tuple[Path, nn.Linear | nn.Embed, nnx.Variable]]:
+    """Each kernel and embedding table, with its layer. One that two layers own is left out."""
+    shared = {paths[0] for paths in nnx.find_duplicates(model, only=nnx.Param)}
+    owners = {id(node) for path, node in nnx.iter_graph(model) if path in shared}
+    for path, layer in nnx.iter_modules(model):
+        if isinstance(layer, nn.Linear | nn.Embed):
+            name = "kernel" if isinstance(layer, nn.Linear) else "embedding"
+            variable = getattr(layer, name)
+            if isinstance(variable, nnx.Param) and variable.ndim == 2 and id(variable) not in owners:
+                yield (*map(str, path), name), layer, variable
+
+
+class Layout:
+    """Kernels and embedding tables are cut over the weight axes; all else is replicated.
+
+    Attributes:
+      dims: For each weight that is cut, which dimension, counted from the end.
+      uncut: The weights with no dimension that the devices divide.
+    """
+
+    def __init__(self, model: nnx.Module, mesh: Mesh):
+        check_mesh(mesh)
+        self.mesh = mesh
+        self.axes = split_axes(mesh, WEIGHT_AXES)
+        self._shapes = {path: variable.shape for path, _, variable in weights(model) if self.axes}
+        devices = count_devices(mesh, self.axes)
+        dims = {path: _dim_to_cut(shape, devices) for path, shape in self._shapes.items()}
+        self.dims = {path: dim for path, dim in dims.items() if dim is not None}
+        self.uncut = [path for path, dim in dims.items() if dim is None]
+
+    def specs(self, tree: Any) -> Any:
+        """For parameters, or for any tree that holds trees like them, as optimizer state does."""
+
+        def spec(key_path: jax.tree_util.KeyPath, leaf: Any) -> P:
+            path = tree_path(key_path)
+            for owner in (path[start:] for start in range(len(path))):
+                if owner in self.dims and leaf.shape == self._shapes[owner]:
+                    return P(None, self.axes) if self.dims[owner] == -1 else P(self.axes, None)
+            return P()
+
+        return jax.tree.map_with_path(spec, tree)
+
+    def shardings(self, tree: Any) -> Any:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
+
+
+def _dim_to_cut(shape: tuple[int, ...], devices: int) -> int | None:
+    # Shards of whole blocks can be quantized where they lie, and travel as bytes.
+    fits = (dim for unit in (BLOCK * devices, devices) for dim in (-1, -2) if shape[dim] % unit == 0)
+    return next(fits, None)
+
+
+def init_sharded(build: Callable[[], Model], mesh: Mesh) -> Model:
+    """Call `build` so that each device makes only its own shards of the model's weights."""
+    model = nnx.eval_shape(build)
+
+    def initialise() -> Any:
+        return nnx.to_pure_dict(nnx.state(build()))
+
+    shardings = Layout(model, mesh).shardings(nnx.to_pure_dict(nnx.state(model)))
+    nnx.update(model, jax.jit(initialise, out_shardings=shardings)())
+    return model

@@ -1,0 +1,153 @@
+"""The training loop. It knows nothing of DNA, text or any model."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxprec.convert import apply_policy
+from jaxprec.data.files import PathLike
+from jaxprec.errors import InputError
+from jaxprec.parallel.mesh import make_mesh
+from jaxprec.policy import Policy
+from jaxprec.train.checkpoints import Checkpoints
+from jaxprec.train.meter import Meter
+from jaxprec.train.report import MetricsLog, Progress, say
+from jaxprec.train.run_folder import CHECKPOINTS, open_run_folder
+from jaxprec.train.state import TrainState
+from jaxprec.train.step import Steps
+from jaxprec.train.task import Batch, Task
+
+
+def fit(
+    model: nnx.Module,
+    task: Task,
+    optimizer: optax.GradientTransformation,
+    batches: Callable[[int], Batch],
+    *,
+    steps: int,
+    run_dir: PathLike,
+    policy: Policy | None = None,
+    mesh: Mesh | None = None,
+    microbatches: int = 1,
+    eval_batches: Sequence[Batch] = (),
+    eval_every: int = 1000,
+    log_every: int = 10,
+    checkpoint_every: int = 1000,
+    checkpoint_keep: int = 3,
+    max_skipped_steps: int = 10,
+    schedule: Callable[[int], Any] | None = None,
+) -> list[dict[str, float]]:
+    """Train `model` in place up to step `steps`, resuming from `run_dir` if it has a checkpoint.
+
+    The last step is always logged, evaluated and saved. Any `..._every` may be 0 for only then.
+
+    Args:
+      batches: The global batch for a step, counted from 0. Resuming is exact if it is pure.
+      policy: Applied to the model, and gives the gradients' dtype. None leaves the model as it is,
+        with FP32 gradients. The moments' dtype is the optimizer's own.
+      mesh: From `make_mesh`. None splits each batch over all devices.
+      checkpoint_keep: How many of the newest checkpoints to keep, besides the one with the lowest
+        held-out loss.
+      max_skipped_steps: A step whose loss or gradient is not finite changes nothing. This many in
+        a row raise an error.
+      schedule: The optimizer's learning rate for an update, to be logged.
+
+    Returns:
+      The records that this call added to `metrics.jsonl`.
+    """
+    _check_at_least(1, steps=steps, microbatches=microbatches, checkpoint_keep=checkpoint_keep)
+    _check_at_least(1, max_skipped_steps=max_skipped_steps)
+    _check_at_least(0, eval_every=eval_every, log_every=log_every, checkpoint_every=checkpoint_every)
+    if policy is not None:
+        apply_policy(model, policy)
+    grad_dtype = jnp.float32 if policy is None else policy.grad_dtype
+    mesh = make_mesh() if mesh is None else mesh
+    compiled = Steps(model, task, optimizer, mesh, grad_dtype=grad_dtype, microbatches=microbatches)
+    first_batch = compiled.place(batches(0))
+    if uncut := compiled.layout.uncut:
+        say(f"{len(uncut)} weight(s), such as {'/'.join(uncut[0])}, do not divide and are replicated")
+
+    def due(step: int, every: int) -> bool:
+        return step == steps or (every > 0 and step % every == 0)
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(open_run_folder(run_dir))
+        checkpoints = Checkpoints(folder / CHECKPOINTS, checkpoint_keep)
+        stack.callback(checkpoints.close)
+        start = checkpoints.latest_step or 0
+        state = checkpoints.restore(compiled.abstract_state) if start else compiled.start(model)
+        # Each step donates the arrays before it, so the model must always get the newest back.
+        stack.callback(lambda: nnx.update(model, state.params, state.variables))
+        nnx.update(model, state.params, state.variables)
+        if start >= steps:
+            say(f"{folder} is already at step {start}; ask for more steps to go on")
+            return []
+        say(f"resuming from step {start}" if start else f"starting a run in {folder}")
+
+        # Compile first, so that it counts in no step's time.
+        compiled.train.lower(state, first_batch).compile()
+        evaluate = _evaluator(compiled, task, eval_batches)
+        log = stack.enter_context(contextlib.closing(MetricsLog(folder, start)))
+        progress = stack.enter_context(contextlib.closing(Progress(start, steps)))
+        prefetched = stack.enter_context(contextlib.closing(_prefetch(batches, start, steps)))
+        meter, records = Meter(max_skipped_steps), []
+
+        for step, batch in enumerate(prefetched, start + 1):
+            state, metrics = compiled.train(state, compiled.place(batch))
+            meter.add(step, metrics)
+            progress.advance()
+            evaluating = len(eval_batches) > 0 and due(step, eval_every)
+            logging, saving = evaluating or due(step, log_every), due(step, checkpoint_every)
+            if not (logging or saving):
+                continue
+            meter.wait()
+            eval_loss = None
+            if logging:
+                record = meter.record()
+                if schedule is not None:
+                    updates_before = max(step - 1 - int(record["skipped_steps"]), 0)
+                    record["learning_rate"] = float(schedule(updates_before))
+                if evaluating:
+                    with meter.paused():
+                        eval_loss = record["eval_loss"] = evaluate(state)
+                log.write(record)
+                progress.show(record, (steps - step) * record["seconds_per_step"])
+                records.append(record)
+            if saving or checkpoints.is_best(eval_loss):
+                checkpoints.save(step, state, eval_loss)
+        return records
+
+
+def _check_at_least(least: int, **values: int) -> None:
+    for name, value in values.items():
+        if value < least:
+            raise InputError(f"{name} must be {least} or more, not {value}.")
+
+
+def _prefetch(batches: Callable[[int], Batch], start: int, stop: int) -> Any:
+    ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
+    return iter(grain.MapDataset.range(start, stop).map(batches).to_iter_dataset(ahead))
+
+
+def _evaluator(compiled: Steps, task: Task, batches: Sequence[Batch]) -> Callable[[TrainState], float]:
+    """The loss of all held-out batches, as if they were one."""
+
+    def placed() -> Iterator[Batch]:
+        return (compiled.place(batches[index]) for index in range(len(batches)))
+
+    each = list(map(jax.jit(task.counts), placed()))
+    if not each:
+        return lambda state: float("nan")
+    # As floats, since a held-out set can pass 2^31 tokens.
+    counts = jax.tree.map(lambda *parts: np.float32(sum(map(float, parts))), *each)
+    if empty := [name for name, count in counts.items() if not count]:
+        say(f"warning: the held-out data has no {' or '.join(empty)}")
+    return lambda state: sum(float(compiled.evaluate(state, batch, counts)) for batch in placed())

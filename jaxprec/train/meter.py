@@ -1,0 +1,52 @@
+"""Following a run's speed and health from the host."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import jax
+
+from jaxprec.errors import TrainingError
+
+
+class Meter:
+    """Reads each step's metrics a step late, so that the device never waits for the host."""
+
+    def __init__(self, max_skipped_steps: int):
+        self._max_skipped_steps = max_skipped_steps
+        self._unread: tuple[int, dict[str, jax.Array]] | None = None
+        self._latest: dict[str, float] = {}
+        self._since, self._tokens, self._steps = time.perf_counter(), 0.0, 0
+
+    def add(self, step: int, metrics: dict[str, jax.Array]) -> None:
+        self.wait()
+        self._unread = step, metrics
+
+    def wait(self) -> None:
+        if self._unread is None:
+            return
+        (step, metrics), self._unread = self._unread, None
+        values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+        self._tokens += values.pop("tokens")
+        self._steps += 1
+        if (in_a_row := values.pop("skipped_in_a_row")) >= self._max_skipped_steps:
+            raise TrainingError(
+                f"The loss or its gradient was not finite for {in_a_row} steps in a row, up to step "
+                f"{step} (loss {values['loss']:.4g}, gradient norm {values['grad_norm']:.4g}). Those "
+                "steps changed nothing. Lower the learning rate, or check the data and the model."
+            )
+        self._latest = {"step": step, "loss": values.pop("loss"), **values}
+
+    def record(self) -> dict[str, float]:
+        """The latest metrics, with the speed since the last record."""
+        now = time.perf_counter()
+        seconds = now - self._since
+        speed = {"tokens_per_second": self._tokens / seconds, "seconds_per_step": seconds / self._steps}
+        self._since, self._tokens, self._steps = now, 0.0, 0
+        return self._latest | speed
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - start

@@ -1,0 +1,55 @@
+"""A recipe's optimizer: clipping, then AdamW on a warm-up and cosine schedule."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from jaxprec import optim
+from jaxprec.train.schema import OptimizerSection
+from jaxprec.train.state import tree_path
+
+
+def make_schedule(options: OptimizerSection, steps: int) -> optax.Schedule:
+    """Linear from 0, then a cosine down to the final rate, then flat."""
+    decay_steps = options.decay_steps or max(steps - options.warmup_steps, 1)
+    schedule = optax.warmup_cosine_decay_schedule(
+        0.0,
+        options.learning_rate,
+        options.warmup_steps,
+        options.warmup_steps + decay_steps,
+        options.final_learning_rate,
+    )
+    return lambda count: schedule(jnp.asarray(count, jnp.float32))
+
+
+def decay_mask(options: OptimizerSection, params: Any) -> Any:
+    def decays(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
+        name = "/".join(tree_path(path))
+        is_vector = leaf.ndim < 2 or name.endswith("bias")
+        excluded = any(part in name for part in options.no_decay)
+        return not excluded and (options.decay_vectors or not is_vector)
+
+    return jax.tree.map_with_path(decays, params)
+
+
+def make_optimizer(
+    options: OptimizerSection, schedule: optax.Schedule, moment_dtype: DTypeLike, seed: int
+) -> optax.GradientTransformation:
+    adamw = optim.adamw(
+        schedule,
+        options.b1,
+        options.b2,
+        options.eps,
+        weight_decay=options.weight_decay,
+        mask=functools.partial(decay_mask, options),
+        moment_dtype=moment_dtype,
+        rounding=options.rounding,
+        seed=seed,
+    )
+    # A place in the chain either way, so that a checkpoint's names do not depend on the option.
+    clip = optax.clip_by_global_norm(options.clip_norm) if options.clip_norm else optax.identity()
+    return optax.chain(clip, adamw)

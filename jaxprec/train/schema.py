@@ -1,0 +1,104 @@
+"""The keys of a recipe, with their types and defaults."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxprec.data import SequenceOptions
+from jaxprec.optim.adam import Rounding
+from jaxprec.policy import Matmul, Policy
+
+STRICT = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+_Beta = Annotated[float, pydantic.Field(ge=0, lt=1)]
+
+
+class _Section(pydantic.BaseModel):
+    model_config = STRICT
+
+
+class Component(pydantic.BaseModel):
+    """A class, by its built-in name or as `module:Class` or `file.py:Class`, with its options."""
+
+    model_config = pydantic.ConfigDict(extra="allow", frozen=True)
+
+    name: str
+
+
+class TrainSection(_Section):
+    steps: PositiveInt
+    batch_size: PositiveInt
+    microbatches: PositiveInt = 1
+    max_skipped_steps: PositiveInt = 10
+
+
+class OptimizerSection(_Section):
+    learning_rate: PositiveFloat
+    warmup_steps: NonNegativeInt = 0
+    decay_steps: PositiveInt | None = None
+    final_learning_rate: NonNegativeFloat = 0.0
+    b1: _Beta = 0.9
+    b2: _Beta = 0.95
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    no_decay: tuple[str, ...] = ("embed",)
+    decay_vectors: bool = False
+    clip_norm: PositiveFloat | None = 1.0
+    rounding: Rounding = "stochastic"
+
+
+class PrecisionSection(_Section):
+    """A preset, and any fields of `Policy` that differ from it."""
+
+    preset: str = "bf16"
+    backend: str = "auto"
+    param_dtype: str | None = None
+    dtype: str | None = None
+    matmul: Matmul | None = None
+    exempt_dtype: str | None = None
+    exempt_first_layers: NonNegativeInt = 0
+    exempt_last_layers: NonNegativeInt = 0
+    grad_dtype: str | None = None
+    moment_dtype: str | None = None
+    overrides: dict[str, str | dict[str, Any]] = pydantic.Field(default_factory=dict)
+
+    def policy(self) -> Policy:
+        changes = self.model_dump(exclude={"preset", "backend"}, exclude_none=True)
+        return Policy.named(self.preset, **changes)
+
+
+class MeshSection(_Section):
+    data: PositiveInt | None = None
+    fsdp: PositiveInt = 1
+    expert: PositiveInt = 1
+    tensor: PositiveInt = 1
+
+
+class CheckpointSection(_Section):
+    every: NonNegativeInt = 1000
+    keep: PositiveInt = 3
+
+
+class EvalSection(_Section):
+    every: NonNegativeInt = 1000
+    batches: PositiveInt | None = None
+
+
+class LogSection(_Section):
+    every: NonNegativeInt = 10
+
+
+class Recipe(_Section):
+    run_dir: Annotated[str, pydantic.Field(min_length=1)]
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
+    model: Component
+    task: Component = Component(name="causal_lm")
+    data: SequenceOptions
+    train: TrainSection
+    optimizer: OptimizerSection
+    precision: PrecisionSection = PrecisionSection()
+    mesh: MeshSection = MeshSection()
+    checkpoint: CheckpointSection = CheckpointSection()
+    eval: EvalSection = EvalSection()
+    log: LogSection = LogSection()

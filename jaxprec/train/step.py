@@ -1,0 +1,160 @@
+"""The compiled training and evaluation steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from jaxprec.errors import InputError
+from jaxprec.optim.adam import refuse_narrow
+from jaxprec.parallel.mesh import BATCH_AXES, check_batch_size, split_axes
+from jaxprec.policy import wide_dtype
+from jaxprec.train.gradients import device_gradients, split_rows
+from jaxprec.train.layout import Layout
+from jaxprec.train.state import TrainState, Tree, split_model
+from jaxprec.train.task import Batch, Task
+from jaxprec.train.working_copy import WorkingCopy
+
+
+class Steps:
+    """The steps of one model, task, optimizer and mesh. `model` may be abstract.
+
+    The model runs inside one `shard_map`, on each device's own rows, so every collective is one
+    that we wrote and the partitioner chooses none.
+
+    Attributes:
+      abstract_state: The shape, dtype and sharding of everything in a `TrainState`.
+      train: `(state, batch) -> (state, metrics)`. It donates the state.
+      evaluate: `(state, batch, counts) -> loss`, the batch's share given those counts.
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        task: Task,
+        optimizer: optax.GradientTransformation,
+        mesh: Mesh,
+        *,
+        grad_dtype: DTypeLike,
+        microbatches: int = 1,
+    ):
+        self._task, self._optimizer = task, optimizer
+        self._grad_dtype, self._microbatches = grad_dtype, microbatches
+        self.layout = Layout(model, mesh)
+        self._batch_axes = split_axes(mesh, BATCH_AXES)
+        self._rows = P(self._batch_axes or None)
+        self._template = nnx.eval_shape(lambda model: model, model)
+
+        params, variables = split_model(self._template)
+        refuse_narrow(params)
+        shapes = jax.eval_shape(self._initial_state, params, variables)
+        shardings = self.layout.shardings(shapes)
+        self.abstract_state: TrainState = jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            shapes,
+            shardings,
+        )
+        self.batch_sharding = NamedSharding(mesh, self._rows)
+        replicated = NamedSharding(mesh, P())
+        self._start = jax.jit(self._initial_state, out_shardings=shardings, donate_argnums=0)
+        self.train = jax.jit(self._train, out_shardings=(shardings, replicated), donate_argnums=0)
+        self.evaluate = jax.jit(self._evaluate)
+
+    def start(self, model: nnx.Module) -> TrainState:
+        """The state before the first step. It takes the model's arrays, rather than copy them."""
+        arrays = split_model(model)
+        return self._start(*(jax.device_put(tree, self.layout.shardings(tree)) for tree in arrays))
+
+    def place(self, batch: Batch) -> Batch:
+        sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
+        if len(sizes) != 1 or () in sizes:
+            raise InputError(
+                "Every array of a batch must have the batch as its first dimension, but the "
+                f"shapes are {jax.tree.map(jnp.shape, batch)}."
+            )
+        check_batch_size(sizes.pop()[0], self.layout.mesh, self._microbatches)
+        return jax.device_put(batch, self.batch_sharding)
+
+    def _initial_state(self, params: Tree, variables: Tree) -> TrainState:
+        counters = (jnp.zeros((), jnp.int32) for _ in range(3))
+        return TrainState(params, variables, self._optimizer.init(params), *counters)
+
+    def _model(self, params: Tree, variables: Tree) -> nnx.Module:
+        model = nnx.clone(self._template)
+        nnx.update(model, params, variables)
+        return model
+
+    def _per_device(self, fn: Any, params: Tree, batch: Batch, *rest: Any, out_specs: Any) -> Any:
+        in_specs = (self.layout.specs(params), self._rows, *(P() for _ in rest))
+        # Transformer Engine's primitives cannot carry the types that `check_vma` adds.
+        return jax.shard_map(
+            fn, mesh=self.layout.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )(params, batch, *rest)
+
+    def gradients(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> tuple:
+        """See `device_gradients`."""
+
+        def on_device(params: Tree, rows: Batch, variables: Tree, counts: Any, step: Array) -> tuple:
+            return device_gradients(
+                self._model(params, variables),
+                self._task,
+                rows,
+                counts,
+                step,
+                layout=self.layout,
+                grad_dtype=self._grad_dtype,
+                microbatches=self._microbatches,
+            )
+
+        out_specs = (self.layout.specs(state.params), P(), P(), P())
+        rest = state.variables, counts, state.step
+        return self._per_device(on_device, state.params, batch, *rest, out_specs=out_specs)
+
+    def _train(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
+        counts = dict(self._task.counts(batch))
+        gradients, variables, loss, side = self.gradients(state, batch, counts)
+
+        with jax.named_scope("optimizer"):
+            # optax would take the norm, and clip, in the gradients' own dtype.
+            gradients = jax.tree.map(lambda g: g.astype(wide_dtype(g.dtype)), gradients)
+            norm = optax.tree.norm(gradients)
+            updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+            params = optax.apply_updates(state.params, updates)
+        model = self._model(params, variables)
+        self._task.after_step(model, side)
+        _, variables = split_model(model)
+
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        params, variables, optimizer = jax.tree.map(
+            lambda new, old: lax.select(finite, new, old),
+            (params, variables, optimizer),
+            (state.params, state.variables, state.optimizer),
+        )
+        skipped = jnp.where(finite, state.skipped, state.skipped + 1)
+        in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
+        metrics = {name: x for name, x in side.items() if getattr(x, "shape", None) == ()}
+        metrics |= {"loss": loss, "grad_norm": norm, "tokens": counts.get("tokens", 0)}
+        metrics |= {"skipped_steps": skipped, "skipped_in_a_row": in_a_row}
+        return TrainState(params, variables, optimizer, state.step + 1, skipped, in_a_row), metrics
+
+    def _evaluate(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> Array:
+        def on_device(params: Tree, rows: Batch, variables: Tree, counts: Any) -> Array:
+            model = self._model(params, variables)
+            model.eval()
+            work = WorkingCopy(model, self.layout, self._grad_dtype)
+
+            def loss_of(rows: Batch) -> Array:
+                return self._task.loss(work.model(work.values, work.variables), rows, counts)[0]
+
+            losses = lax.map(loss_of, split_rows(rows, self._microbatches))
+            return lax.psum(losses.sum(), self._batch_axes)
+
+        rest = state.variables, counts
+        return self._per_device(on_device, state.params, batch, *rest, out_specs=P())

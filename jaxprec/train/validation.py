@@ -1,0 +1,59 @@
+"""Checking recipe values against a type, with errors in the recipe's own terms."""
+
+import dataclasses
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import pydantic
+
+from jaxprec.errors import InputError, suggest
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+def validate(schema: type[Model], values: Mapping[str, Any]) -> Model:
+    try:
+        return schema.model_validate(values)
+    except pydantic.ValidationError as error:
+        problems, keys = error.errors(), list(_keys(schema))
+    # A misspelt key also leaves the right one missing; the misspelling is the cause.
+    unknown = [problem for problem in problems if _is_unknown(problem)]
+    raise InputError("\n".join(_explain(problem, keys) for problem in (unknown or problems)[:3]))
+
+
+def _is_unknown(problem: Any) -> bool:
+    return problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+
+
+def _explain(problem: Any, keys: list[str]) -> str:
+    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    if _is_unknown(problem):
+        section, _, name = key.rpartition(".")
+        # The right name in the wrong section is as common as a typo.
+        elsewhere = [known for known in keys if known.endswith(f".{name}")]
+        beside = [known for known in keys if known.rpartition(".")[0] == section]
+        names = [known.rpartition(".")[2] for known in beside or keys]
+        hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else None
+        return f"Unknown recipe key {key!r}. {hint or suggest(name, names, prefix=section)}"
+    if problem["type"] == "missing" or value is None:
+        return f"The recipe needs {key}. Set it in the file, or add {key}=VALUE to the command."
+    if problem["type"] == "value_error":
+        return f"In {key}: {problem['ctx']['error']}"
+    if problem["type"] in ("model_type", "dataclass_type"):
+        return f"{key} is a section of keys, so it cannot be {value!r}. Write {key}.KEY=VALUE."
+    return f"{key} cannot be {value!r}: {problem['msg'].replace('Input', 'it', 1)}."
+
+
+def _keys(kind: Any, prefix: str = "") -> Iterator[str]:
+    """Every dotted key that a type has."""
+    fields: dict[str, Any] = {}
+    if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel):
+        fields = {name: field.annotation for name, field in kind.model_fields.items()}
+    elif dataclasses.is_dataclass(kind):
+        fields = {field.name: field.type for field in dataclasses.fields(kind)}
+    for option in typing.get_args(kind):
+        yield from _keys(option, prefix)
+    for name, inner in fields.items():
+        yield prefix + name
+        yield from _keys(inner, f"{prefix}{name}.")

@@ -1,0 +1,70 @@
+"""The copy of a model that one device computes with for one step. It is never saved."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxprec import nn
+from jaxprec.matmul import Shard, Weight, prepare
+from jaxprec.nn.stack import stack_runs, unstack_runs
+from jaxprec.ops.linear import backend_for
+from jaxprec.policy import is_narrow
+from jaxprec.train.layout import Layout, weights
+from jaxprec.train.state import Tree, split_model
+
+
+class WorkingCopy:
+    """Kernels narrowed and quantized, and runs of equal layers stacked. Made inside `shard_map`.
+
+    The step differentiates `values`. A cotangent has its primal's dtype, so the narrowed kernels
+    get BF16 gradients, while embeddings, norms and unknown leaves get FP32 ones.
+
+    Attributes:
+      values: One array for each parameter of the stacked model.
+      variables: The stacked model's other state.
+    """
+
+    def __init__(self, model: nnx.Module, layout: Layout, grad_dtype: DTypeLike):
+        """Takes over `model`, whose arrays are this device's shards."""
+        for path, layer, variable in list(weights(model)):
+            shard = Shard(layout.dims[path], layout.axes, grad_dtype) if path in layout.dims else None
+            variable.set_value(_working_weight(layer, variable.get_value(), shard, grad_dtype))
+        stack_runs(model)
+        self._graphdef, self._params, self.variables = nnx.split(model, nnx.Param, ...)
+        self.values = self._map(lambda leaf: leaf.value if isinstance(leaf, Weight) else leaf)
+
+    def model(self, values: nnx.State, variables: nnx.State) -> nnx.Module:
+        def put(leaf: Weight | Array, value: Array) -> Weight | Array:
+            return Weight(value, leaf.prepared, leaf.shard) if isinstance(leaf, Weight) else value
+
+        return nnx.merge(self._graphdef, self._map(put, values), variables, copy=True)
+
+    def are_sharded(self) -> nnx.State:
+        """For each of `values`, whether its gradient is already summed over the weight axes."""
+        return self._map(lambda leaf: isinstance(leaf, Weight) and leaf.shard is not None)
+
+    def per_layer(self, values: nnx.State, variables: nnx.State) -> tuple[Tree, Tree]:
+        """Trees like `values` and `variables`, in the layout of the stored model."""
+        model = nnx.merge(self._graphdef, values, variables, copy=True)
+        unstack_runs(model)
+        return split_model(model)
+
+    def _map(self, fn: Callable[..., Any], *trees: nnx.State) -> nnx.State:
+        return jax.tree.map(fn, self._params, *trees, is_leaf=lambda leaf: isinstance(leaf, Weight))
+
+
+def _working_weight(
+    layer: nn.Linear | nn.Embed, value: Array, shard: Shard | None, grad_dtype: DTypeLike
+) -> Weight:
+    if isinstance(layer, nn.Embed):
+        return Weight(value, shard=shard)
+    dtype = jnp.dtype(value.dtype if layer.dtype is None else layer.dtype)
+    if is_narrow(dtype) and is_narrow(grad_dtype):
+        value = value.astype(dtype)
+    weight = Weight(value, shard=shard)
+    return weight if layer.matmul == "native" else prepare(weight, backend_for(layer.matmul, dtype))
