@@ -50,7 +50,9 @@ def main() -> None:
     try:
         rivals["jax.nn.scaled_dot_general"]()
     except NotImplementedError:
-        raise SystemExit("The peer does not run on this device. On CPU it needs jax 0.12.") from None
+        raise SystemExit(
+            "The peer does not run on this device. On CPU it needs jax 0.12."
+        ) from None
     mxfp8, *bf16, peer = race(rivals, rounds=60).values()
     report_ratio("speed over scaled_dot_general", peer, mxfp8, "1.2 or more")
     report_ratio("time over the faster BF16", mxfp8, min(bf16, key=sum), "1.35 or less")

@@ -15,25 +15,25 @@ model:
 data:
   path: bundled:ecoli_536.fa.gz
   alphabet: dna
-  seq_len: 128
+  seq_len: 96
   uppercase_labels: true
 
 train:
-  steps: 1500
-  batch_size: 32
+  steps: 2000
+  batch_size: 8
 
 optimizer:
-  learning_rate: 6e-3
+  learning_rate: 4e-3
   warmup_steps: 50
-  decay_steps: 1450
+  decay_steps: 1950
   final_learning_rate: 1e-4
 
 precision:
   preset: mxfp8
 
 checkpoint:
-  every: 500
+  every: 1000
 eval:
-  every: 500
+  every: 1000
 log:
-  every: 50
+  every: 100

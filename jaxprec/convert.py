@@ -94,7 +94,8 @@ def _exempt_layers(modules: dict[Path, nnx.Module], policy: Policy) -> list[Path
     lengths = {
         path: len(module)
         for path, module in modules.items()
-        if isinstance(module, nn.Stack) or (isinstance(module, nnx.List) and path[-1:] == ("layers",))
+        if isinstance(module, nn.Stack)
+        or (isinstance(module, nnx.List) and path[-1:] == ("layers",))
     }
     if (first or last) and not lengths:
         raise InputError(

@@ -116,7 +116,9 @@ def _covers(pattern: Sequence[str], path: Sequence[str]) -> bool:
         return True
     if pattern[0] == "**":
         return any(_covers(pattern[1:], path[skip:]) for skip in range(len(path) + 1))
-    return bool(path) and fnmatch.fnmatchcase(path[0], pattern[0]) and _covers(pattern[1:], path[1:])
+    return (
+        bool(path) and fnmatch.fnmatchcase(path[0], pattern[0]) and _covers(pattern[1:], path[1:])
+    )
 
 
 def _parse_dtype(field: str, value: Any) -> jnp.dtype:

@@ -153,7 +153,9 @@ class Llama(nnx.Module):
             return Block(attention, mlp, norm_eps=config.norm_eps, rngs=rngs)
 
         embedding_init = nnx.initializers.normal(config.embedding_init_std or std)
-        self.embed = jp.nn.Embed(config.vocab_size, hidden, embedding_init=embedding_init, rngs=rngs)
+        self.embed = jp.nn.Embed(
+            config.vocab_size, hidden, embedding_init=embedding_init, rngs=rngs
+        )
         blocks = [block() for _ in range(config.num_layers)]
         self.layers = jp.nn.Stack(blocks, scan=config.scan_layers, remat=config.remat)
         self.norm = jp.nn.RMSNorm(hidden, epsilon=config.norm_eps, rngs=rngs)

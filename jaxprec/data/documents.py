@@ -14,9 +14,10 @@ Format = Literal["fasta", "jsonl", "text"]
 Document = Iterable[str]
 """A document in pieces, since a text file is one document of any size."""
 
-_SUFFIXES: dict[str, Format] = {
-    suffix: "fasta" for suffix in (".fa", ".fasta", ".fna", ".faa", ".ffn", ".fas", ".fsa")
-} | {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_SUFFIXES: dict[Format, tuple[str, ...]] = {
+    "fasta": (".fa", ".fasta", ".fna", ".faa", ".ffn", ".fas", ".fsa"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+}
 _COMPRESSED = {".gz", ".bgz", ".bz2", ".xz"}
 _USUAL_FIELDS = ("text", "sequence")
 
@@ -24,8 +25,9 @@ _USUAL_FIELDS = ("text", "sequence")
 def detect_format(path: Path, otherwise: Format) -> Format:
     """By the file's suffix or, failing that, its first lines."""
     suffixes = [suffix for suffix in map(str.lower, path.suffixes) if suffix not in _COMPRESSED]
-    if suffixes and suffixes[-1] in _SUFFIXES:
-        return _SUFFIXES[suffixes[-1]]
+    for format, known in _SUFFIXES.items():
+        if suffixes and suffixes[-1] in known:
+            return format
     head = next(read_chunks(path), b"")
     if re.match(rb"\s*>.*\n\s*[A-Za-z*-]{10,}[ \t]*(\n|$)", head):
         return "fasta"

@@ -47,7 +47,9 @@ def find_file(path: PathLike) -> Path:
         return choices[name]
     file = Path(name).expanduser()
     if not file.exists():
-        raise InputError(f"The file {name} does not exist. Check the path; it starts from {Path.cwd()}.")
+        raise InputError(
+            f"The file {name} does not exist. Check the path; it starts from {Path.cwd()}."
+        )
     if not file.is_file():
         kind = "a folder" if file.is_dir() else "a pipe or a device"
         raise InputError(f"{name} is {kind}. Give the path of one ordinary file.")
@@ -114,7 +116,9 @@ def _transcode(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 def _normalise(path: Path, lines: bytes) -> bytes:
     if b"\0" in lines:
-        raise InputError(f"{path} holds zero bytes, so it is not text. If it is an archive, unpack it.")
+        raise InputError(
+            f"{path} holds zero bytes, so it is not text. If it is an archive, unpack it."
+        )
     if b"\r" in lines:
         lines = lines.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     # Files joined with `cat` carry their byte-order marks at the starts of lines.

@@ -92,7 +92,7 @@ class SequenceData:
         return self._corpus.fingerprint
 
     def train_batch(self, step: int) -> Row:
-        """The batch for `step`, from 0: a pure function of it and the seed. Each epoch reshuffles."""
+        """The batch for `step`, from 0: a pure function of it and the seed."""
         return self._batches[step]
 
     def eval_batches(self, limit: int | None = None) -> Sequence[Row]:
@@ -121,7 +121,9 @@ class SequenceData:
 
     def _load(self, name: str) -> Corpus:
         options, path = self._options, find_file(name)
-        format = options.format or detect_format(path, "fasta" if options.alphabet == "dna" else "text")
+        format = options.format or detect_format(
+            path, "fasta" if options.alphabet == "dna" else "text"
+        )
         cache_dir = Path(options.cache_dir) if options.cache_dir else default_cache_dir()
         corpus = load_corpus(path, format, options.field, self._tokenizer, cache_dir)
         if options.alphabet == "dna":

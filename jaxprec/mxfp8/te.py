@@ -57,7 +57,9 @@ class TransformerEngine(Mxfp8Backend):
             return _from_te(tensor), None
         return _from_te(tensor.get_rowwise_tensor()), _from_te(tensor.get_colwise_tensor())
 
-    def gemm(self, a: Quantized, b: Quantized, contract: tuple[int, int], dtype: DTypeLike) -> Array:
+    def gemm(
+        self, a: Quantized, b: Quantized, contract: tuple[int, int], dtype: DTypeLike
+    ) -> Array:
         dims = ((contract[0],), (contract[1],))
         return load().cpp_extensions.gemm(_to_te(a, dtype), _to_te(b, dtype), contracting_dims=dims)
 

@@ -93,7 +93,12 @@ class _Run(nnx.Module):
 def stack_runs(model: nnx.Module) -> None:
     """Replace, in place, each run of equal layers in the model's stacks by one scanned layer."""
     # Stacking copies, which would untie a variable that a layer shares with anything else.
-    tied = {path[:end] for paths in nnx.find_duplicates(model) for path in paths for end in range(len(path) + 1)}
+    tied = {
+        path[:end]
+        for paths in nnx.find_duplicates(model)
+        for path in paths
+        for end in range(len(path) + 1)
+    }
     for path, stack in _outermost_stacks(model):
         if stack.scan:
             alone = {index for index in range(len(stack)) if (*path, index) in tied}

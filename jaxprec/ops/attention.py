@@ -3,8 +3,8 @@
 Scores are made one tile at a time, with a running FP32 softmax, and made again in the backward
 pass. Tiles that lie wholly in the future or in other documents are never visited.
 
-Axis letters: B batch, G key-value heads, R query heads to each, T tokens, Q and K the query and
-key tokens of a tile, D and E the widths of keys and values.
+Axis letters: B batch, G key-value heads, T tokens, D and E the widths of keys and values, K the
+keys of a tile, and Q its queries: every query head of the group for each token in turn.
 """
 
 import dataclasses
@@ -31,23 +31,29 @@ _MASKED = -1e30
 class _Tiling:
     size: int
     count: int
+    group: int
     causal: bool
     scale: float
 
-    def cut(self, x: Array, tile: Any, axis: int) -> Array:
-        return lax.dynamic_slice_in_dim(x, tile * self.size, self.size, axis)
+    def cut(self, x: Array, tile: Any, axis: int = 2) -> Array:
+        size = x.shape[axis] // self.count
+        return lax.dynamic_slice_in_dim(x, tile * size, size, axis)
 
-    def add(self, total: Array, part: Array, tile: Any, axis: int) -> Array:
-        part = self.cut(total, tile, axis) + part
-        return lax.dynamic_update_slice_in_dim(total, part, tile * self.size, axis)
+    def put(self, whole: Array, part: Array, tile: Any) -> Array:
+        return lax.dynamic_update_slice_in_dim(whole, part, tile * part.shape[2], 2)
 
-    def scores(self, q_BGRQD: Array, k_BGKD: Array, starts: Array, i: Any, j: Any) -> Array:
-        visible = self.cut(starts, i, 1)[:, :, None] == self.cut(starts, j, 1)[:, None, :]
+    def add(self, total: Array, part: Array, tile: Any) -> Array:
+        return self.put(total, self.cut(total, tile) + part, tile)
+
+    def scores(self, q_BGQD: Array, k_BGKD: Array, starts: Array, i: Any, j: Any) -> Array:
+        start_BQ = jnp.repeat(self.cut(starts, i, 1), self.group, 1)
+        visible = start_BQ[:, :, None] == self.cut(starts, j, 1)[:, None, :]
         if self.causal:
             index = jnp.arange(self.size, dtype=jnp.int32)
-            visible &= i * self.size + index[None, :, None] >= j * self.size + index[None, None, :]
-        scores = _einsum("bgrqd,bgkd->bgrqk", q_BGRQD, k_BGKD) * self.scale
-        return jnp.where(visible[:, None, None], scores, _MASKED)
+            query, key = jnp.repeat(i * self.size + index, self.group), j * self.size + index
+            visible &= query[None, :, None] >= key[None, None, :]
+        scores = _dot(q_BGQD, k_BGKD, 3, 3) * self.scale
+        return jnp.where(visible[:, None], scores, _MASKED)
 
     def over_keys(self, visit: Callable, carry: Any, starts: Array, i: Any) -> Any:
         """Fold `visit(j, carry)` over the key tiles that query tile `i` can see."""
@@ -83,8 +89,14 @@ def attention(
         )
     batch, length, heads, width = q.shape
     count = -(-length // tile)
-    tiling = _Tiling(-(-length // count), count, causal, width**-0.5 if scale is None else scale)
+    scale = width**-0.5 if scale is None else scale
+    tiling = _Tiling(-(-length // count), count, heads // k.shape[2], causal, scale)
     spare = tiling.size * count - length
+
+    def by_group(x: Array) -> Array:
+        x = jnp.pad(x, ((0, 0), (0, spare), (0, 0), (0, 0)))
+        x = x.reshape(batch, length + spare, k.shape[2], -1, x.shape[-1]).swapaxes(1, 2)
+        return lax.collapse(x, 2, 4)
 
     def run(q: Array, k: Array, v: Array, segment_ids: Array | None) -> Array:
         if segment_ids is None:
@@ -92,39 +104,45 @@ def attention(
         else:
             starts = document_starts(segment_ids)
         starts = jnp.pad(starts, ((0, 0), (0, spare)), constant_values=length)
-        q, k, v = (jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (0, spare), (0, 0))) for x in (q, k, v))
-        out = _attend(tiling, q.reshape(batch, k.shape[1], -1, *q.shape[2:]), k, v, starts)
-        return out.reshape(batch, heads, *out.shape[3:]).swapaxes(1, 2)[:, :length]
+        out = _attend(tiling, by_group(q), by_group(k), by_group(v), starts)
+        out = out.reshape(*out.shape[:2], length + spare, tiling.group, -1).swapaxes(1, 2)
+        return out[:, :length].reshape(batch, length, heads, -1)
 
     return with_output(run, dims_of(q), q, k, v, segment_ids)
 
 
-def _einsum(spec: str, a: Array, b: Array) -> Array:
-    """Operands in `b`'s dtype, and the result wide."""
+def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
+    """For each of B and G, a matmul with operands in `b`'s dtype and a wide result."""
     wide, precision = wide_dtype(b.dtype), dot_precision(b.dtype)
-    return jnp.einsum(spec, a.astype(b.dtype), b, precision=precision, preferred_element_type=wide)
+    dimensions = (((a_axis,), (b_axis,)), ((0, 1), (0, 1)))
+    return lax.dot_general(a.astype(b.dtype), b, dimensions, precision, wide)
+
+
+def _to_keys(tile_BGQK: Array, x_BGQD: Array) -> Array:
+    # XLA:CPU transposes the left operand in memory, so the narrow one goes there.
+    return _dot(x_BGQD, tile_BGQK.astype(x_BGQD.dtype), 2, 2).swapaxes(2, 3)
 
 
 def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tuple[Array, tuple]:
     wide = wide_dtype(q.dtype)
 
     def query_tile(i: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        q_BGRQD = tiling.cut(q, i, 3)
+        q_BGQD = tiling.cut(q, i)
 
         def key_tile(j: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, weighted = carry
-            scores = tiling.scores(q_BGRQD, tiling.cut(k, j, 2), starts, i, j)
+            scores = tiling.scores(q_BGQD, tiling.cut(k, j), starts, i, j)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             total = decay * total + weights.sum(-1, keepdims=True)
-            weighted = decay * weighted + _einsum("bgrqk,bgke->bgrqe", weights, tiling.cut(v, j, 2))
+            weighted = decay * weighted + _dot(weights, tiling.cut(v, j), 3, 2)
             return new_peak, total, weighted
 
-        zero = jnp.zeros_like(q_BGRQD[..., :1], wide)
+        zero = jnp.zeros_like(q_BGQD[..., :1], wide)
         empty = zero + _MASKED, zero, jnp.repeat(zero, v.shape[-1], -1)
         peak, total, weighted = tiling.over_keys(key_tile, empty, starts, i)
         parts = (weighted / total).astype(q.dtype), peak + jnp.log(total)
-        out, log_total = (tiling.add(*pair, i, 3) for pair in zip(results, parts, strict=True))
+        out, log_total = (tiling.put(*pair, i) for pair in zip(results, parts, strict=True))
         return out, log_total
 
     zero = jnp.zeros_like(q[..., :1])
@@ -139,25 +157,25 @@ def _backward(tiling: _Tiling, residuals: tuple, d_out: Array) -> tuple[Array, A
     mean_d_weight = (d_out.astype(wide) * out.astype(wide)).sum(-1, keepdims=True)
 
     def query_tile(i: Any, gradients: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        q_BGRQD, d_out_BGRQE, log_total_i, mean_i = (
-            tiling.cut(x, i, 3) for x in (q, d_out, log_total, mean_d_weight)
+        q_BGQD, d_out_BGQE, log_total_i, mean_i = (
+            tiling.cut(x, i) for x in (q, d_out, log_total, mean_d_weight)
         )
 
         def key_tile(j: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            dq_BGRQD, dk, dv = carry
-            k_BGKD, v_BGKE = tiling.cut(k, j, 2), tiling.cut(v, j, 2)
-            weights = jnp.exp(tiling.scores(q_BGRQD, k_BGKD, starts, i, j) - log_total_i)
-            d_weights = _einsum("bgrqe,bgke->bgrqk", d_out_BGRQE, v_BGKE)
+            dq_BGQD, dk, dv = carry
+            k_BGKD, v_BGKE = tiling.cut(k, j), tiling.cut(v, j)
+            weights = jnp.exp(tiling.scores(q_BGQD, k_BGKD, starts, i, j) - log_total_i)
+            d_weights = _dot(d_out_BGQE, v_BGKE, 3, 3)
             d_scores = weights * (d_weights - mean_i) * tiling.scale
             return (
-                dq_BGRQD + _einsum("bgrqk,bgkd->bgrqd", d_scores, k_BGKD),
-                tiling.add(dk, _einsum("bgrqk,bgrqd->bgkd", d_scores, q_BGRQD), j, 2),
-                tiling.add(dv, _einsum("bgrqk,bgrqe->bgke", weights, d_out_BGRQE), j, 2),
+                dq_BGQD + _dot(d_scores, k_BGKD, 3, 2),
+                tiling.add(dk, _to_keys(d_scores, q_BGQD), j),
+                tiling.add(dv, _to_keys(weights, d_out_BGQE), j),
             )
 
         dq, dk, dv = gradients
-        dq_i, dk, dv = tiling.over_keys(key_tile, (jnp.zeros_like(q_BGRQD, wide), dk, dv), starts, i)
-        return tiling.add(dq, dq_i.astype(q.dtype), i, 3), dk, dv
+        dq_i, dk, dv = tiling.over_keys(key_tile, (jnp.zeros_like(q_BGQD, wide), dk, dv), starts, i)
+        return tiling.put(dq, dq_i.astype(q.dtype), i), dk, dv
 
     empty = jnp.zeros_like(q), jnp.zeros_like(k, wide), jnp.zeros_like(v, wide)
     dq, dk, dv = tiling.over_queries(query_tile, empty)

@@ -62,7 +62,9 @@ def scale_by_adam(
         mu, nu = (optax.tree.zeros_like(params, dtype) for dtype in (mu_dtype, nu_dtype))
         return optax.ScaleByAdamState(count=jnp.zeros((), jnp.int32), mu=mu, nu=nu)
 
-    def update_leaf(path: Any, g: Array, mu: Array, nu: Array, count: Array, key: Array) -> tuple[Array, ...]:
+    def update_leaf(
+        path: Any, g: Array, mu: Array, nu: Array, count: Array, key: Array
+    ) -> tuple[Array, ...]:
         wide = wide_dtype(g.dtype)
         g, t = g.astype(wide), count.astype(wide)
         m = b1 * mu.astype(wide) + (1 - b1) * g
@@ -91,7 +93,10 @@ def scale_by_adam(
         count = optax.safe_increment(state.count)
         key = noise_key(seed, count)
         results = jax.tree.map_with_path(
-            lambda path, g, mu, nu: update_leaf(path, g, mu, nu, count, key), updates, state.mu, state.nu
+            lambda path, g, mu, nu: update_leaf(path, g, mu, nu, count, key),
+            updates,
+            state.mu,
+            state.nu,
         )
         inner = jax.tree.structure((0, 0, 0))
         updates, mu, nu = jax.tree.transpose(jax.tree.structure(updates), inner, results)

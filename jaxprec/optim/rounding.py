@@ -43,7 +43,7 @@ def round_stochastically(x: Array, key: Array) -> Array:
     high = (lax.bitcast_convert_type(x, jnp.uint32) + noise(key, x.shape)) >> 16
     rounded = lax.bitcast_convert_type(high.astype(jnp.uint16), jnp.bfloat16)
     # The carry could turn a NaN into a zero. Selecting on floats, not on the bits, also stops the
-    # CPU compiler of jax 0.10 from repeating all this in each consumer, which takes 2.5 times as long.
+    # CPU compiler of jax 0.10 from repeating all this in each consumer.
     return jnp.where(jnp.isnan(x), jnp.nan, rounded)
 
 

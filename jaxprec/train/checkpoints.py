@@ -21,7 +21,9 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int):
         policies = ocp.checkpoint_managers
-        best = policies.BestN(get_metric_fn=_eval_loss, reverse=True, n=1, keep_checkpoints_without_metrics=False)
+        best = policies.BestN(
+            get_metric_fn=_eval_loss, reverse=True, n=1, keep_checkpoints_without_metrics=False
+        )
         options = ocp.CheckpointManagerOptions(
             preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(n=keep), best]),
             # Without a `best_fn`, orbax does not store the metrics.
@@ -34,7 +36,9 @@ class Checkpoints:
         )
         steps = self._manager.all_steps()
         self.latest_step: int | None = max(steps, default=None)
-        self._best_loss = min((_eval_loss(self._manager.metrics(s)) for s in steps), default=math.inf)
+        self._best_loss = min(
+            (_eval_loss(self._manager.metrics(s)) for s in steps), default=math.inf
+        )
 
     def is_best(self, eval_loss: float | None) -> bool:
         return eval_loss is not None and eval_loss < self._best_loss

@@ -46,7 +46,11 @@ def resolve(section: str, component: Component, built_in: Mapping[str, type]) ->
     kind = parameters["config"].annotation if takes_config else _schema(parameters)
     checked = validate(_model({section: (kind, ...)}), {section: component.model_extra})
     value = getattr(checked, section)
-    arguments = {"config": value} if takes_config else {n: getattr(value, n) for n in value.model_fields_set}
+    arguments = (
+        {"config": value}
+        if takes_config
+        else {n: getattr(value, n) for n in value.model_fields_set}
+    )
     # A user's defaults may be anything, so only a config's are written down.
     options = checked.model_dump(mode="json", exclude_unset=not takes_config)[section]
     return Resolved(cls, arguments, options)

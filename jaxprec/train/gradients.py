@@ -56,11 +56,15 @@ def device_gradients(
     else:
         parts = split_rows(batch, microbatches)
         start = jax.tree.map(jnp.zeros_like, work.values), work.variables
-        (gradients, variables), outputs = lax.scan(accumulate, start, (jnp.arange(microbatches), parts))
+        (gradients, variables), outputs = lax.scan(
+            accumulate, start, (jnp.arange(microbatches), parts)
+        )
 
     replica_axes = tuple(axis for axis in batch_axes if axis not in layout.axes)
     gradients = jax.tree.map(
-        lambda g, sharded: all_reduce(g.astype(grad_dtype), replica_axes if sharded else batch_axes),
+        lambda g, sharded: all_reduce(
+            g.astype(grad_dtype), replica_axes if sharded else batch_axes
+        ),
         gradients,
         work.are_sharded(),
     )

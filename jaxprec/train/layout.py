@@ -25,7 +25,11 @@ def weights(model: nnx.Module) -> Iterator[tuple[Path, nn.Linear | nn.Embed, nnx
         if isinstance(layer, nn.Linear | nn.Embed):
             name = "kernel" if isinstance(layer, nn.Linear) else "embedding"
             variable = getattr(layer, name)
-            if isinstance(variable, nnx.Param) and variable.ndim == 2 and id(variable) not in owners:
+            if (
+                isinstance(variable, nnx.Param)
+                and variable.ndim == 2
+                and id(variable) not in owners
+            ):
                 yield (*map(str, path), name), layer, variable
 
 
@@ -65,7 +69,9 @@ class Layout:
 
 def _dim_to_cut(shape: tuple[int, ...], devices: int) -> int | None:
     # Shards of whole blocks can be quantized where they lie, and travel as bytes.
-    fits = (dim for unit in (BLOCK * devices, devices) for dim in (-1, -2) if shape[dim] % unit == 0)
+    fits = (
+        dim for unit in (BLOCK * devices, devices) for dim in (-1, -2) if shape[dim] % unit == 0
+    )
     return next(fits, None)
 
 

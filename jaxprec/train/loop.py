@@ -65,7 +65,9 @@ def fit(
     """
     _check_at_least(1, steps=steps, microbatches=microbatches, checkpoint_keep=checkpoint_keep)
     _check_at_least(1, max_skipped_steps=max_skipped_steps)
-    _check_at_least(0, eval_every=eval_every, log_every=log_every, checkpoint_every=checkpoint_every)
+    _check_at_least(
+        0, eval_every=eval_every, log_every=log_every, checkpoint_every=checkpoint_every
+    )
     if policy is not None:
         apply_policy(model, policy)
     grad_dtype = jnp.float32 if policy is None else policy.grad_dtype
@@ -73,7 +75,7 @@ def fit(
     compiled = Steps(model, task, optimizer, mesh, grad_dtype=grad_dtype, microbatches=microbatches)
     first_batch = compiled.place(batches(0))
     if uncut := compiled.layout.uncut:
-        say(f"{len(uncut)} weight(s), such as {'/'.join(uncut[0])}, do not divide and are replicated")
+        say(f"{len(uncut)} weight(s), such as {'/'.join(uncut[0])}, cannot be sharded evenly")
 
     def due(step: int, every: int) -> bool:
         return step == steps or (every > 0 and step % every == 0)
@@ -137,7 +139,9 @@ def _prefetch(batches: Callable[[int], Batch], start: int, stop: int) -> Any:
     return iter(grain.MapDataset.range(start, stop).map(batches).to_iter_dataset(ahead))
 
 
-def _evaluator(compiled: Steps, task: Task, batches: Sequence[Batch]) -> Callable[[TrainState], float]:
+def _evaluator(
+    compiled: Steps, task: Task, batches: Sequence[Batch]
+) -> Callable[[TrainState], float]:
     """The loss of all held-out batches, as if they were one."""
 
     def placed() -> Iterator[Batch]:

@@ -31,9 +31,9 @@ class Meter:
         self._steps += 1
         if (in_a_row := values.pop("skipped_in_a_row")) >= self._max_skipped_steps:
             raise TrainingError(
-                f"The loss or its gradient was not finite for {in_a_row} steps in a row, up to step "
-                f"{step} (loss {values['loss']:.4g}, gradient norm {values['grad_norm']:.4g}). Those "
-                "steps changed nothing. Lower the learning rate, or check the data and the model."
+                f"The loss or its gradient was not finite for {in_a_row} steps in a row, up to "
+                f"step {step} (loss {values['loss']:.4g}, gradient norm {values['grad_norm']:.4g})."
+                " They changed nothing. Lower the learning rate, or check the data and the model."
             )
         self._latest = {"step": step, "loss": values.pop("loss"), **values}
 
@@ -41,7 +41,10 @@ class Meter:
         """The latest metrics, with the speed since the last record."""
         now = time.perf_counter()
         seconds = now - self._since
-        speed = {"tokens_per_second": self._tokens / seconds, "seconds_per_step": seconds / self._steps}
+        speed = {
+            "tokens_per_second": self._tokens / seconds,
+            "seconds_per_step": seconds / self._steps,
+        }
         self._since, self._tokens, self._steps = now, 0.0, 0
         return self._latest | speed
 

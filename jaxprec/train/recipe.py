@@ -67,6 +67,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
         values = values[section]
         if not isinstance(values, dict):
             owner = ".".join(sections[:depth])
-            raise InputError(f"Unknown recipe key {key!r}: {owner} is a value. Write {owner}=VALUE.")
+            raise InputError(
+                f"Unknown recipe key {key!r}: {owner} is a value. Write {owner}=VALUE."
+            )
     as_typed = key in _PATH_KEYS and text not in ("", "null")
     values[name] = text if as_typed else _parse(text, f"The value in {override!r}")

@@ -61,7 +61,9 @@ def run_recipe(recipe: Recipe, models: Mapping[str, type]) -> list[dict[str, flo
     check_batch_size(recipe.train.batch_size, mesh, recipe.train.microbatches)
     with mxfp8.use_backend(recipe.precision.backend, device=mesh.devices.flat[0]):
         data = SequenceData(recipe.data, batch_size=recipe.train.batch_size, seed=recipe.seed)
-        if (vocab_size := parts.resolved["model"].get("vocab_size", data.vocab_size)) < data.vocab_size:
+        if (
+            vocab_size := parts.resolved["model"].get("vocab_size", data.vocab_size)
+        ) < data.vocab_size:
             raise InputError(
                 f"model.vocab_size is {vocab_size}, but the tokenizer has {data.vocab_size} ids. "
                 f"Set it to {data.vocab_size} or more."
@@ -107,7 +109,9 @@ def _record(folder: Path, resolved: dict[str, Any], data_fingerprint: str) -> No
             if old.get(key, value) != value and key != "run_dir"
         }
         free = {f"model.{name}" for name in _FREE_MODEL_OPTIONS}
-        refused = [text for key, text in changes.items() if key.startswith("model.") and key not in free]
+        refused = [
+            text for key, text in changes.items() if key.startswith("model.") and key not in free
+        ]
         if before.get("data", data_fingerprint) != data_fingerprint:
             refused.append(f"{settings['data.path']} is not the data that it was trained on")
         if refused:

@@ -101,7 +101,9 @@ class Steps:
     def gradients(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> tuple:
         """See `device_gradients`."""
 
-        def on_device(params: Tree, rows: Batch, variables: Tree, counts: Any, step: Array) -> tuple:
+        def on_device(
+            params: Tree, rows: Batch, variables: Tree, counts: Any, step: Array
+        ) -> tuple:
             return device_gradients(
                 self._model(params, variables),
                 self._task,

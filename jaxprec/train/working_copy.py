@@ -32,7 +32,9 @@ class WorkingCopy:
     def __init__(self, model: nnx.Module, layout: Layout, grad_dtype: DTypeLike):
         """Takes over `model`, whose arrays are this device's shards."""
         for path, layer, variable in list(weights(model)):
-            shard = Shard(layout.dims[path], layout.axes, grad_dtype) if path in layout.dims else None
+            shard = (
+                Shard(layout.dims[path], layout.axes, grad_dtype) if path in layout.dims else None
+            )
             variable.set_value(_working_weight(layer, variable.get_value(), shard, grad_dtype))
         stack_runs(model)
         self._graphdef, self._params, self.variables = nnx.split(model, nnx.Param, ...)

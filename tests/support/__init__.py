@@ -1,0 +1,61 @@
+"""Helpers that several test files share."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.sharding import AxisType
+
+ROOT = Path(__file__).parents[2]
+GOLDEN = ROOT / "tests" / "golden"
+BF16, F32 = jnp.bfloat16, jnp.float32
+MATRIX_PRODUCT = (((1,), (0,)), ((), ()))
+AXIS_TYPES = [AxisType.Auto, AxisType.Explicit]
+
+
+def normal(seed, shape, dtype=F32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape).astype(dtype))
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def raw_bytes(x):
+    return np.asarray(x).view(np.uint8)
+
+
+def relative_error(actual, expected):
+    """Of whole pytrees, in the Euclidean norm."""
+    a, b = (
+        np.concatenate([f64(x).ravel() for x in jax.tree.leaves(t)]) for t in (actual, expected)
+    )
+    return np.linalg.norm(a - b) / np.linalg.norm(b)
+
+
+def assert_within_bf16_step(actual, expected):
+    np.testing.assert_allclose(f64(actual), f64(expected), rtol=2**-7, atol=0)
+
+
+def with_gradients(fn, *args, cotangent):
+    """`fn`'s result and its gradient for each argument, in one compiled call."""
+
+    def run(cotangent, *args):
+        y, pullback = jax.vjp(fn, *args)
+        return y, *pullback(cotangent)
+
+    return jax.jit(run)(cotangent, *args)
+
+
+def equations(jaxpr):
+    """Every equation of a jaxpr, nested ones included."""
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def user_mesh(axis_type):
+    return jax.make_mesh((4, 2), ("rows", "model"), axis_types=(axis_type,) * 2)

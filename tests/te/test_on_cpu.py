@@ -1,0 +1,78 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxprec as jp
+from jaxprec.mxfp8.te import TransformerEngine
+from support import (
+    BF16,
+    MATRIX_PRODUCT,
+    assert_within_bf16_step,
+    equations,
+    f64,
+    normal,
+    raw_bytes,
+    relative_error,
+    with_gradients,
+)
+from support import mxfp8_reference as reference
+
+pytestmark = [pytest.mark.te, pytest.mark.usefixtures("te_on_cpu")]
+product = functools.partial(jp.mxfp8.dot_general, dimension_numbers=MATRIX_PRODUCT)
+
+
+@pytest.mark.parametrize("case", ["normal", "wide", "zeros", "boundary", "huge"])
+def test_bytes_equal_the_golden_ones(case):
+    x = jnp.asarray(reference.TE[f"{case}/x"].view(BF16))
+    rows, columns = TransformerEngine().quantize(x, columns=True, stored=True)
+    for q, layout, axis in [(rows, "row", 1), (columns, "col", 0)]:
+        # XLA:CPU flushes the divisor 2^-127, so Transformer Engine is wrong there on zero blocks.
+        sound = reference.TE[f"{case}/{layout}_scale"] > 0
+        assert sound.any()
+        for actual, name, mask in [
+            (q.scale, "scale", sound),
+            (q.data, "q", sound.repeat(32, axis)),
+        ]:
+            expected = reference.TE[f"{case}/{layout}_{name}"]
+            np.testing.assert_array_equal(raw_bytes(actual)[mask], expected[mask])
+
+
+def test_product_and_gradients_match_the_golden_ones():
+    golden = reference.DENSE
+    with jp.mxfp8.use_backend("te"):
+        results = with_gradients(product, golden["x"], golden["w"], cotangent=golden["dy"])
+    for result, name in zip(results, ("y", "dx", "dw"), strict=True):
+        assert_within_bf16_step(result, golden[name])
+
+
+def test_batched_and_in_fp32_it_agrees_with_portable():
+    x, w, dy = normal(0, (2, 64, 32)), normal(1, (2, 32, 96)), normal(2, (2, 64, 96))
+    batched = functools.partial(
+        jp.mxfp8.dot_general, dimension_numbers=(((2,), (1,)), ((0,), (0,)))
+    )
+    results = {}
+    for backend in ("te", "portable"):
+        with jp.mxfp8.use_backend(backend):
+            results[backend] = with_gradients(batched, x, w, cotangent=dy)
+    assert relative_error(results["te"], results["portable"]) < 1e-6
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_non_finite_input_comes_out_non_finite(poison):
+    x = normal(0, (32, 32), BF16).at[3, 5].set(poison)
+    with jp.mxfp8.use_backend("te"):
+        y = product(x, normal(1, (32, 32), BF16) * 1e-6)
+    assert not np.isfinite(f64(y[3])).any()
+
+
+def test_changing_the_back_end_traces_again():
+    compiled, x = jax.jit(product), normal(0, (32, 32), BF16)
+    uses_te = {}
+    for backend in ("portable", "te"):
+        with jp.mxfp8.use_backend(backend):
+            names = {equation.primitive.name for equation in equations(compiled.trace(x, x).jaxpr)}
+        uses_te[backend] = "dot_general" not in names
+    assert uses_te == {"portable": False, "te": True}

@@ -1,0 +1,191 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from tensorboardX.proto.event_pb2 import Event
+
+from jaxprec.cli import main
+from jaxprec.configs import find_recipe
+from jaxprec.train.run_folder import open_run_folder
+from support import ROOT
+from support.training import read_metrics
+
+SHORT = [
+    "train.steps=6",
+    "data.seq_len=32",
+    "log.every=1",
+    "eval.batches=2",
+    "optimizer.warmup_steps=1",
+]
+SHORT += ["mesh.data=1"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def train(*arguments, succeeds=True):
+    result = CliRunner().invoke(main, ["train", *arguments], catch_exceptions=False)
+    assert (result.exit_code == 0) == succeeds, result.output
+    return result.output
+
+
+def in_a_process(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+
+
+def tensorboard_scalars(folder, tag):
+    """Each record is a length, a checksum, an event and another checksum."""
+    scalars = []
+    for path in sorted(folder.iterdir()):
+        rest = path.read_bytes()
+        while rest:
+            length = int.from_bytes(rest[:8], "little")
+            event, rest = Event.FromString(rest[12 : 12 + length]), rest[16 + length :]
+            scalars += [(event.step, v.simple_value) for v in event.summary.value if v.tag == tag]
+    return dict(scalars)
+
+
+def test_a_run_writes_its_folder_and_the_same_command_resumes(tmp_path):
+    output = train("quickstart", *SHORT, "train.steps=3")
+    assert "tokens/s" in output
+    assert " left" in output
+    assert "resuming from step 3" in train("quickstart", *SHORT)
+    assert "already at step 6" in train("runs/quickstart/recipe.yaml")
+    train("quickstart", *SHORT, "run_dir=unbroken")
+
+    run = tmp_path / "runs" / "quickstart"
+    records, unbroken = read_metrics(run), read_metrics(tmp_path / "unbroken")
+    assert [record["loss"] for record in records] == [record["loss"] for record in unbroken]
+    assert records[-1]["eval_loss"] == unbroken[-1]["eval_loss"]
+    assert [record["step"] for record in records if "eval_loss" in record] == [3, 6]
+    assert all(record["tokens_per_second"] > 0 for record in records)
+    assert tensorboard_scalars(run / "tensorboard", "loss") == {
+        r["step"]: r["loss"] for r in records
+    }
+
+    assert "model.rope_theta was 100.0 and is now 5.0" in train(
+        "quickstart", *SHORT, "model.rope_theta=5", succeeds=False
+    )
+    (tmp_path / "other.fa").write_text(">a\n" + "ACGT" * 99)
+    assert "not the data" in train("quickstart", *SHORT, "data.path=other.fa", succeeds=False)
+    assert read_metrics(run) == records
+
+
+def test_one_device_eight_devices_and_four_microbatches_give_the_same_fp32_losses(tmp_path):
+    def losses(name, *overrides):
+        common = [
+            "precision.preset=fp32",
+            "train.batch_size=32",
+            "train.steps=20",
+            f"run_dir={name}",
+        ]
+        train("quickstart", *SHORT, *common, *overrides)
+        records = read_metrics(tmp_path / name)
+        return [record["loss"] for record in records] + [records[-1]["eval_loss"]]
+
+    one = losses("one")
+    assert one[-1] < one[0] - 1
+    np.testing.assert_allclose(
+        losses("eight", "mesh.data=2", "mesh.fsdp=4"), one, atol=1e-4, rtol=0
+    )
+    np.testing.assert_allclose(losses("four", "train.microbatches=4"), one, atol=1e-4, rtol=0)
+
+
+def test_a_recipe_can_name_a_users_own_class(tmp_path):
+    name = f"{ROOT}/examples/train_own_model.py:WindowModel"
+    train("quickstart", *SHORT, f"model={{name: '{name}', window: 4}}", "run_dir=own")
+    records = read_metrics(tmp_path / "own")
+    assert records[-1]["loss"] < records[0]["loss"]
+    output = train("quickstart", f"model={{name: '{name}', windwo: 4}}", succeeds=False)
+    assert "Did you mean 'model.window'" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("quickstat", "Did you mean 'quickstart'"),
+        ("nothing.yaml", "nothing.yaml does not exist"),
+        ("empty", "empty is empty"),
+        ("typo.yaml", "Unknown recipe key 'train.batchsize'. Did you mean 'train.batch_size'?"),
+        ("twice.yaml", 'duplicate key "train"'),
+        ("tabs.yaml", "Indent with spaces"),
+        ("og2-7b", "add data.path=VALUE"),
+        ("quickstart train.stpes=3", "Did you mean 'train.steps'"),
+        ("quickstart trian.steps=3", "Did you mean 'train'"),
+        ("quickstart steps=3", "Did you mean 'train.steps'"),
+        ("quickstart data.seqlen=3", "Did you mean 'data.seq_len'"),
+        ("quickstart model.hiden_size=3", "Did you mean 'model.hidden_size'"),
+        ("quickstart model.name=lama", "Did you mean 'llama'"),
+        ("quickstart model.name=no_such_module:Net", "cannot be imported"),
+        ("quickstart model.num_heads=5 model.num_kv_heads=1", "must divide hidden_size"),
+        ("quickstart model.vocab_size=64 mesh.data=1", "tokenizer has 256 ids"),
+        ("quickstart train.steps", "key=value"),
+        ("quickstart train.steps=many", "train.steps cannot be 'many'"),
+        ("quickstart train.steps=0", "greater than 0"),
+        ("quickstart precision=bf16", "Write precision.KEY=VALUE"),
+        ("quickstart precision.preset=fp8", "Did you mean 'mxfp8'"),
+        ("quickstart precision.backend=te", "needs a Blackwell"),
+        ("quickstart precision.param_dtype=bf16", "Parameters must be FP32"),
+        ("quickstart precision.overrides.layers/9=bf16", "matches no layer"),
+        ("quickstart data.path=nothing.fa", "nothing.fa does not exist"),
+        ("quickstart data.path=empty", "empty is empty"),
+        ("quickstart data.eval_path=nothing.fa", "nothing.fa does not exist"),
+        ("quickstart data.overlap=500", "overlap is 500"),
+        (
+            "quickstart train.batch_size=12",
+            "Set train.batch_size to a multiple of 8, such as 8 or 16",
+        ),
+        ("quickstart mesh.data=1 train.microbatches=3", "multiple of 3, such as 6 or 9"),
+        ("quickstart mesh.fsdp=16", "--cpu-devices 16"),
+        ("quickstart mesh.tensor=2", "not implemented"),
+        ("quickstart run_dir=empty/run", "cannot be the run_dir"),
+    ],
+)
+def test_a_mistake_gets_a_short_error_and_leaves_no_run(tmp_path, arguments, message):
+    recipe = find_recipe("quickstart").read_text()
+    (tmp_path / "empty").touch()
+    (tmp_path / "typo.yaml").write_text(recipe.replace("batch_size", "batchsize"))
+    (tmp_path / "twice.yaml").write_text(recipe + "train:\n  steps: 1\n")
+    (tmp_path / "tabs.yaml").write_text(recipe.replace("  ", "\t"))
+    output = train(*arguments.split(), succeeds=False)
+    assert message in output
+    assert len(output.splitlines()) == 1
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_second_job_on_the_same_folder_is_refused():
+    with open_run_folder("busy"):
+        result = in_a_process("-m", "jaxprec.cli", "train", "quickstart", "run_dir=busy")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: Another job is using")
+
+
+def test_cpu_devices_makes_a_mesh_possible():
+    arguments = ["quickstart", *SHORT, "mesh.data=2", "mesh.fsdp=2", "--cpu-devices", 4]
+    result = in_a_process("-m", "jaxprec.cli", "train", *arguments)
+    assert result.returncode == 0, result.stderr
+    assert "4 x cpu data=2 fsdp=2" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_quickstart_beats_an_order_2_markov_model(tmp_path):
+    result = in_a_process("-m", "jaxprec.cli", "train", "quickstart")
+    assert result.returncode == 0, result.stderr
+    assert "parameters in mxfp8" in result.stderr
+    assert read_metrics(tmp_path / "runs" / "quickstart")[-1]["eval_loss"] < 1.3623
+
+
+def test_text_tiny_soon_beats_letter_frequencies(tmp_path):
+    train("text-tiny", "train.steps=100", "mesh.data=1")
+    assert read_metrics(tmp_path / "runs" / "text-tiny")[-1]["eval_loss"] < 3.0269
+
+
+def test_the_example_trains_its_own_model(tmp_path):
+    result = in_a_process(ROOT / "examples" / "train_own_model.py", 300, "own")
+    assert result.returncode == 0, result.stderr
+    assert read_metrics(tmp_path / "own")[-1]["eval_loss"] < np.log(4)

@@ -1,0 +1,80 @@
+import math
+
+import jax
+import pytest
+from flax import nnx
+
+import jaxprec as jp
+from jaxprec.configs import find_recipe, recipe_names
+from jaxprec.models import _BUILT_IN
+from jaxprec.train.optimizer import decay_mask
+from jaxprec.train.recipe import load_recipe, to_yaml
+from jaxprec.train.run import Parts
+from jaxprec.train.state import split_model, tree_path
+
+
+def built_in(name, *overrides):
+    return load_recipe(find_recipe(name), ["data.path=unused", *overrides])
+
+
+@pytest.mark.parametrize("name", recipe_names())
+def test_a_resolved_recipe_reads_back_as_itself(name, tmp_path):
+    resolved = Parts(built_in(name), _BUILT_IN).resolved
+    (tmp_path / "recipe.yaml").write_text(to_yaml(resolved))
+    assert Parts(load_recipe(tmp_path / "recipe.yaml"), _BUILT_IN).resolved == resolved
+
+
+@pytest.mark.parametrize("spelling", ["1e-4", "1E-4", "1.0e-4", ".0001", "'1e-4'"])
+def test_scientific_notation_is_a_number(spelling, tmp_path):
+    text = (
+        find_recipe("quickstart")
+        .read_text()
+        .replace("  warmup_steps", f"  eps: {spelling}\n  warmup_steps")
+    )
+    (tmp_path / "mine.yaml").write_text(text)
+    recipe = load_recipe(tmp_path / "mine.yaml", [f"optimizer.learning_rate={spelling}"])
+    assert recipe.optimizer.eps == recipe.optimizer.learning_rate == 1e-4
+    assert recipe.run_dir == "runs/mine"
+
+
+def test_overrides_of_every_kind():
+    recipe = built_in(
+        "quickstart",
+        "train.steps=1e3",
+        "run_dir=007",
+        "data.eval_path=a #1=b.fa",
+        "optimizer.clip_norm=null",
+        "mesh.fsdp=2",
+        "precision.overrides.layers/0=bf16",
+        "model.rope_scaling={kind: yarn, factor: 4, original_max_positions: 64}",
+    )
+    assert (recipe.train.steps, recipe.run_dir, recipe.data.eval_path) == (1000, "007", "a #1=b.fa")
+    assert (recipe.optimizer.clip_norm, recipe.mesh.fsdp) == (None, 2)
+    model = nnx.eval_shape(Parts(recipe, _BUILT_IN).build_model)
+    assert [block.mlp.down.matmul for block in model.layers] == ["native", "mxfp8"]
+    assert model.config.rope_scaling == jp.YarnScaling(factor=4, original_max_positions=64)
+
+
+def test_opengenome2s_schedule():
+    schedule = Parts(built_in("og2-7b"), _BUILT_IN).schedule
+    quarter = 6e-7 + (3e-5 - 6e-7) * (1 + math.cos(math.pi / 4)) / 2
+    expected = {
+        0: 0,
+        1250: 1.5e-5,
+        2500: 3e-5,
+        2500 + 179814 // 4: quarter,
+        182314: 6e-7,
+        10**6: 6e-7,
+    }
+    assert {step: float(schedule(step)) for step in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_opengenome2_decays_kernels_and_the_head_only():
+    recipe = built_in("og2-7b", "model.num_layers=2")
+    params, _ = split_model(nnx.eval_shape(Parts(recipe, _BUILT_IN).build_model))
+    mask = {
+        tree_path(p): d for p, d in jax.tree.leaves_with_path(decay_mask(recipe.optimizer, params))
+    }
+    assert mask[("head", "kernel")]
+    assert not mask[("embed", "embedding")]
+    assert all(decays == (path[-1] == "kernel") for path, decays in mask.items())

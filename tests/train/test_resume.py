@@ -1,0 +1,115 @@
+import shutil
+
+import chex
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+import jaxprec as jp
+from jaxprec.train import CausalLM, fit, make_mesh
+from support import BF16, F32
+from support.training import dna_batch, read_metrics, tiny_llama
+
+
+def train(run_dir, steps, preset="mxfp8", batches=dna_batch, model=None, mesh=None, **options):
+    policy, model = jp.Policy.named(preset), model or tiny_llama()
+    optimizer = jp.optim.adamw(1e-2, moment_dtype=policy.moment_dtype)
+    options = {"policy": policy, "mesh": mesh or make_mesh(data=1), "log_every": 1} | options
+    fit(model, CausalLM(), optimizer, batches, steps=steps, run_dir=run_dir, **options)
+    return jax.device_get(nnx.state(model))
+
+
+def losses(run_dir):
+    return {record["step"]: record["loss"] for record in read_metrics(run_dir)}
+
+
+def stored(run_dir, step):
+    return jax.device_get(
+        ocp.StandardCheckpointer().restore(run_dir / f"checkpoints/{step}/default")
+    )
+
+
+@pytest.fixture(scope="module")
+def three_steps(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("three_steps")
+    train(folder, 3)
+    return folder
+
+
+@pytest.fixture
+def run(three_steps, tmp_path):
+    return shutil.copytree(three_steps, tmp_path / "run")
+
+
+def test_a_crashed_run_resumes_bit_for_bit(tmp_path):
+    def failing(step):
+        if step == 5:
+            raise OSError("the data went away")
+        return dna_batch(step)
+
+    options = {"mesh": make_mesh(data=2, fsdp=2), "microbatches": 2, "checkpoint_every": 3}
+    unbroken = train(tmp_path / "a", 7, **options)
+    with pytest.raises(OSError, match="went away"):
+        train(tmp_path / "b", 7, batches=failing, **options)
+    assert max(losses(tmp_path / "b")) > 3
+    with (tmp_path / "b" / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 6, "lo')
+    chex.assert_trees_all_equal(train(tmp_path / "b", 7, **options), unbroken)
+
+    assert [record["step"] for record in read_metrics(tmp_path / "b")] == list(range(1, 8))
+    assert losses(tmp_path / "b") == losses(tmp_path / "a")
+    chex.assert_trees_all_equal(stored(tmp_path / "b", 7), stored(tmp_path / "a", 7), strict=True)
+
+
+def test_a_checkpoint_has_fp32_parameters_per_layer_and_bf16_moments(three_steps):
+    state = stored(three_steps, 3)
+    assert state["params"]["layers"]["1"]["mlp"]["down"]["kernel"].shape == (64, 64)
+    chex.assert_type(jax.tree.leaves(state["params"]), F32)
+    chex.assert_type(
+        jax.tree.leaves([state["optimizer"]["0"][name] for name in ("mu", "nu")]), BF16
+    )
+
+
+def test_a_checkpoint_outlives_its_mesh_and_policy_but_is_never_cast_silently(run, capsys):
+    before = stored(run, 3)["params"]["head"]["kernel"]
+    restored = train(run, 3, "fp32", mesh=make_mesh(fsdp=4))
+    np.testing.assert_array_equal(restored.head.kernel[...], before)
+    assert "from bfloat16 to float32" in capsys.readouterr().err
+    train(run, 4, "fp32", mesh=make_mesh(fsdp=4))
+    assert losses(run)[4] < losses(run)[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_layers": 3}, "layers/2/.* is absent there"),
+        ({"intermediate_size": 32}, r"\(64, 64\) there"),
+    ],
+)
+def test_another_models_checkpoint_is_refused(run, changes, message):
+    with pytest.raises(ValueError, match=message):
+        train(run, 5, model=tiny_llama(**changes))
+    assert list(losses(run)) == [1, 2, 3]
+
+
+def test_a_damaged_checkpoint_is_named_and_left_alone(run):
+    for path in (run / "checkpoints" / "3" / "default").rglob("d/*"):
+        path.write_bytes(b"damaged")
+    with pytest.raises(ValueError, match=r"checkpoints/3 cannot be read"):
+        train(run, 5)
+    assert (run / "checkpoints" / "3").exists()
+
+
+def test_a_folder_from_a_newer_release_is_refused(run):
+    (run / "run.json").write_text('{"format": 2}')
+    with pytest.raises(ValueError, match="Upgrade jaxprec"):
+        train(run, 5)
+
+
+def test_someone_elses_files_are_not_overwritten(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    with pytest.raises(ValueError, match=r"would overwrite its metrics\.jsonl"):
+        train(tmp_path, 1)
+    assert (tmp_path / "metrics.jsonl").read_text() == "mine"
