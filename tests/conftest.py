@@ -20,8 +20,20 @@ def pytest_addoption(parser):
 def _private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # Many tests compile the same step, some of them in a process of their own.
+        programs = str(tmp_path_factory.mktemp("programs"))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", programs)
+        jax.config.update("jax_compilation_cache_dir", programs)
         patch.delenv("JAXPREC_MXFP8_BACKEND", raising=False)
         yield
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For tests of whole steps, which are all compilation: this halves it."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(autouse=True, scope="module")

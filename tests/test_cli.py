@@ -12,6 +12,8 @@ from jaxprec.train.run_folder import open_run_folder
 from support import ROOT
 from support.training import read_metrics
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 SHORT = [
     "train.steps=6",
     "data.seq_len=32",
@@ -180,11 +182,14 @@ def test_the_quickstart_beats_an_order_2_markov_model(tmp_path):
     assert read_metrics(tmp_path / "runs" / "quickstart")[-1]["eval_loss"] < 1.3623
 
 
+@pytest.mark.slow
 def test_text_tiny_soon_beats_letter_frequencies(tmp_path):
-    train("text-tiny", "train.steps=100", "mesh.data=1")
+    result = in_a_process("-m", "jaxprec.cli", "train", "text-tiny", "train.steps=60")
+    assert result.returncode == 0, result.stderr
     assert read_metrics(tmp_path / "runs" / "text-tiny")[-1]["eval_loss"] < 3.0269
 
 
+@pytest.mark.slow
 def test_the_example_trains_its_own_model(tmp_path):
     result = in_a_process(ROOT / "examples" / "train_own_model.py", 300, "own")
     assert result.returncode == 0, result.stderr

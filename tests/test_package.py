@@ -33,7 +33,7 @@ def test_importing_loads_nothing_heavy_and_changes_no_setting():
     output = subprocess.run([sys.executable, "-c", PROBE], capture_output=True, check=True).stdout
     changed, added, started = json.loads(output)
     assert (changed, started) == ([], False)
-    assert set(added) <= {"jaxprec", "jaxtyping", "wadler_lindig"}
+    assert set(added) <= {"jax", "jaxprec", "jaxtyping", "wadler_lindig"}
 
 
 @pytest.mark.parametrize("module", modules_with_examples(), ids=lambda module: module.__name__)

@@ -21,7 +21,8 @@ _CHUNK = 1 << 22
 _OPENERS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\x00": lzma.open,
-} | {b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)}
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or an Office document. Unpack it, or save it as plain text",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it, or compress it with gzip",
@@ -108,8 +109,8 @@ def _transcode(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
     encoding = next((name for mark, name in _MARKS.items() if first.startswith(mark)), None)
     if encoding is None and len(first) >= 4:
         # Without a mark, UTF-16 shows as a zero in every other byte.
-        zeros = tuple(byte == 0 for byte in first[:4])
-        encoding = {(0, 1, 0, 1): "utf-16-le", (1, 0, 1, 0): "utf-16-be"}.get(zeros)
+        zeros = "".join("x" if byte else "0" for byte in first[:4])
+        encoding = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
     chunks = itertools.chain([first], chunks)
     return (text.encode() for text in codecs.iterdecode(chunks, encoding)) if encoding else chunks
 

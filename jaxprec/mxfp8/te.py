@@ -55,7 +55,7 @@ class TransformerEngine(Mxfp8Backend):
         tensor = te.cpp_extensions.quantize(x, quantizer=quantizer)
         if not columns:
             return _from_te(tensor), None
-        return _from_te(tensor.get_rowwise_tensor()), _from_te(tensor.get_colwise_tensor())
+        return _from_te(tensor.rowwise_tensor), _from_te(tensor.colwise_tensor)
 
     def gemm(
         self, a: Quantized, b: Quantized, contract: tuple[int, int], dtype: DTypeLike

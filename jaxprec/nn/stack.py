@@ -59,7 +59,7 @@ class Stack(nnx.List):
         self, call: Callable, layer: nnx.Module, x: Any, length: int | None = None
     ) -> tuple[Any, Any]:
         """`call(layer, x)` as a pure function, which remat and scan need."""
-        graphdef, params, state = nnx.split(layer, nnx.Param, ...)
+        graphdef, (params, state) = nnx.graphdef(layer), nnx.state(layer, nnx.Param, ...)
 
         def pure(x: Any, variables: tuple[nnx.State, nnx.State]) -> tuple[Any, Any]:
             layer = nnx.merge(graphdef, *variables, copy=True)
@@ -139,4 +139,7 @@ def _refill(stack: Stack, entries: list[nnx.Module]) -> None:
 def _unstack(tree: Any, length: int) -> list[Any]:
     leaves, treedef = jax.tree.flatten(tree)
     columns: list[Sequence[Array]] = [jnp.unstack(leaf) for leaf in leaves]
-    return [treedef.unflatten([column[index] for column in columns]) for index in range(length)]
+    return [
+        jax.tree.unflatten(treedef, [column[index] for column in columns])
+        for index in range(length)
+    ]

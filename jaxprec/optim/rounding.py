@@ -31,7 +31,7 @@ def leaf_key(key: Array, path: Any, purpose: str) -> Array:
 
 def noise(key: Array, shape: tuple[int, ...]) -> Array:
     """16 uniform bits for each element of `shape`."""
-    coefficients = _mix(_mix(key) + jnp.arange(len(shape) + 1, dtype=jnp.uint32))
+    coefficients = _mix(key + jnp.arange(len(shape) + 1, dtype=jnp.uint32))
     total = jnp.broadcast_to(coefficients[-1], shape)
     for dim in range(len(shape)):
         total += lax.broadcasted_iota(jnp.uint32, shape, dim) * (coefficients[dim] | 1)

@@ -75,7 +75,9 @@ class Checkpoints:
                 "Move it out of the run folder to resume from the one before."
             ) from error
         leaves = [arrays[path].astype(x.dtype) for path, x in wanted.items()]
-        return jax.tree.map(_bits_to_key, jax.tree.structure(like).unflatten(leaves), like)
+        return jax.tree.map(
+            _bits_to_key, jax.tree.unflatten(jax.tree.structure(like), leaves), like
+        )
 
     def close(self) -> None:
         """Waits for the last save."""

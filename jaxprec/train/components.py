@@ -27,7 +27,7 @@ class Resolved:
 
     def build(self, **supplied: Any) -> Any:
         """Passes on those of `supplied` that the class asks for."""
-        wanted = inspect.signature(self.cls.__init__).parameters  # type: ignore[misc]
+        wanted = _parameters(self.cls)
         return self.cls(**self.arguments, **{k: v for k, v in supplied.items() if k in wanted})
 
 
@@ -36,7 +36,7 @@ def resolve(section: str, component: Component, built_in: Mapping[str, type]) ->
     cls = _find_class(f"{section}.name", component.name, built_in)
     parameters = {
         name: parameter
-        for name, parameter in inspect.signature(cls.__init__, eval_str=True).parameters.items()  # type: ignore[misc]
+        for name, parameter in _parameters(cls).items()
         if name not in ("self", *_SUPPLIED)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
@@ -54,6 +54,14 @@ def resolve(section: str, component: Component, built_in: Mapping[str, type]) ->
     # A user's defaults may be anything, so only a config's are written down.
     options = checked.model_dump(mode="json", exclude_unset=not takes_config)[section]
     return Resolved(cls, arguments, options)
+
+
+def _parameters(cls: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(cls.__init__, eval_str=True).parameters
+    except NameError:  # An annotation names something that is imported only for type checkers.
+        parameters = inspect.signature(cls.__init__).parameters
+        return {name: parameter.replace(annotation=Any) for name, parameter in parameters.items()}
 
 
 def _model(fields: dict[str, Any]) -> type[pydantic.BaseModel]:

@@ -1,5 +1,6 @@
 """One device's part of a step: its micro-batches, and the sums across devices."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,7 +73,7 @@ def device_gradients(
     loss, side = lax.psum(outputs, batch_axes)
     gradients, variables = work.per_layer(gradients, variables)
     if batch_axes:
-        variables = jax.tree.map(lambda *pair: _reconcile(*pair, batch_axes), before, variables)
+        variables = jax.tree.map(functools.partial(_reconcile, axes=batch_axes), before, variables)
     return gradients, variables, loss, side
 
 

@@ -12,6 +12,7 @@ from jaxprec import mxfp8
 from jaxprec.convert import apply_policy
 from jaxprec.data import SequenceData
 from jaxprec.errors import InputError
+from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.mesh import check_batch_size, make_mesh
 from jaxprec.train import run_folder
 from jaxprec.train.components import resolve
@@ -21,6 +22,7 @@ from jaxprec.train.optimizer import make_optimizer, make_schedule
 from jaxprec.train.recipe import to_yaml
 from jaxprec.train.report import say
 from jaxprec.train.schema import Recipe
+from jaxprec.train.state import split_model
 from jaxprec.train.task import CausalLM, Task
 
 _TASKS = {"causal_lm": CausalLM}
@@ -69,12 +71,14 @@ def run_recipe(recipe: Recipe, models: Mapping[str, type]) -> list[dict[str, flo
                 f"Set it to {data.vocab_size} or more."
             )
         model = init_sharded(parts.build_model, mesh)
+        params, _ = split_model(model)
+        refuse_narrow(params)
         with run_folder.open_run_folder(recipe.run_dir) as folder:
             _record(folder, parts.resolved, data.fingerprint)
-            axes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
+            axes = "".join(f" {axis}={size}" for axis, size in mesh.shape.items() if size > 1)
             say(
-                f"{optax.tree.size(nnx.state(model, nnx.Param)):,} parameters in "
-                f"{recipe.precision.preset} on {mesh.size} x {jax.devices()[0].device_kind} {axes}"
+                f"{optax.tree.size(params):,} parameters in "
+                f"{recipe.precision.preset} on {mesh.size} x {jax.devices()[0].device_kind}{axes}"
             )
             say(data.describe())
             return fit(

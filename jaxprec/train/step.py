@@ -63,12 +63,12 @@ class Steps:
         )
         self.batch_sharding = NamedSharding(mesh, self._rows)
         replicated = NamedSharding(mesh, P())
-        self._start = jax.jit(self._initial_state, out_shardings=shardings, donate_argnums=0)
+        self._start = jax.jit(self._initial_state, out_shardings=shardings)
         self.train = jax.jit(self._train, out_shardings=(shardings, replicated), donate_argnums=0)
         self.evaluate = jax.jit(self._evaluate)
 
     def start(self, model: nnx.Module) -> TrainState:
-        """The state before the first step. It takes the model's arrays, rather than copy them."""
+        """The state before the first step."""
         arrays = split_model(model)
         return self._start(*(jax.device_put(tree, self.layout.shardings(tree)) for tree in arrays))
 
@@ -83,6 +83,8 @@ class Steps:
         return jax.device_put(batch, self.batch_sharding)
 
     def _initial_state(self, params: Tree, variables: Tree) -> TrainState:
+        # Steps donate the state, and the caller may still hold the model's arrays.
+        params, variables = jax.tree.map(jnp.copy, (params, variables))
         counters = (jnp.zeros((), jnp.int32) for _ in range(3))
         return TrainState(params, variables, self._optimizer.init(params), *counters)
 

@@ -37,7 +37,8 @@ class WorkingCopy:
             )
             variable.set_value(_working_weight(layer, variable.get_value(), shard, grad_dtype))
         stack_runs(model)
-        self._graphdef, self._params, self.variables = nnx.split(model, nnx.Param, ...)
+        self._graphdef = nnx.graphdef(model)
+        self._params, self.variables = nnx.state(model, nnx.Param, ...)
         self.values = self._map(lambda leaf: leaf.value if isinstance(leaf, Weight) else leaf)
 
     def model(self, values: nnx.State, variables: nnx.State) -> nnx.Module:

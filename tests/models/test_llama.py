@@ -2,7 +2,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
@@ -127,7 +126,8 @@ def test_the_model_works_under_a_users_mesh(axis_type):
 
 def test_opengenome2_has_its_published_size():
     parts = Parts(load_recipe(find_recipe("og2-7b"), ["data.path=unused"]), _BUILT_IN)
-    assert optax.tree.size(nnx.state(nnx.eval_shape(parts.build_model))) == 6_981_685_248
+    shapes = nnx.state(nnx.eval_shape(parts.build_model))
+    assert sum(x.size for x in jax.tree.leaves(shapes)) == 6_981_685_248
 
 
 def test_opengenome2s_initialisation():

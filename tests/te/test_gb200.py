@@ -64,10 +64,11 @@ def test_the_whole_og2_7b_step_compiles_for_72_gb200s(rack):
     assert count_calls(text, "dbias_quantize") >= 30 * 4 + 4 * 2
     assert "u8" in {dtype for dtype, _ in collectives(text, "all-gather")}
     assert {dtype for dtype, _ in collectives(text, "all-to-all")} == {"u16"}
-    assert max(size for _, size in collectives(text, "all-reduce")) == 1
+    # Only the loss, the counts and each leaf's share of the gradient norm are all-reduced.
+    assert sum(size for _, size in collectives(text, "all-reduce")) < 300
     assert not collectives(text, "reduce-scatter")
     memory = compiled.memory_analysis()
-    print(memory)
+    print(f"state {memory.argument_size_in_bytes:,}, temporaries {memory.temp_size_in_bytes:,}")
     assert memory.argument_size_in_bytes == pytest.approx(8 * 6_981_685_248 / 8, rel=0.01)
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 0.9 * 186e9
 

@@ -13,6 +13,8 @@ from jaxprec.train import Task, fit, make_mesh
 from support import normal
 from support.training import make_steps, read_metrics
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 class Layer(nnx.Module):
     def __init__(self, dropout, rngs):
