@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxprec.errors import InputError
+from jaxprec.parallel.explicit import in_whole_blocks
 
 BLOCK = 32
 NAN_SCALE = 255
@@ -88,6 +89,7 @@ def round_values(x: Array, axis: int) -> Array:
 
 def _to_blocks(x: Array, axis: int) -> Array:
     """Split `axis` into (blocks, 32), with zeros to fill the last block."""
+    x = in_whole_blocks(x, axis, BLOCK)
     x = jnp.pad(x, [(0, -size % BLOCK * (dim == axis)) for dim, size in enumerate(x.shape)])
     return x.reshape(*x.shape[:axis], x.shape[axis] // BLOCK, BLOCK, *x.shape[axis + 1 :])
 

@@ -92,14 +92,14 @@ def scale_by_adam(
         refuse_narrow(params)
         count = optax.safe_increment(state.count)
         key = noise_key(seed, count)
-        results = jax.tree.map_with_path(
-            lambda path, g, mu, nu: update_leaf(path, g, mu, nu, count, key),
-            updates,
-            state.mu,
-            state.nu,
-        )
-        inner = jax.tree.structure((0, 0, 0))
-        updates, mu, nu = jax.tree.transpose(jax.tree.structure(updates), inner, results)
+        leaves = jax.tree.leaves_with_path(updates)
+        structure: Any = jax.tree.structure(updates)
+        moments = (structure.flatten_up_to(tree) for tree in (state.mu, state.nu))
+        results = [
+            update_leaf(path, g, mu, nu, count, key)
+            for (path, g), mu, nu in zip(leaves, *moments, strict=True)
+        ]
+        updates, mu, nu = (structure.unflatten(result[i] for result in results) for i in range(3))
         return updates, optax.ScaleByAdamState(count=count, mu=mu, nu=nu)
 
     return optax.GradientTransformation(init, update)
@@ -164,8 +164,11 @@ def _storage_dtype(name: str, dtype: Any) -> jnp.dtype:
 
 def refuse_narrow(params: optax.Params | None) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
-        if is_narrow(dtype := jnp.result_type(leaf)):
-            name = jax.tree_util.keystr(path, simple=True, separator="/") or "(the only leaf)"
+        dtype = jnp.result_type(leaf)
+        name = jax.tree_util.keystr(path, simple=True, separator="/") or "(the only leaf)"
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            raise InputError(f"Parameters must be real, but {name} is {dtype}. Use optax for it.")
+        if is_narrow(dtype):
             raise PrecisionError(
                 f"Parameters must be FP32, but {name} is {dtype}, where a small step rounds to no "
                 "step at all. Keep param_dtype=float32 and narrow the layers' dtype instead."

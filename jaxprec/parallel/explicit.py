@@ -7,6 +7,8 @@ import jax
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
+from jaxprec.parallel.mesh import count_devices
+
 Dims = list[tuple[str, ...]]
 """For each dimension of an array, the mesh axes that split it."""
 
@@ -25,6 +27,15 @@ def without(dims: Dims, taken: Iterable[tuple[str, ...]]) -> Dims:
 
 def to_spec(dims: Dims) -> P:
     return P(*(axes or None for axes in dims))
+
+
+def in_whole_blocks(x: Array, dim: int, block: int) -> Array:
+    """`x`, gathered along `dim` if its shards there would cut through a block."""
+    dims = dims_of(x)
+    if dims[dim] and x.shape[dim] % (block * count_devices(jax.typeof(x).sharding.mesh, dims[dim])):
+        dims[dim] = ()
+        return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=to_spec(dims)))
+    return x
 
 
 def with_output(fn: Callable[..., Array], out: Dims, *args: Any) -> Array:

@@ -6,7 +6,7 @@ import pytest
 
 import jaxprec as jp
 from jaxprec.mxfp8.format import round_values
-from support import BF16, F32, f64, normal, raw_bytes
+from support import AXIS_TYPES, BF16, F32, f64, normal, raw_bytes, user_mesh
 from support import mxfp8_reference as reference
 
 quantize = jax.jit(jp.mxfp8.quantize, static_argnames="axis")
@@ -80,6 +80,18 @@ def test_any_shape_axis_and_dtype(shape, axis, dtype):
     np.testing.assert_array_equal(
         quantize(x, axis=axis).dequantize(), reference.quantize(x, axis)[2]
     )
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("shape", [(128, 64), (72, 200)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_bytes_do_not_depend_on_the_sharding(axis_type, shape, axis):
+    x = normal(0, shape, BF16)
+    with jax.set_mesh(user_mesh(axis_type)):
+        sharded = jax.device_put(x, jax.P("rows", "model"))
+        assert_matches_definition(sharded, axis)
+        values = quantize(sharded, axis=axis).dequantize()
+    np.testing.assert_array_equal(values, reference.quantize(x, axis)[2])
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32])

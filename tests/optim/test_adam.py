@@ -132,11 +132,19 @@ def test_narrow_parameters_are_refused_by_name(dtype):
         optimizer.update(wide, optimizer.init(wide), narrow)
 
 
+def test_complex_parameters_are_refused():
+    with pytest.raises(ValueError, match="phase is complex64"):
+        jp.optim.adamw(1e-3).init({"phase": jnp.ones(2, jnp.complex64)})
+
+
 WRAPPERS = {
     "chain": lambda lib: optax.chain(optax.clip(0.5), lib.scale_by_adam(), optax.scale(-1e-2)),
     "masked": lambda lib: optax.masked(lib.adamw(1e-2), {"w": True, "b": False}),
     "partition": lambda lib: optax.partition(
         {"a": lib.adamw(1e-2), "s": lib.scale_by_adam(b1=0.5)}, {"w": "a", "b": "s"}
+    ),
+    "partition with an unused label": lambda lib: optax.partition(
+        {"a": lib.adamw(1e-2), "s": lib.adamw(1.0)}, {"w": "a", "b": "a"}
     ),
     "MultiSteps": lambda lib: optax.MultiSteps(lib.adamw(1e-2), 3),
     "MultiSteps of scale_by_adam": lambda lib: optax.MultiSteps(lib.scale_by_adam(), 3),
