@@ -38,7 +38,7 @@ def split_corpus(corpus: Corpus, fraction: float) -> Split:
     target = fraction * sizes.sum()
     eligible = np.where(sizes <= min(2 * target, sizes.sum() / 2), sizes, 0)
     chosen = (eligible > 0) & (np.cumsum(eligible) - eligible / 2 <= target)
-    if sizes.max() <= sizes.sum() / 2 and sizes[chosen].sum() >= target / 2:
+    if sizes.max() <= sizes.sum() / 2 and target / 2 <= sizes[chosen].sum() < sizes.sum():
         held = chosen[group]
         note = f"{held.sum():,} of {len(held):,} records"
         return Split(_records(corpus, ~held), _records(corpus, held), note)

@@ -67,6 +67,11 @@ def count_devices(mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
+def describe_mesh(mesh: Mesh) -> str:
+    axes = [f"{axis}={mesh.shape[axis]}" for axis in split_axes(mesh, AXES)]
+    return " ".join([f"{mesh.size} x {mesh.devices.flat[0].device_kind}", *axes])
+
+
 def check_mesh(mesh: Mesh) -> None:
     if mesh.axis_names != AXES or not mesh.abstract_mesh.are_all_axes_auto:
         raise InputError(

@@ -19,7 +19,7 @@ Path = tuple[str, ...]
 
 def weights(model: nnx.Module) -> Iterator[tuple[Path, nn.Linear | nn.Embed, nnx.Variable]]:
     """Each kernel and embedding table, with its layer. One that two layers own is left out."""
-    shared = {paths[0] for paths in nnx.find_duplicates(model, only=nnx.Param)}
+    shared = {path for paths in nnx.find_duplicates(model, only=nnx.Param) for path in paths}
     owners = {id(node) for path, node in nnx.iter_graph(model) if path in shared}
     for path, layer in nnx.iter_modules(model):
         if isinstance(layer, nn.Linear | nn.Embed):

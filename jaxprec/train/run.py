@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import optax
 from flax import nnx, traverse_util
 
@@ -13,7 +12,7 @@ from jaxprec.convert import apply_policy
 from jaxprec.data import SequenceData
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
-from jaxprec.parallel.mesh import check_batch_size, make_mesh
+from jaxprec.parallel.mesh import check_batch_size, describe_mesh, make_mesh
 from jaxprec.train import run_folder
 from jaxprec.train.components import resolve
 from jaxprec.train.layout import init_sharded
@@ -63,23 +62,13 @@ def run_recipe(recipe: Recipe, models: Mapping[str, type]) -> list[dict[str, flo
     check_batch_size(recipe.train.batch_size, mesh, recipe.train.microbatches)
     with mxfp8.use_backend(recipe.precision.backend, device=mesh.devices.flat[0]):
         data = SequenceData(recipe.data, batch_size=recipe.train.batch_size, seed=recipe.seed)
-        if (
-            vocab_size := parts.resolved["model"].get("vocab_size", data.vocab_size)
-        ) < data.vocab_size:
-            raise InputError(
-                f"model.vocab_size is {vocab_size}, but the tokenizer has {data.vocab_size} ids. "
-                f"Set it to {data.vocab_size} or more."
-            )
+        _check_vocabulary(parts.resolved["model"], data)
         model = init_sharded(parts.build_model, mesh)
-        params, _ = split_model(model)
-        refuse_narrow(params)
+        refuse_narrow(split_model(model)[0])
         with run_folder.open_run_folder(recipe.run_dir) as folder:
             _record(folder, parts.resolved, data.fingerprint)
-            axes = "".join(f" {axis}={size}" for axis, size in mesh.shape.items() if size > 1)
-            say(
-                f"{optax.tree.size(params):,} parameters in "
-                f"{recipe.precision.preset} on {mesh.size} x {jax.devices()[0].device_kind}{axes}"
-            )
+            size = optax.tree.size(split_model(model)[0])
+            say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
             say(data.describe())
             return fit(
                 model,
@@ -99,6 +88,14 @@ def run_recipe(recipe: Recipe, models: Mapping[str, type]) -> list[dict[str, flo
                 max_skipped_steps=recipe.train.max_skipped_steps,
                 schedule=parts.schedule,
             )
+
+
+def _check_vocabulary(model_options: Mapping[str, Any], data: SequenceData) -> None:
+    if (size := model_options.get("vocab_size", data.vocab_size)) < data.vocab_size:
+        raise InputError(
+            f"model.vocab_size is {size}, but the tokenizer has {data.vocab_size} ids. "
+            f"Set it to {data.vocab_size} or more."
+        )
 
 
 def _record(folder: Path, resolved: dict[str, Any], data_fingerprint: str) -> None:
