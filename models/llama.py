@@ -13,6 +13,14 @@ from jaxtyping import Float, Int
 
 import jaxprec as jp
 from jaxprec.errors import InputError
+from jaxprec.models.layers import (
+    Attention,
+    Block,
+    check_positive,
+    check_tokens,
+    linear,
+    zero_padding,
+)
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.packing import document_positions
 from jaxprec.ops.rope import RopeScaling
@@ -41,6 +49,8 @@ class LlamaConfig:
     rope_theta: float = 1e4
     rope_scaling: Annotated[RopeScaling, pydantic.Discriminator("kind")] | None = None
     norm_eps: float = 1e-5
+    attention_bias: bool = False
+    mlp_bias: bool = False
     tie_embeddings: bool = False
     init_std: float = 0.02
     embedding_init_std: float | None = None
@@ -48,9 +58,7 @@ class LlamaConfig:
     remat: Remat = "none"
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if type(value) in (int, float) and not value > 0:
-                raise InputError(f"{name} must be positive, not {value}.")
+        check_positive(self)
         if self.num_heads % self.kv_heads:
             raise InputError(
                 f"num_kv_heads must divide num_heads ({self.num_heads}), but is {self.kv_heads}."
@@ -72,63 +80,24 @@ class LlamaConfig:
         return self.head_dim or self.hidden_size // self.num_heads
 
 
-def _linear(n_in: int, n_out: int, std: float, rngs: nnx.Rngs, **options: Any) -> jp.nn.Linear:
-    init = nnx.initializers.normal(std)
-    return jp.nn.Linear(n_in, n_out, use_bias=False, kernel_init=init, rngs=rngs, **options)
-
-
-class Attention(nnx.Module):
+class SwiGLU(nnx.Module):
     def __init__(
         self,
         features: int,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
+        inner: int,
         *,
+        use_bias: bool,
         std: float,
         out_std: float,
         rngs: nnx.Rngs,
     ):
-        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
-        self.qkv = _linear(features, (heads + 2 * kv_heads) * head_dim, std, rngs)
-        self.core = jp.nn.AttentionCore(causal=True)
-        self.out = _linear(heads * head_dim, features, out_std, rngs)
-
-    @jax.named_scope("attention")
-    def __call__(
-        self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
-    ) -> Float[Array, "B T hidden"]:
-        qkv = self.qkv(x).reshape(*x.shape[:2], -1, self.head_dim)
-        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=2)
-        mixed = self.core(jp.apply_rope(q, rope), jp.apply_rope(k, rope), v, segment_ids)
-        return self.out(mixed.reshape(*x.shape[:2], -1))
-
-
-class SwiGLU(nnx.Module):
-    def __init__(self, features: int, inner: int, *, std: float, out_std: float, rngs: nnx.Rngs):
-        self.gate_up = _linear(features, 2 * inner, std, rngs)
-        self.down = _linear(inner, features, out_std, rngs)
+        self.gate_up = linear(features, 2 * inner, std, rngs, use_bias=use_bias)
+        self.down = linear(inner, features, out_std, rngs, use_bias=use_bias)
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "B T hidden"]) -> Float[Array, "B T hidden"]:
         gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
         return self.down(jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32))
-
-
-class Block(nnx.Module):
-    def __init__(self, attention: Attention, mlp: SwiGLU, *, norm_eps: float, rngs: nnx.Rngs):
-        features = attention.qkv.in_features
-        self.attention_norm = jp.nn.RMSNorm(features, epsilon=norm_eps, rngs=rngs)
-        self.attention = attention
-        self.mlp_norm = jp.nn.RMSNorm(features, epsilon=norm_eps, rngs=rngs)
-        self.mlp = mlp
-
-    def __call__(
-        self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
-    ) -> Float[Array, "B T hidden"]:
-        # The residual stream keeps the embedding's dtype, whatever the policy gives this layer.
-        x += self.attention(self.attention_norm(x), rope, segment_ids).astype(x.dtype)
-        return x + self.mlp(self.mlp_norm(x)).astype(x.dtype)
 
 
 class Llama(nnx.Module):
@@ -148,9 +117,13 @@ class Llama(nnx.Module):
 
         def block() -> Block:
             heads = config.num_heads, config.kv_heads, config.head_width
-            attention = Attention(hidden, *heads, **init, rngs=rngs)
-            mlp = SwiGLU(hidden, config.intermediate_size, **init, rngs=rngs)
-            return Block(attention, mlp, norm_eps=config.norm_eps, rngs=rngs)
+            attention = Attention(
+                hidden, *heads, causal=True, use_bias=config.attention_bias, **init, rngs=rngs
+            )
+            mlp = SwiGLU(
+                hidden, config.intermediate_size, use_bias=config.mlp_bias, **init, rngs=rngs
+            )
+            return Block(attention, mlp, jp.nn.RMSNorm, config.norm_eps, rngs)
 
         embedding_init = nnx.initializers.normal(config.embedding_init_std or std)
         self.embed = jp.nn.Embed(
@@ -160,8 +133,13 @@ class Llama(nnx.Module):
         self.layers = jp.nn.Stack(blocks, scan=config.scan_layers, remat=config.remat)
         self.norm = jp.nn.RMSNorm(hidden, epsilon=config.norm_eps, rngs=rngs)
         if not config.tie_embeddings:
-            self.head = _linear(
-                hidden, config.vocab_size, std, rngs, preferred_element_type=jnp.float32
+            self.head = linear(
+                hidden,
+                config.vocab_size,
+                std,
+                rngs,
+                use_bias=False,
+                preferred_element_type=jnp.float32,
             )
         jp.apply_policy(self, policy or jp.Policy())
 
@@ -179,18 +157,11 @@ class Llama(nnx.Module):
         self, input_ids: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None
     ) -> tuple[Float[Array, "B T hidden"], dict[str, Array]]:
         """The final hidden states, and the side outputs by name, of which a Llama has none."""
-        input_ids = jnp.asarray(input_ids)
-        segment_ids = jnp.ones_like(input_ids) if segment_ids is None else jnp.asarray(segment_ids)
-        if input_ids.ndim != 2 or segment_ids.shape != input_ids.shape:
-            raise InputError(
-                "input_ids and segment_ids must both have shape [batch, tokens], "
-                f"not {input_ids.shape} and {segment_ids.shape}."
-            )
+        input_ids, segment_ids = check_tokens(input_ids, segment_ids)
         config = self.config
         positions = document_positions(segment_ids)
         rope = jp.rope_table(
             positions, config.head_width, config.rope_theta, scaling=config.rope_scaling
         )
-        # An MXFP8 weight gradient shares each scale among 32 tokens, so padding must be zero.
-        x = jnp.where(segment_ids[..., None] != 0, self.embed(input_ids), 0)
+        x = zero_padding(self.embed(input_ids), segment_ids)
         return self.norm(self.layers(x, rope, segment_ids)), {}

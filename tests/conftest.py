@@ -13,7 +13,14 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-te", action="store_true", help="fail the `te` tests, not skip them")
+    parser.addoption(
+        "--require", action="append", default=[], metavar="EXTRA", help="fail, not skip, without it"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    # The longest single compilation goes first, so that no worker is left waiting for it.
+    items.sort(key=lambda item: item.get_closest_marker("te") is None)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 
 def document_starts(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
@@ -15,3 +15,12 @@ def document_starts(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
 def document_positions(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
     """Positions that restart at 0 in each document."""
     return lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1) - document_starts(segment_ids)
+
+
+def document_counts(flags: Bool[Array, "B T"], segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
+    """For each token, how many of its document's tokens are flagged."""
+    ones = flags.astype(jnp.int32)
+    so_far = jnp.cumsum(ones, axis=1)
+    opens, closes = (segment_ids != jnp.roll(segment_ids, by, axis=1) for by in (1, -1))
+    before = lax.cummax(jnp.where(opens, so_far - ones, 0), axis=1)
+    return lax.cummin(jnp.where(closes, so_far, so_far[:, -1:]), axis=1, reverse=True) - before

@@ -5,19 +5,17 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from safetensors.numpy import load_file
 
-import jaxprec as jp
 from jaxprec.configs import find_recipe
-from jaxprec.models import _BUILT_IN
+from jaxprec.models import _BUILT_IN, from_pretrained
 from jaxprec.train import CausalLM
 from jaxprec.train.recipe import load_recipe
 from jaxprec.train.run import Parts
 from support import AXIS_TYPES, BF16, F32, GOLDEN, relative_error, user_mesh
+from support.checkpoints import logits_of
 from support.training import dna_batch, tiny_llama
 
 PRESETS = ["fp32", "bf16", "mxfp8"]
-logits_of = nnx.jit(lambda model, *inputs: model(*inputs))
 
 
 @nnx.jit
@@ -26,37 +24,8 @@ def loss_and_gradients(model, batch):
     return nnx.value_and_grad(lambda model: task.loss(model, batch, task.counts(batch))[0])(model)
 
 
-def golden_llama():
-    scaling = jp.Llama3Scaling(factor=8, original_max_positions=32)
-    model = tiny_llama(
-        vocab_size=96,
-        intermediate_size=128,
-        num_layers=3,
-        num_heads=4,
-        num_kv_heads=2,
-        rope_scaling=scaling,
-    )
-    stored = load_file(GOLDEN / "llama" / "model.safetensors")
-
-    def tensor(prefix, *names):
-        return np.concatenate([stored.pop(f"{prefix}{name}.weight") for name in names]).T
-
-    model.embed.embedding[...] = tensor("model.", "embed_tokens").T
-    model.norm.scale[...], model.head.kernel[...] = tensor("model.", "norm"), tensor("", "lm_head")
-    for index, block in enumerate(model.layers):
-        at = f"model.layers.{index}."
-        block.attention_norm.scale[...] = tensor(at, "input_layernorm")
-        block.attention.qkv.kernel[...] = tensor(at + "self_attn.", "q_proj", "k_proj", "v_proj")
-        block.attention.out.kernel[...] = tensor(at + "self_attn.", "o_proj")
-        block.mlp_norm.scale[...] = tensor(at, "post_attention_layernorm")
-        block.mlp.gate_up.kernel[...] = tensor(at + "mlp.", "gate_proj", "up_proj")
-        block.mlp.down.kernel[...] = tensor(at + "mlp.", "down_proj")
-    assert not stored
-    return model
-
-
 def test_logits_loss_and_gradients_match_transformers():
-    model, expected = golden_llama(), np.load(GOLDEN / "llama" / "expected.npz")
+    model, expected = from_pretrained(GOLDEN / "llama"), np.load(GOLDEN / "llama" / "expected.npz")
     ids = expected["input_ids"]
     np.testing.assert_allclose(logits_of(model, ids), expected["logits"], atol=1e-4)
     labels = np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=-100)

@@ -1,10 +1,12 @@
 """Helpers that several test files share."""
 
+import importlib.util
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.extend import core
 from jax.sharding import AxisType
 
@@ -13,6 +15,13 @@ GOLDEN = ROOT / "tests" / "golden"
 BF16, F32 = jnp.bfloat16, jnp.float32
 MATRIX_PRODUCT = (((1,), (0,)), ((), ()))
 AXIS_TYPES = [AxisType.Auto, AxisType.Explicit]
+
+
+def require(request, module, extra):
+    """Skip a test that needs an extra which is absent, or fail it under `--require`."""
+    if importlib.util.find_spec(module) is None:
+        give_up = pytest.fail if extra in request.config.getoption("--require") else pytest.skip
+        give_up(f"{module} is not installed; it comes with the `{extra}` extra")
 
 
 def normal(seed, shape, dtype=F32):

@@ -1,11 +1,11 @@
 import importlib
-import importlib.util
 
 import jax
 import pytest
 from jax.experimental import topologies
 
 from jaxprec.mxfp8 import te as te_backend
+from support import require
 
 GB200 = """
 platform_name: "CUDA"
@@ -25,9 +25,7 @@ gpu_device_info {
 
 @pytest.fixture(autouse=True)
 def _transformer_engine(request):
-    if importlib.util.find_spec("transformer_engine") is None:
-        give_up = pytest.fail if request.config.getoption("--require-te") else pytest.skip
-        give_up("Transformer Engine is not installed; it is the `te` extra")
+    require(request, "transformer_engine", "te")
     te_backend.load()
     # Transformer Engine's own code relies on JAX's default promotion.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

@@ -1,0 +1,65 @@
+"""RoPE's options, in both of transformers' spellings."""
+
+import math
+from typing import Any
+
+import jaxprec as jp
+from jaxprec.models.hf.options import Options
+from jaxprec.ops.rope import RopeScaling
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def read_rope(options: Options, max_positions: int) -> tuple[float, RopeScaling | None]:
+    """Theta and the scaling, from `rope_parameters`, or `rope_theta` and `rope_scaling`."""
+    old, new = options.section("rope_scaling"), options.section("rope_parameters")
+    rope = old or new
+    outer_theta = options.take(
+        "rope_theta", float, new.take("rope_theta", float, 1e4) if old else 1e4
+    )
+    theta = rope.take("rope_theta", float, outer_theta)
+    for section in (options, rope):
+        section.only("partial_rotary_factor", 1.0)
+    kind = rope.take("rope_type", str, rope.take("type", str, "default"))
+    if kind not in ("default", "llama3", "yarn"):
+        raise rope.error("rope_type", kind, 'jaxprec supports "default", "llama3" and "yarn".')
+    scaling = None if kind == "default" else _read_scaling(kind, rope, max_positions)
+    rope.finish()
+    return float(theta), scaling
+
+
+def _read_scaling(kind: str, rope: Options, max_positions: int) -> RopeScaling:
+    factor, original = rope.take("factor", float), rope.take(_ORIGINAL, int, max_positions)
+    if kind == "llama3":
+        return jp.Llama3Scaling(
+            factor=factor,
+            original_max_positions=original,
+            low_freq_factor=rope.take("low_freq_factor", float),
+            high_freq_factor=rope.take("high_freq_factor", float),
+        )
+    gains = [rope.take(key, float, 0) for key in ("mscale", "mscale_all_dim")]
+    amplitude = None
+    if all(gains) and factor >= 1:
+        above, below = (1 + 0.1 * gain * math.log(factor) for gain in gains)
+        amplitude = above / below
+    return jp.YarnScaling(
+        factor=factor,
+        original_max_positions=original,
+        beta_fast=rope.take("beta_fast", float, 32.0),
+        beta_slow=rope.take("beta_slow", float, 1.0),
+        attention_factor=rope.take("attention_factor", float, amplitude),
+        truncate=rope.take("truncate", bool, True),
+    )
+
+
+def write_rope(theta: float, scaling: RopeScaling | None) -> dict[str, Any]:
+    """In the older spelling, which every version of transformers reads."""
+    if scaling is None:
+        return {"rope_theta": float(theta)}
+    renamed = {"kind": "rope_type", "original_max_positions": _ORIGINAL}
+    fields = {
+        renamed.get(name, name): value if name in (*renamed, "truncate") else float(value)
+        for name, value in vars(scaling).items()
+        if value is not None
+    }
+    return {"rope_theta": float(theta), "rope_scaling": fields}

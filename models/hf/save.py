@@ -1,0 +1,87 @@
+"""`save_pretrained`."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxprec.convert import path_name
+from jaxprec.data.files import PathLike
+from jaxprec.errors import InputError, check_choice
+from jaxprec.models.hf import ARCHITECTURES
+from jaxprec.models.hf.architecture import Architecture, Provenance
+from jaxprec.models.hf.tensors import write_tensors
+
+
+def save_pretrained(
+    model: Any, folder: PathLike, *, dtype: DTypeLike = jnp.float32, shard_bytes: int = 5 * 10**9
+) -> None:
+    """Write a `Llama` or an `Esm2` as a Hugging Face folder, which must be new or empty.
+
+    A model from `from_pretrained` takes its tokenizer with it.
+
+    Args:
+      dtype: float32, bfloat16 or float16.
+      shard_bytes: The most in one file, and in memory at once, unless one tensor is larger.
+    """
+    architecture = next((a for a in ARCHITECTURES.values() if isinstance(model, a.model)), None)
+    if architecture is None:
+        names = " and ".join(a.model.__name__ for a in ARCHITECTURES.values())
+        raise InputError(f"Only {names} have a Hugging Face form, not {type(model).__name__}.")
+    dtype = jnp.dtype(dtype)
+    check_choice("dtype", dtype.name, ("float32", "bfloat16", "float16"))
+    target = Path(folder).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} already holds something. Choose a new folder, or empty it.")
+
+    provenance = getattr(model, "provenance", Provenance())
+    config = {"architectures": [architecture.class_name], "model_type": architecture.model_type}
+    config |= architecture.write_config(model.config) | json.loads(provenance.options)
+    config |= {"dtype": dtype.name, "torch_dtype": dtype.name}
+    # Written beside the target and moved in, with the config last, so a failure leaves no half.
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        draft.mkdir(parents=True)
+        write_tensors(draft, _tensors(model, architecture, provenance, dtype), shard_bytes)
+        for name, content in provenance.files:
+            (draft / name).write_bytes(content)
+        target.mkdir(exist_ok=True)
+        for file in list(draft.iterdir()):
+            shutil.move(file, target)
+        (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{target} cannot be written: {error}.") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _tensors(
+    model: Any, architecture: Architecture, provenance: Provenance, dtype: jnp.dtype
+) -> Iterator[tuple[str, np.ndarray]]:
+    params = {
+        path_name(path): param for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))
+    }
+    wanted = list(architecture.tensors(model.config))
+    if odd := params.keys() ^ {stored.path for stored in wanted}:
+        raise InputError(
+            f"The model's parameters differ from its config's, at {min(odd)}. "
+            f"{architecture.class_name} has no form for such a change."
+        )
+    for stored in wanted:
+        value = np.asarray(params[stored.path][...])
+        if dtype == jnp.float16 and np.abs(value).max() > np.finfo(np.float16).max:
+            raise InputError(f"{stored.path} overflows float16. Save in bfloat16 or float32.")
+        yield from stored.split(value.astype(dtype)).items()
+    # In FP32 whatever the dtype: these are RoPE's frequencies.
+    yield from architecture.derived(model.config).items()
+    if provenance.tensors:
+        for name, tensor in safetensors.numpy.load(provenance.tensors).items():
+            yield name, tensor.astype(dtype)

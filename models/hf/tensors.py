@@ -1,0 +1,114 @@
+"""A folder's safetensors files, single or sharded, one tensor at a time."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxprec.errors import InputError
+from jaxprec.models.hf.options import read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_FLOATS = ("F32", "BF16", "F16", "F64")
+_OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
+
+
+class Entry(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        if self.dtype not in _FLOATS:
+            raise InputError(
+                f"{self.file}: {self.key} is {self.dtype}, but only {', '.join(_FLOATS)} can be "
+                "loaded. Use the checkpoint from before it was quantized."
+            )
+        with safetensors.safe_open(self.file, "numpy") as file:
+            return file.get_tensor(self.key)
+
+
+def list_tensors(folder: Path) -> dict[str, Entry]:
+    """Reads the files' headers only."""
+    entries: dict[str, Entry] = {}
+    for path in _files(folder):
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                found = [
+                    Entry(path, k, tuple(p.get_shape()), p.get_dtype()) for k, p in parts.items()
+                ]
+        except (safetensors.SafetensorError, OSError) as error:
+            raise InputError(
+                f"{path} is missing, cut off or not safetensors ({error}). Download it again."
+            ) from None
+        for entry in found:
+            name = re.sub(
+                r"(?<=LayerNorm\.)(gamma|beta)$", lambda m: _OLD_NORM_NAMES[m[0]], entry.key
+            )
+            if name in entries:
+                raise InputError(f"The tensor {name} is in both {entries[name].file} and {path}.")
+            entries[name] = entry
+    return entries
+
+
+def _files(folder: Path) -> list[Path]:
+    if (folder / SINGLE).exists():
+        return [folder / SINGLE]
+    if not (folder / INDEX).exists():
+        raise InputError(
+            f"{folder} has neither {SINGLE} nor {INDEX}. Pickled weights (.bin, .pt) are never "
+            "loaded: convert them to safetensors."
+        )
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise InputError(f"{folder / INDEX} has no weight_map. Download it again.")
+    names = sorted(set(map(str, weight_map.values())))
+    for name in names:
+        if Path(name).name != name:
+            raise InputError(f"{folder / INDEX} names {name!r}, but may name only files beside it.")
+    return [folder / name for name in names]
+
+
+def write_tensors(
+    folder: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int
+) -> None:
+    """Holds one shard in memory at a time."""
+    shards: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        # transformers reads only files that say they are PyTorch's.
+        safetensors.numpy.save_file(held, folder / f"{len(shards)}.part", {"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and sum(x.nbytes for x in held.values()) + tensor.nbytes > shard_bytes:
+            flush()
+        held[name] = np.ascontiguousarray(tensor)
+        total += tensor.nbytes
+    flush()
+
+    count = len(shards)
+    files = (
+        [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        if count > 1
+        else [SINGLE]
+    )
+    for index, file in enumerate(files):
+        (folder / f"{index}.part").rename(folder / file)
+    if count > 1:
+        weight_map = {
+            name: file for file, names in zip(files, shards, strict=True) for name in names
+        }
+        index_json = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index_json, indent=2) + "\n")

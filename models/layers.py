@@ -1,0 +1,92 @@
+"""The parts that the transformer models share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int
+
+import jaxprec as jp
+from jaxprec.errors import InputError
+
+
+def linear(
+    n_in: int, n_out: int, std: float, rngs: nnx.Rngs, *, use_bias: bool, **options: Any
+) -> jp.nn.Linear:
+    init = nnx.initializers.normal(std)
+    return jp.nn.Linear(n_in, n_out, use_bias=use_bias, kernel_init=init, rngs=rngs, **options)
+
+
+def check_positive(config: Any) -> None:
+    for name, value in vars(config).items():
+        if type(value) in (int, float) and not value > 0:
+            raise InputError(f"{name} must be positive, not {value}.")
+
+
+def check_tokens(input_ids: ArrayLike, segment_ids: ArrayLike | None) -> tuple[Array, Array]:
+    """A model's two inputs as arrays. Without segment ids, each row is one document."""
+    ids = jnp.asarray(input_ids)
+    segments = jnp.ones_like(ids) if segment_ids is None else jnp.asarray(segment_ids)
+    if ids.ndim != 2 or segments.shape != ids.shape:
+        raise InputError(
+            "input_ids and segment_ids must both have shape [batch, tokens], "
+            f"not {ids.shape} and {segments.shape}."
+        )
+    return ids, segments
+
+
+def zero_padding(x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]) -> Array:
+    """An MXFP8 weight gradient shares each scale among 32 tokens, padding included."""
+    return jnp.where(segment_ids[..., None] != 0, x, 0)
+
+
+class Attention(nnx.Module):
+    """Grouped-query attention with RoPE. One kernel makes queries, keys and values, in turn."""
+
+    def __init__(
+        self,
+        features: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        causal: bool,
+        use_bias: bool,
+        std: float,
+        out_std: float,
+        rngs: nnx.Rngs,
+    ):
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.qkv = linear(features, (heads + 2 * kv_heads) * head_dim, std, rngs, use_bias=use_bias)
+        self.core = jp.nn.AttentionCore(causal=causal)
+        self.out = linear(heads * head_dim, features, out_std, rngs, use_bias=use_bias)
+
+    @jax.named_scope("attention")
+    def __call__(
+        self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
+    ) -> Float[Array, "B T hidden"]:
+        qkv = self.qkv(x).reshape(*x.shape[:2], -1, self.head_dim)
+        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=2)
+        mixed = self.core(jp.apply_rope(q, rope), jp.apply_rope(k, rope), v, segment_ids)
+        return self.out(mixed.reshape(*x.shape[:2], -1))
+
+
+class Block(nnx.Module):
+    """Attention and then an MLP, each behind a norm and added to the residual stream."""
+
+    def __init__(self, attention: Attention, mlp: Any, norm: type, eps: float, rngs: nnx.Rngs):
+        features = attention.qkv.in_features
+        self.attention_norm = norm(features, epsilon=eps, rngs=rngs)
+        self.attention = attention
+        self.mlp_norm = norm(features, epsilon=eps, rngs=rngs)
+        self.mlp = mlp
+
+    def __call__(
+        self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
+    ) -> Float[Array, "B T hidden"]:
+        # The residual stream keeps the embedding's dtype, whatever the policy gives this layer.
+        x += self.attention(self.attention_norm(x), rope, segment_ids).astype(x.dtype)
+        return x + self.mlp(self.mlp_norm(x)).astype(x.dtype)

@@ -1,0 +1,23 @@
+"""Hugging Face folders for tests."""
+
+import json
+import shutil
+
+from flax import nnx
+from safetensors.numpy import load_file, save_file
+
+from support import GOLDEN
+
+logits_of = nnx.jit(lambda model, *inputs: model(*inputs))
+
+
+def edited_copy(name, folder, options=(), edit_tensors=None):
+    """A golden checkpoint with some of its options and tensors changed."""
+    shutil.copytree(GOLDEN / name, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | dict(options)
+    (folder / "config.json").write_text(json.dumps(config))
+    if edit_tensors:
+        tensors = load_file(folder / "model.safetensors")
+        edit_tensors(tensors)
+        save_file(tensors, folder / "model.safetensors")
+    return folder
