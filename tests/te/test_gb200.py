@@ -64,8 +64,8 @@ def test_the_whole_og2_7b_step_compiles_for_72_gb200s(rack):
     assert count_calls(text, "dbias_quantize") >= 30 * 4 + 4 * 2
     assert "u8" in {dtype for dtype, _ in collectives(text, "all-gather")}
     assert {dtype for dtype, _ in collectives(text, "all-to-all")} == {"u16"}
-    # Only the loss, the counts and each leaf's share of the gradient norm are all-reduced.
-    assert sum(size for _, size in collectives(text, "all-reduce")) < 300
+    # Scalars are all-reduced, but no gradient: together they are less than the smallest leaf.
+    assert sum(size for _, size in collectives(text, "all-reduce")) < 4096
     assert not collectives(text, "reduce-scatter")
     memory = compiled.memory_analysis()
     print(f"state {memory.argument_size_in_bytes:,}, temporaries {memory.temp_size_in_bytes:,}")
