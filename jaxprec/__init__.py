@@ -3,6 +3,7 @@
 from jaxprec import mxfp8, nn, optim
 from jaxprec.convert import apply_policy
 from jaxprec.errors import JaxprecError
+from jaxprec.ops.experts import grouped_dot
 from jaxprec.ops.loss import cross_entropy
 from jaxprec.ops.rope import Llama3Scaling, RopeTable, YarnScaling, apply_rope, rope_table
 from jaxprec.ops.scatter import gather, segment_mean, segment_sum
@@ -20,6 +21,7 @@ __all__ = [
     "apply_rope",
     "cross_entropy",
     "gather",
+    "grouped_dot",
     "mxfp8",
     "nn",
     "optim",

@@ -52,10 +52,10 @@ def prepare(weight: Weight, backend: Backend) -> Weight:
     if weight.shard and weight.value.shape[weight.shard.dim] % backend.block:
         # A block would straddle two devices. Each use quantizes after its gather instead.
         return weight
-    return dataclasses.replace(weight, prepared=_quantize(backend, weight.value, stored=True))
+    return dataclasses.replace(weight, prepared=quantize_padded(backend, weight.value, stored=True))
 
 
-def _quantize(
+def quantize_padded(
     backend: Backend, x: Array, *, columns: bool = True, stored: bool = False
 ) -> tuple[Operand, Operand]:
     padded = jnp.pad(x.astype(backend.dtype), [(0, -size % backend.block) for size in x.shape])
@@ -70,10 +70,10 @@ def _forward(
         kept, w_columns = prepared[0], call.gather(prepared[1])
     else:
         w = w.astype(backend.dtype)
-        w_rows, w_columns = _quantize(backend, call.gather(w))
+        w_rows, w_columns = quantize_padded(backend, call.gather(w))
         # Keeping a gathered weight would undo the sharding; backward gathers it again.
         kept = w if call.shard else w_rows
-    x_rows, x_columns = _quantize(backend, x, columns=for_backward)
+    x_rows, x_columns = quantize_padded(backend, x, columns=for_backward)
     y = backend.gemm(x_rows, w_columns, (1, 0), call.y_dtype)
     return y[: x.shape[0], : call.w_shape[1]], (x_columns, kept)
 
@@ -84,8 +84,8 @@ def _backward(
     backend, shard, (k, n) = call.backend, call.shard, call.w_shape
     x_columns, w_rows = residuals[0], call.gather(residuals[1])
     if shard and not call.prepared:
-        w_rows, _ = _quantize(backend, w_rows, columns=False)
-    dy_rows, dy_columns = _quantize(backend, dy)
+        w_rows, _ = quantize_padded(backend, w_rows, columns=False)
+    dy_rows, dy_columns = quantize_padded(backend, dy)
     dx = backend.gemm(dy_rows, w_rows, (1, 1), call.x_dtype)[: dy.shape[0], :k]
     dw = backend.gemm(x_columns, dy_columns, (0, 0), shard.grad_dtype if shard else call.w_dtype)
     dw = dw[:k, :n]

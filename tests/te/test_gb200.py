@@ -88,3 +88,15 @@ def test_a_layer_of_any_shape_compiles_in_a_users_mesh_and_gathers_no_tokens(rac
     assert (count_calls(text, "dbias_quantize"), count_calls(text, "gemm_v2")) == (3, 3)
     assert not collectives(text, "all-gather")
     assert {dtype for dtype, _ in collectives(text, "all-reduce")} == {"f32"}
+
+
+def test_grouped_dot_uses_the_native_gemm_forward_and_backward(rack):
+    mesh = Mesh(np.array(rack[:1]), ("only",))
+
+    def loss(x, kernels, sizes):
+        return jnp.square(jp.grouped_dot(x, kernels, sizes, "mxfp8").astype(jnp.float32)).sum()
+
+    shapes = [((500, 200), BF16), ((4, 200, 70), jnp.float32), ((4,), jnp.int32)]
+    shapes = [jax.ShapeDtypeStruct(*shape, sharding=NamedSharding(mesh, P())) for shape in shapes]
+    text = compile_for(mesh, "te", jax.jit(jax.grad(loss, (0, 1))), *shapes).as_text()
+    assert count_calls(text, "gemm_v2") == 3

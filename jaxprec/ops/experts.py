@@ -1,0 +1,52 @@
+"""The experts' matmul."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from jaxprec.errors import InputError
+from jaxprec.matmul.grouped import grouped_matmul
+from jaxprec.ops.linear import backend_for
+from jaxprec.parallel.explicit import dims_of, with_output
+from jaxprec.policy import Matmul
+
+
+def grouped_dot(
+    x: Float[Array, "m k"],
+    kernels: Float[Array, "groups k n"],
+    group_sizes: Int[Array, " groups"],
+    matmul: Matmul = "native",
+    *,
+    preferred_element_type: DTypeLike | None = None,
+) -> Float[Array, "m n"]:
+    """As `lax.ragged_dot`: the first `group_sizes[0]` rows times `kernels[0]`, and so on.
+
+    Kernels are rounded to `x`'s dtype, and their gradient is added in FP32. A group with no rows
+    gets a gradient of exactly zero. Rows past the last group give zeros.
+
+    Example:
+      >>> kernels = jnp.array([[[1.0]], [[5.0]], [[10.0]]])
+      >>> grouped_dot(jnp.ones((4, 1)), kernels, jnp.array([1, 0, 2])).ravel().tolist()
+      [1.0, 10.0, 10.0, 0.0]
+    """
+    x, kernels, group_sizes = jnp.asarray(x), jnp.asarray(kernels), jnp.asarray(group_sizes)
+    fits = (
+        x.ndim == 2 and kernels.ndim == 3 and kernels.shape[:2] == (*group_sizes.shape, x.shape[1])
+    )
+    if not (fits and group_sizes.size):
+        raise InputError(
+            "grouped_dot takes shapes [m, k], [groups, k, n] and [groups], with one group or more, "
+            f"not {x.shape}, {kernels.shape} and {group_sizes.shape}."
+        )
+    kinds = [(x, jnp.floating), (kernels, jnp.floating), (group_sizes, jnp.integer)]
+    if not all(jnp.issubdtype(array.dtype, kind) for array, kind in kinds):
+        raise InputError(
+            "grouped_dot takes float rows, float kernels and integer sizes, "
+            f"not {x.dtype}, {kernels.dtype} and {group_sizes.dtype}."
+        )
+    dtype = x.dtype if preferred_element_type is None else preferred_element_type
+    product = functools.partial(grouped_matmul, backend=backend_for(matmul, x.dtype), dtype=dtype)
+    return with_output(product, [dims_of(x)[0], ()], x, kernels, group_sizes)
