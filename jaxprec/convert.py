@@ -19,7 +19,7 @@ _REPLACEMENTS: dict[type, type] = {
     nnx.RMSNorm: nn.RMSNorm,
     nnx.LayerNorm: nn.LayerNorm,
 }
-_OURS = (*_REPLACEMENTS.values(), nn.AttentionCore)
+_OURS = (*_REPLACEMENTS.values(), nn.AttentionCore, nn.GroupedLinear)
 _HEAD_NAMES = {"head", "lm_head"}
 
 
@@ -73,7 +73,7 @@ def _is_passed_over(module: nnx.Module) -> bool:
 
 def _set_precision(layer: Any, policy: Policy, name: str, exempt: bool) -> None:
     layer.dtype, matmul = policy.at(name, exempt=exempt)
-    if isinstance(layer, nn.Linear):
+    if isinstance(layer, nn.Linear | nn.GroupedLinear):
         layer.matmul = matmul
     for param in vars(layer).values():
         if isinstance(param, nnx.Param):

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxprec.errors import InputError, check_choice
+from jaxprec.errors import InputError, PrecisionError, check_choice
 
 Matmul = Literal["native", "mxfp8"]
 MATMULS: tuple[str, ...] = get_args(Matmul)
@@ -31,6 +31,15 @@ def is_narrow(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.finfo(dtype).bits < 32
 
 
+def require_wide(what: str, x: Any) -> None:
+    """For values that a cast has already ruined, so that widening them again would hide it."""
+    if is_narrow(x.dtype):
+        raise PrecisionError(
+            f"{what} must be FP32, but is {x.dtype}. Leave it out of the cast that narrowed it; "
+            "jaxprec.apply_policy narrows only what is safe."
+        )
+
+
 class LayerPrecision(NamedTuple):
     dtype: DTypeLike
     matmul: Matmul
@@ -40,8 +49,8 @@ class LayerPrecision(NamedTuple):
 class Policy:
     """The precision of a model and of its training. Start from `Policy.named`.
 
-    RoPE tables, scatters, softmax, losses, norm statistics and optimizer arithmetic are FP32
-    under every policy.
+    RoPE tables, scatters, softmax, losses, norm statistics, routers, state-space scans and
+    optimizer arithmetic are FP32 under every policy.
 
     Attributes:
       param_dtype: Stored parameters. Training needs FP32.

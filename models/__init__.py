@@ -1,11 +1,26 @@
 """Model architectures, and their Hugging Face checkpoints."""
 
+from jaxprec.models.deepseek_v3 import DeepseekV3, DeepseekV3Config
 from jaxprec.models.esm2 import Esm2, Esm2Config
-from jaxprec.models.hf.load import from_pretrained
+from jaxprec.models.hf import ARCHITECTURES as _ARCHITECTURES
+from jaxprec.models.hf.load import from_pretrained, load_tokenizer
 from jaxprec.models.hf.save import save_pretrained
 from jaxprec.models.llama import Llama, LlamaConfig
+from jaxprec.models.nemotron_h import NemotronH, NemotronHConfig
 
-_BUILT_IN = {"llama": Llama}
+_BUILT_IN = {architecture.name: architecture.model for architecture in _ARCHITECTURES}
 """What a recipe's `model.name` can say without giving an import path."""
 
-__all__ = ["Esm2", "Esm2Config", "Llama", "LlamaConfig", "from_pretrained", "save_pretrained"]
+__all__ = [
+    "DeepseekV3",
+    "DeepseekV3Config",
+    "Esm2",
+    "Esm2Config",
+    "Llama",
+    "LlamaConfig",
+    "NemotronH",
+    "NemotronHConfig",
+    "from_pretrained",
+    "load_tokenizer",
+    "save_pretrained",
+]

@@ -15,11 +15,13 @@ from jaxprec.models.layers import (
     Block,
     check_positive,
     check_tokens,
+    embedding,
     linear,
     zero_padding,
 )
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.packing import document_counts, document_positions
+from jaxprec.ops.shapes import with_rank
 
 # Training selects 15% of the residues, and masks 80% of those.
 _UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
@@ -93,10 +95,12 @@ class Head(nnx.Module):
         logits = (
             embed.attend(x, preferred_element_type=jnp.float32) if self.tied else self.decoder(x)
         )
-        return logits + self.bias[...].astype(jnp.float32)[None, None]
+        return logits + with_rank(self.bias[...].astype(jnp.float32), logits.ndim)
 
 
 class Esm2(nnx.Module):
+    is_bidirectional = True
+
     def __init__(self, config: Esm2Config, *, policy: jp.Policy | None = None, rngs: nnx.Rngs):
         self.config = config
         hidden, heads, std, eps = (
@@ -114,8 +118,7 @@ class Esm2(nnx.Module):
             mlp = GeluMlp(hidden, config.intermediate_size, std, rngs)
             return Block(attention, mlp, jp.nn.LayerNorm, eps, rngs)
 
-        init = nnx.initializers.normal(std)
-        self.embed = jp.nn.Embed(config.vocab_size, hidden, embedding_init=init, rngs=rngs)
+        self.embed = embedding(config.vocab_size, hidden, std, rngs)
         blocks = [block() for _ in range(config.num_layers)]
         self.layers = jp.nn.Stack(blocks, scan=config.scan_layers, remat=config.remat)
         self.norm = jp.nn.LayerNorm(hidden, epsilon=eps, rngs=rngs)
@@ -128,7 +131,11 @@ class Esm2(nnx.Module):
         self, input_ids: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None
     ) -> Float[Array, "B T vocab"]:
         """FP32 logits. A protein is a run of equal segment ids; id 0 is padding."""
-        return self.head(self.features(input_ids, segment_ids)[0], self.embed)
+        return self.logits(self.features(input_ids, segment_ids)[0])
+
+    def logits(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch vocab"]:
+        """The output head, in FP32, on hidden states from `features`."""
+        return self.head(hidden, self.embed)
 
     def features(
         self, input_ids: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None

@@ -20,10 +20,15 @@ def linear(
     return jp.nn.Linear(n_in, n_out, use_bias=use_bias, kernel_init=init, rngs=rngs, **options)
 
 
-def check_positive(config: Any) -> None:
+def embedding(vocab_size: int, features: int, std: float, rngs: nnx.Rngs) -> jp.nn.Embed:
+    return jp.nn.Embed(vocab_size, features, embedding_init=nnx.initializers.normal(std), rngs=rngs)
+
+
+def check_positive(config: Any, or_zero: tuple[str, ...] = ()) -> None:
     for name, value in vars(config).items():
-        if type(value) in (int, float) and not value > 0:
-            raise InputError(f"{name} must be positive, not {value}.")
+        if type(value) in (int, float) and not (value >= 0 if name in or_zero else value > 0):
+            least = "0 or more" if name in or_zero else "positive"
+            raise InputError(f"{name} must be {least}, not {value}.")
 
 
 def check_tokens(input_ids: ArrayLike, segment_ids: ArrayLike | None) -> tuple[Array, Array]:
@@ -44,7 +49,7 @@ def zero_padding(x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]) 
 
 
 class Attention(nnx.Module):
-    """Grouped-query attention with RoPE. One kernel makes queries, keys and values, in turn."""
+    """Grouped-query attention. One kernel makes queries, keys and values, in turn."""
 
     def __init__(
         self,
@@ -66,11 +71,16 @@ class Attention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
+        self,
+        x: Float[Array, "B T hidden"],
+        rope: jp.RopeTable | None,
+        segment_ids: Int[Array, "B T"],
     ) -> Float[Array, "B T hidden"]:
         qkv = self.qkv(x).reshape(*x.shape[:2], -1, self.head_dim)
         q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=2)
-        mixed = self.core(jp.apply_rope(q, rope), jp.apply_rope(k, rope), v, segment_ids)
+        if rope is not None:
+            q, k = jp.apply_rope(q, rope), jp.apply_rope(k, rope)
+        mixed = self.core(q, k, v, segment_ids)
         return self.out(mixed.reshape(*x.shape[:2], -1))
 
 

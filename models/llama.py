@@ -4,8 +4,6 @@ import dataclasses
 import math
 from typing import Annotated, Any
 
-import jax
-import jax.numpy as jnp
 import pydantic
 from flax import nnx
 from jax import Array
@@ -13,14 +11,16 @@ from jaxtyping import Float, Int
 
 import jaxprec as jp
 from jaxprec.errors import InputError
+from jaxprec.models.decoder import Decoder
 from jaxprec.models.layers import (
     Attention,
     Block,
     check_positive,
     check_tokens,
-    linear,
+    embedding,
     zero_padding,
 )
+from jaxprec.models.mlp import SwiGLU
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.packing import document_positions
 from jaxprec.ops.rope import RopeScaling
@@ -80,32 +80,12 @@ class LlamaConfig:
         return self.head_dim or self.hidden_size // self.num_heads
 
 
-class SwiGLU(nnx.Module):
-    def __init__(
-        self,
-        features: int,
-        inner: int,
-        *,
-        use_bias: bool,
-        std: float,
-        out_std: float,
-        rngs: nnx.Rngs,
-    ):
-        self.gate_up = linear(features, 2 * inner, std, rngs, use_bias=use_bias)
-        self.down = linear(inner, features, out_std, rngs, use_bias=use_bias)
-
-    @jax.named_scope("mlp")
-    def __call__(self, x: Float[Array, "B T hidden"]) -> Float[Array, "B T hidden"]:
-        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
-        return self.down(jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32))
-
-
-class Llama(nnx.Module):
+class Llama(Decoder):
     """Example:
 
     >>> config = LlamaConfig(hidden_size=32, intermediate_size=64, num_layers=2, num_heads=2)
     >>> model = Llama(config, policy=jp.Policy.named("mxfp8"), rngs=nnx.Rngs(0))
-    >>> logits = model(jnp.array([list(b"GATTACA")]))
+    >>> logits = model([list(b"GATTACA")])
     >>> logits.shape, logits.dtype.name
     ((1, 7, 256), 'float32')
     """
@@ -125,33 +105,11 @@ class Llama(nnx.Module):
             )
             return Block(attention, mlp, jp.nn.RMSNorm, config.norm_eps, rngs)
 
-        embedding_init = nnx.initializers.normal(config.embedding_init_std or std)
-        self.embed = jp.nn.Embed(
-            config.vocab_size, hidden, embedding_init=embedding_init, rngs=rngs
-        )
+        self.embed = embedding(config.vocab_size, hidden, config.embedding_init_std or std, rngs)
         blocks = [block() for _ in range(config.num_layers)]
         self.layers = jp.nn.Stack(blocks, scan=config.scan_layers, remat=config.remat)
-        self.norm = jp.nn.RMSNorm(hidden, epsilon=config.norm_eps, rngs=rngs)
-        if not config.tie_embeddings:
-            self.head = linear(
-                hidden,
-                config.vocab_size,
-                std,
-                rngs,
-                use_bias=False,
-                preferred_element_type=jnp.float32,
-            )
+        self._add_head(tied=config.tie_embeddings, eps=config.norm_eps, std=std, rngs=rngs)
         jp.apply_policy(self, policy or jp.Policy())
-
-    def __call__(
-        self, input_ids: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None
-    ) -> Float[Array, "B T vocab"]:
-        """FP32 logits. A document is a run of equal segment ids; id 0 is padding."""
-        hidden, _ = self.features(input_ids, segment_ids)
-        with jax.named_scope("head"):
-            if self.config.tie_embeddings:
-                return self.embed.attend(hidden, preferred_element_type=jnp.float32)
-            return self.head(hidden)
 
     def features(
         self, input_ids: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None

@@ -1,10 +1,13 @@
 """The `jaxprec` command."""
 
+import warnings
 from typing import Any
 
 import click
 
 from jaxprec import __version__
+from jaxprec.cli.export import export
+from jaxprec.cli.score import score
 from jaxprec.cli.train import train
 from jaxprec.errors import JaxprecError
 
@@ -12,12 +15,16 @@ from jaxprec.errors import JaxprecError
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda text, *_, **__: click.echo(
+                    f"Warning: {text}", err=True
+                )
+                return super().invoke(ctx)
         except JaxprecError as error:
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[train])
+@click.group(cls=_Commands, commands=[train, export, score])
 @click.version_option(__version__)
 def main() -> None:
     """Mixed-precision training for JAX and Flax that you can check."""

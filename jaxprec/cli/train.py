@@ -22,7 +22,9 @@ def train(recipe: str, overrides: tuple[str, ...], cpu_devices: int | None) -> N
         jax.config.update("jax_num_cpu_devices", cpu_devices)
     # Imported here so that --help does not wait for orbax and grain.
     from jaxprec.models import _BUILT_IN
+    from jaxprec.models.hf.load import Checkpoint
     from jaxprec.train.recipe import load_recipe
     from jaxprec.train.run import run_recipe
 
-    run_recipe(load_recipe(find_recipe(recipe), overrides), _BUILT_IN)
+    built_in = {name: find_recipe(name) for name in recipe_names()}
+    run_recipe(load_recipe(find_recipe(recipe), overrides, built_in), _BUILT_IN, Checkpoint)

@@ -12,7 +12,7 @@ import filelock
 import numpy as np
 
 from jaxprec.data.documents import Document, Format, read_documents
-from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
 
 _FORMAT = 1
@@ -46,7 +46,7 @@ def default_cache_dir() -> Path:
 
 
 def load_corpus(
-    path: Path, format: Format, field: str | None, tokenizer: ByteTokenizer, cache_dir: Path
+    path: Path, format: Format, field: str | None, tokenizer: Tokenizer, cache_dir: Path
 ) -> Corpus:
     """Open the cache of `path`, building it first if the file is new or has changed."""
     stat = path.stat()
@@ -57,9 +57,9 @@ def load_corpus(
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{folder}.lock"):
-            if (corpus := _open(folder)) is None:
+            if (corpus := _open(folder, tokenizer.dtype)) is None:
                 _build(folder, read_documents(path, format, field), tokenizer, path)
-                corpus = _open(folder)
+                corpus = _open(folder, tokenizer.dtype)
     except OSError as error:
         raise InputError(
             f"The token cache {folder} cannot be written: {error.strerror}. "
@@ -69,12 +69,12 @@ def load_corpus(
     return corpus
 
 
-def _open(folder: Path) -> Corpus | None:
+def _open(folder: Path, dtype: np.dtype) -> Corpus | None:
     """None if the cache is absent, unfinished or cut short."""
     try:
         summary = json.loads((folder / "summary.json").read_text())
         index = np.memmap(folder / "index.bin", _INDEX, "r")
-        tokens = np.memmap(folder / "tokens.bin", np.uint8, "r")
+        tokens = np.memmap(folder / "tokens.bin", dtype, "r")
     except (FileNotFoundError, ValueError):
         return None
     if not len(tokens) == index["length"].sum() == sum(summary["histogram"]):
@@ -83,16 +83,14 @@ def _open(folder: Path) -> Corpus | None:
     return Corpus(tokens, index["length"], index["digest"], histogram, summary["fingerprint"])
 
 
-def _build(
-    folder: Path, documents: Iterable[Document], tokenizer: ByteTokenizer, source: Path
-) -> None:
+def _build(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, source: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:
         fingerprint = _write_tokens(folder, documents, tokenizer)
         if (folder / "tokens.bin").stat().st_size == 0:
             raise InputError(f"{source} holds no sequence or text. Give a file that does.")
-        tokens = np.memmap(folder / "tokens.bin", np.uint8, "r")
+        tokens = np.memmap(folder / "tokens.bin", tokenizer.dtype, "r")
         histogram = np.zeros(tokenizer.vocab_size, np.int64)
         for start in range(0, len(tokens), _SLAB):
             histogram += np.bincount(tokens[start : start + _SLAB], minlength=len(histogram))
@@ -106,7 +104,7 @@ def _build(
         raise
 
 
-def _write_tokens(folder: Path, documents: Iterable[Document], tokenizer: ByteTokenizer) -> str:
+def _write_tokens(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer) -> str:
     fingerprint = hashlib.sha256()
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
         for document in documents:

@@ -26,15 +26,15 @@ def ambiguous_fraction(histogram: np.ndarray) -> float:
     return float(1 - histogram[_BASES].sum() / histogram.sum())
 
 
-def check_is_dna(histogram: np.ndarray, path: Path) -> None:
+def check_is_dna(histogram: np.ndarray, path: Path, fix: str) -> None:
     bases = histogram[_BASES].sum()
     uracil, gaps = histogram[list(b"Uu")].sum(), histogram[list(b"Nn-.")].sum()
     if uracil > 0.1 * bases and uracil > histogram[list(b"Tt")].sum():
-        raise InputError(f"{path} looks like RNA, but the recipe is for DNA. Replace U with T.")
+        raise InputError(f"{path} looks like RNA, but the model reads DNA. Replace U with T.")
     if bases <= 0.6 * (histogram.sum() - gaps):
         raise InputError(
             f"{path} does not look like DNA: only {bases / histogram.sum():.0%} of it is A, C, G "
-            "or T. For protein or text, set data.alphabet=text."
+            f"or T. {fix}"
         )
 
 

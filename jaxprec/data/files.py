@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import itertools
+import json
 import lzma
 import os
 import zlib
@@ -124,3 +125,13 @@ def _normalise(path: Path, lines: bytes) -> bytes:
         lines = lines.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     # Files joined with `cat` carry their byte-order marks at the starts of lines.
     return lines.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(find_file(path)))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object, not {type(value).__name__}.")
+    return value

@@ -1,9 +1,13 @@
 """Documents to fixed-length rows: overlapping windows, packed."""
 
+import itertools
+from collections.abc import Iterator
+from typing import Literal
+
 import numpy as np
 
 from jaxprec.data.split import Spans
-from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.data.tokenizer import Tokenizer
 
 IGNORED = -100
 """The label of a position that is not in the loss."""
@@ -15,22 +19,23 @@ class PackedRows:
     """A random-access source of rows, whose index takes memory by documents, not by tokens.
 
     Each document is cut into windows of up to `seq_len` tokens, BOS and EOS included. A full
-    window is a row. The short ones that end the documents are laid end to end in a seeded order;
-    one that overflows a row opens the next without a new BOS. Without `pack`, each is padded.
+    window is a row. The short ones that end the documents go into rows in a seeded order, by
+    `fill`: "cut" lets one overflow into the next row, without a new BOS; "whole" moves it there;
+    "pad" gives each its own row.
 
     A row has `input_ids`, `segment_ids` (from 1; 0 is padding) and `labels`: the next token of
-    the same window, as `label_of` maps it.
+    the same window, as `label_of` maps it. EOS is a label only where the document does end.
     """
 
     def __init__(
         self,
         spans: Spans,
-        tokenizer: ByteTokenizer,
+        tokenizer: Tokenizer,
         label_of: np.ndarray,
         *,
         seq_len: int,
         overlap: int,
-        pack: bool,
+        fill: Literal["cut", "whole", "pad"],
         seed: int,
     ):
         self._spans, self._tokenizer, self._label_of = spans, tokenizer, label_of
@@ -45,7 +50,8 @@ class PackedRows:
         short = np.random.RandomState(seed).permutation(is_short.nonzero()[0])
         self._short_starts = (spans.starts + strides * self._stride)[short]
         self._short_lengths = last_length[short]
-        self._short_offsets = _offsets(np.where(pack, self._short_lengths + 2, seq_len))
+        sizes = np.where(fill == "pad", seq_len, self._short_lengths + 2)
+        self._short_offsets = _whole_offsets(sizes, seq_len) if fill == "whole" else _offsets(sizes)
 
     def __len__(self) -> int:
         return int(self._full_offsets[-1] - (-self._short_offsets[-1] // self._seq_len))
@@ -58,6 +64,8 @@ class PackedRows:
             document = self._full_offsets.searchsorted(index, "right") - 1
             window = index - self._full_offsets[document]
             self._place(row, 1, 0, self._spans.starts[document] + window * self._stride, self._body)
+            if window * self._stride + self._body < self._spans.lengths[document]:
+                row["labels"][-2] = IGNORED
             return row
         begin = (index - full_rows) * self._seq_len
         first = self._short_offsets.searchsorted(begin, "right") - 1
@@ -84,3 +92,14 @@ class PackedRows:
 
 def _offsets(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes)])
+
+
+def _whole_offsets(sizes: np.ndarray, row: int) -> np.ndarray:
+    """As `_offsets`, with a gap wherever a window would cross into the next row."""
+
+    def end_of_next(end: int, size: int) -> int:
+        return end + size if end % row + size <= row else end + -end % row + size
+
+    running: Iterator[int] = itertools.accumulate(map(int, sizes), end_of_next)
+    ends = np.fromiter(running, np.int64, len(sizes))
+    return np.concatenate([ends - sizes, ends[-1:] if len(ends) else [0]])

@@ -2,8 +2,9 @@
 
 from jaxprec.nn.attention import AttentionCore
 from jaxprec.nn.embed import Embed
+from jaxprec.nn.grouped_linear import GroupedLinear
 from jaxprec.nn.linear import Linear
 from jaxprec.nn.norm import LayerNorm, RMSNorm
 from jaxprec.nn.stack import Stack
 
-__all__ = ["AttentionCore", "Embed", "LayerNorm", "Linear", "RMSNorm", "Stack"]
+__all__ = ["AttentionCore", "Embed", "GroupedLinear", "LayerNorm", "Linear", "RMSNorm", "Stack"]

@@ -24,3 +24,16 @@ def document_counts(flags: Bool[Array, "B T"], segment_ids: Int[Array, "B T"]) -
     opens, closes = (segment_ids != jnp.roll(segment_ids, by, axis=1) for by in (1, -1))
     before = lax.cummax(jnp.where(opens, so_far - ones, 0), axis=1)
     return lax.cummin(jnp.where(closes, so_far, so_far[:, -1:]), axis=1, reverse=True) - before
+
+
+def look_ahead(
+    values: Array, segment_ids: Int[Array, "B T"], distance: int
+) -> tuple[Array, Int[Array, "B T"]]:
+    """Each token's value `distance` tokens on, and segment ids that are 0 where there is none."""
+
+    def shift(x: Array) -> Array:
+        spare = [(0, 0), (0, distance)] + [(0, 0)] * (x.ndim - 2)
+        return jnp.pad(x, spare)[:, distance:]
+
+    same_document = shift(document_positions(segment_ids)) >= distance
+    return shift(values), jnp.where(same_document, segment_ids, 0)

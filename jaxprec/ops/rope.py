@@ -89,6 +89,21 @@ class YarnScaling:
 RopeScaling = Llama3Scaling | YarnScaling
 
 
+def yarn_gain(scaling: RopeScaling | None, mscale: float) -> float:
+    return 1.0 if scaling is None else 1 + 0.1 * mscale * math.log(scaling.factor)
+
+
+def with_mscale(
+    scaling: RopeScaling | None, mscale: float, mscale_all_dim: float
+) -> RopeScaling | None:
+    """DeepSeek's two gains, if both are set, give YaRN's amplitude as their ratio."""
+    is_open = isinstance(scaling, YarnScaling) and scaling.attention_factor is None
+    if not (is_open and mscale and mscale_all_dim):
+        return scaling
+    ratio = yarn_gain(scaling, mscale) / yarn_gain(scaling, mscale_all_dim)
+    return dataclasses.replace(scaling, attention_factor=ratio)  # type: ignore[type-var]
+
+
 def _check_scaling(scaling: RopeScaling, lower: str, upper: str) -> None:
     if not (scaling.factor >= 1 and scaling.original_max_positions >= 1):
         raise InputError(f"factor and original_max_positions must be 1 or more in {scaling}.")

@@ -1,7 +1,7 @@
 """Helpers for code that runs under a user's mesh with Explicit axes."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxprec.parallel.mesh import count_devices
 
+Result = TypeVar("Result")
 Dims = list[tuple[str, ...]]
 """For each dimension of an array, the mesh axes that split it."""
 
@@ -38,9 +39,13 @@ def in_whole_blocks(x: Array, dim: int, block: int) -> Array:
     return x
 
 
-def with_output(fn: Callable[..., Array], out: Dims, *args: Any) -> Array:
-    """`fn(*args)`. Under Explicit axes the partitioner runs it, and shards the result as `out`."""
+def with_output(fn: Callable[..., Result], out: Any, *args: Any) -> Result:
+    """`fn(*args)`. Under Explicit axes the partitioner runs it, and shards the result as `out`.
+
+    `out` is `Dims`, or a tuple of them for a tuple of results.
+    """
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
     if not explicit:
         return fn(*args)
-    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=to_spec(out))(*args)
+    specs = jax.tree.map(to_spec, out, is_leaf=lambda dims: isinstance(dims, list))
+    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=specs)(*args)

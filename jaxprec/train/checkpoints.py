@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from flax import traverse_util
 
 from jaxprec.errors import InputError
 from jaxprec.train.report import say
-from jaxprec.train.state import TrainState, tree_path
+from jaxprec.train.state import TrainState, Tree, tree_path
 
 Leaves = dict[tuple[str, ...], Any]
 
@@ -70,10 +71,8 @@ class Checkpoints:
         except InputError:
             raise
         except Exception as error:  # Orbax and TensorStore raise plain Exceptions.
-            raise InputError(
-                f"The checkpoint {where} cannot be read ({str(error)[:200]}). "
-                "Move it out of the run folder to resume from the one before."
-            ) from error
+            fix = "Move it out of the run folder to resume from the one before."
+            raise _unreadable(where, error, fix) from error
         leaves = [arrays[path].astype(x.dtype) for path, x in wanted.items()]
         return jax.tree.map(
             _bits_to_key, jax.tree.unflatten(jax.tree.structure(like), leaves), like
@@ -82,6 +81,37 @@ class Checkpoints:
     def close(self) -> None:
         """Waits for the last save."""
         self._manager.close()
+
+
+def held_out_losses(folder: Path) -> dict[int, float]:
+    """For each saved step; infinite if it was not evaluated. Safe while a job writes there."""
+    options = ocp.CheckpointManagerOptions(read_only=True, best_fn=_eval_loss)
+    with ocp.CheckpointManager(folder, options=options) as manager:
+        return {step: _eval_loss(manager.metrics(step)) for step in sorted(manager.all_steps())}
+
+
+def read_model(where: Path, params: Tree, variables: Tree) -> tuple[Tree, Tree]:
+    """One checkpoint's values for those two trees, in host memory and without the optimizer."""
+    like = {"params": params, "variables": variables}
+    wanted = _leaves(like)
+    try:
+        with ocp.PyTreeCheckpointer() as reader:
+            stored = _leaves(reader.metadata(where / "default").item_metadata.tree)
+            _check_fit({path: x for path, x in stored.items() if path[0] in like}, wanted, where)
+            template = traverse_util.unflatten_dict(wanted)
+            on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), template)
+            args = ocp.args.PyTreeRestore(template, restore_args=on_host, partial_restore=True)
+            arrays = _leaves(reader.restore(where / "default", args=args))
+    except InputError:
+        raise
+    except Exception as error:
+        raise _unreadable(where, error, "Choose another step.") from error
+    tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[path] for path in wanted])
+    return tree["params"], tree["variables"]
+
+
+def _unreadable(where: Any, error: Exception, fix: str) -> InputError:
+    return InputError(f"The checkpoint {where} cannot be read ({str(error)[:200]}). {fix}")
 
 
 def _eval_loss(metrics: dict[str, float] | None) -> float:

@@ -33,6 +33,11 @@ class Resolved:
 
 def resolve(section: str, component: Component, built_in: Mapping[str, type]) -> Resolved:
     """Options are the class's keyword arguments, or the fields of its one argument `config`."""
+    if component.name is None:
+        raise InputError(
+            f"The recipe needs {section}.name. Set it in the file, or add {section}.name=VALUE to "
+            "the command."
+        )
     cls = _find_class(f"{section}.name", component.name, built_in)
     parameters = {
         name: parameter

@@ -15,19 +15,20 @@ from jaxprec.train.state import tree_path
 
 Model = TypeVar("Model", bound=nnx.Module)
 Path = tuple[str, ...]
+WeightLayer = nn.Linear | nn.GroupedLinear | nn.Embed
 
 
-def weights(model: nnx.Module) -> Iterator[tuple[Path, nn.Linear | nn.Embed, nnx.Variable]]:
+def weights(model: nnx.Module) -> Iterator[tuple[Path, WeightLayer, nnx.Variable]]:
     """Each kernel and embedding table, with its layer. One that two layers own is left out."""
     shared = {path for paths in nnx.find_duplicates(model, only=nnx.Param) for path in paths}
     owners = {id(node) for path, node in nnx.iter_graph(model) if path in shared}
     for path, layer in nnx.iter_modules(model):
-        if isinstance(layer, nn.Linear | nn.Embed):
-            name = "kernel" if isinstance(layer, nn.Linear) else "embedding"
+        if isinstance(layer, WeightLayer):
+            name = "embedding" if isinstance(layer, nn.Embed) else "kernel"
             variable = getattr(layer, name)
             if (
                 isinstance(variable, nnx.Param)
-                and variable.ndim == 2
+                and variable.ndim == (3 if isinstance(layer, nn.GroupedLinear) else 2)
                 and id(variable) not in owners
             ):
                 yield (*map(str, path), name), layer, variable
@@ -58,7 +59,8 @@ class Layout:
             path = tree_path(key_path)
             for owner in (path[start:] for start in range(len(path))):
                 if owner in self.dims and leaf.shape == self._shapes[owner]:
-                    return P(None, self.axes) if self.dims[owner] == -1 else P(self.axes, None)
+                    dims = range(-leaf.ndim, 0)
+                    return P(*(self.axes if dim == self.dims[owner] else None for dim in dims))
             return P()
 
         return jax.tree.map_with_path(spec, tree)
@@ -68,6 +70,8 @@ class Layout:
 
 
 def _dim_to_cut(shape: tuple[int, ...], devices: int) -> int | None:
+    if len(shape) == 3 and shape[0] % devices == 0:
+        return -3  # Whole experts.
     # Shards of whole blocks can be quantized where they lie, and travel as bytes.
     fits = (
         dim for unit in (BLOCK * devices, devices) for dim in (-1, -2) if shape[dim] % unit == 0

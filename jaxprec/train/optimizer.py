@@ -1,4 +1,4 @@
-"""A recipe's optimizer: clipping, then AdamW on a warm-up and cosine schedule."""
+"""A recipe's optimizer: clipping, then AdamW on a schedule."""
 
 import functools
 from typing import Any
@@ -14,15 +14,16 @@ from jaxprec.train.state import tree_path
 
 
 def make_schedule(options: OptimizerSection, steps: int) -> optax.Schedule:
-    """Linear from 0, then a cosine down to the final rate, then flat."""
-    decay_steps = options.decay_steps or max(steps - options.warmup_steps, 1)
-    schedule = optax.warmup_cosine_decay_schedule(
-        0.0,
-        options.learning_rate,
-        options.warmup_steps,
-        options.warmup_steps + decay_steps,
-        options.final_learning_rate,
-    )
+    """Linear from 0, flat at the peak, down to the final rate, and flat again."""
+    peak, final = options.learning_rate, options.final_learning_rate
+    decay_start = options.warmup_steps + options.stable_steps
+    decay_steps = options.decay_steps or max(steps - decay_start, 1)
+    decay = optax.linear_schedule(peak, final, decay_steps)
+    if options.decay == "cosine":
+        decay = optax.cosine_decay_schedule(peak, decay_steps, final / peak)
+    warmup = optax.linear_schedule(0.0, peak, max(options.warmup_steps, 1))
+    parts = [warmup, optax.constant_schedule(peak), decay]
+    schedule = optax.join_schedules(parts, [options.warmup_steps, decay_start])
     return lambda count: schedule(jnp.asarray(count, jnp.float32))
 
 

@@ -13,22 +13,48 @@ from jaxprec.train.schema import Recipe
 from jaxprec.train.validation import validate
 
 # On the command line these are taken as typed: a folder may be called 007, or hold a `#`.
-_PATH_KEYS = {"run_dir", "data.path", "data.eval_path", "data.cache_dir"}
+_PATH_KEYS = {"run_dir", "init_from", "data.path", "data.eval_path", "data.cache_dir"}
 
 
-def load_recipe(path: Path | str, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a recipe file and apply `key=value` overrides, whose values are YAML."""
+def load_recipe(
+    path: Path | str, overrides: Sequence[str] = (), built_in: Mapping[str, Path] | None = None
+) -> Recipe:
+    """Read a recipe file and apply `key=value` overrides, whose values are YAML.
+
+    `built_in` are the recipes that `extends` can name without a path.
+    """
     path = find_file(path)
+    values = _read(path, built_in or {}, ())
+    values.setdefault("run_dir", f"runs/{path.name.partition('.')[0]}")
+    for override in overrides:
+        _apply(values, override)
+    return validate(Recipe, values)
+
+
+def _read(path: Path, built_in: Mapping[str, Path], heirs: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in heirs:
+        raise InputError(f"{path} extends itself, directly or through others. Break the circle.")
     values = _parse(read_text(path), str(path))
     if not isinstance(values, dict):
         found = "is empty" if values is None else "is not a recipe"
         raise InputError(f"{path} {found}. A recipe is YAML with lines like `seed: 0`.")
     # A section with every line commented out parses as null.
     values = {key: value for key, value in values.items() if value is not None}
-    values.setdefault("run_dir", f"runs/{path.name.partition('.')[0]}")
-    for override in overrides:
-        _apply(values, override)
-    return validate(Recipe, values)
+    if (name := values.pop("extends", None)) is None:
+        return values
+    parent = built_in.get(str(name)) or find_file(path.parent / Path(str(name)).expanduser())
+    inherited = _read(parent, built_in, (*heirs, path.resolve()))
+    inherited.pop("run_dir", None)
+    return _merged(inherited, values)
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    # Another class, or another kind of scaling, has other options.
+    if any(key in base and changes.get(key, base[key]) != base[key] for key in ("name", "kind")):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:

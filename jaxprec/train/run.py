@@ -1,6 +1,6 @@
 """Training from a recipe: build its parts, record it, and hand over to the loop."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,65 +8,53 @@ import optax
 from flax import nnx, traverse_util
 
 from jaxprec import mxfp8
-from jaxprec.convert import apply_policy
 from jaxprec.data import SequenceData
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.mesh import check_batch_size, describe_mesh, make_mesh
 from jaxprec.train import run_folder
-from jaxprec.train.components import resolve
+from jaxprec.train.language import MaskedLM
 from jaxprec.train.layout import init_sharded
 from jaxprec.train.loop import fit
-from jaxprec.train.optimizer import make_optimizer, make_schedule
+from jaxprec.train.parts import Parts
+from jaxprec.train.provenance import Pretrained, Provenance
 from jaxprec.train.recipe import to_yaml
 from jaxprec.train.report import say
-from jaxprec.train.schema import Recipe
+from jaxprec.train.schema import Component, Recipe
 from jaxprec.train.state import split_model
-from jaxprec.train.task import CausalLM, Task
 
-_TASKS = {"causal_lm": CausalLM}
 # These change how a model is computed, not what it computes.
 _FREE_MODEL_OPTIONS = ("remat", "scan_layers")
 
 
-class Parts:
-    """What a recipe describes, short of its mesh, its data and any array."""
-
-    def __init__(self, recipe: Recipe, models: Mapping[str, type]):
-        self._recipe = recipe
-        self._model = resolve("model", recipe.model, models)
-        task = resolve("task", recipe.task, _TASKS)
-        for section, found, base in [("model", self._model, nnx.Module), ("task", task, Task)]:
-            if not issubclass(found.cls, base):
-                raise InputError(
-                    f"{section}.name must name a subclass of {base.__name__}, not {found.cls}."
-                )
-        self.task: Task = task.build()
-        self.policy = recipe.precision.policy()
-        self.schedule = make_schedule(recipe.optimizer, recipe.train.steps)
-        self.optimizer = make_optimizer(
-            recipe.optimizer, self.schedule, self.policy.moment_dtype, recipe.seed
-        )
-        self.resolved = recipe.model_dump(mode="json")
-        self.resolved["model"].update(self._model.options)
-
-    def build_model(self) -> nnx.Module:
-        model = self._model.build(rngs=nnx.Rngs(self._recipe.seed))
-        apply_policy(model, self.policy)
-        return model
-
-
-def run_recipe(recipe: Recipe, models: Mapping[str, type]) -> list[dict[str, float]]:
+def run_recipe(
+    recipe: Recipe, models: Mapping[str, type], open_checkpoint: Callable[[str], Pretrained]
+) -> list[dict[str, float]]:
     """Train, or resume. `models` are the classes that `model.name` can name without a path."""
-    parts, mesh = Parts(recipe, models), make_mesh(**recipe.mesh.model_dump())
-    check_batch_size(recipe.train.batch_size, mesh, recipe.train.microbatches)
+    mesh = make_mesh(**recipe.mesh.model_dump())
+    source = tokenizer = None
+    if recipe.init_from is not None:
+        source, section, provenance = _origin(recipe.init_from, recipe.run_dir, open_checkpoint)
+        recipe, tokenizer = _with_model(recipe, section), provenance.tokenizer(recipe.init_from)
+        if section.get("name") not in models:
+            raise InputError(f"{recipe.run_dir} records an unknown model, {section.get('name')!r}.")
+    parts, batch_size = Parts(recipe, models), recipe.train.batch_size
+    check_batch_size(batch_size, mesh, recipe.train.microbatches)
     with mxfp8.use_backend(recipe.precision.backend, device=mesh.devices.flat[0]):
-        data = SequenceData(recipe.data, batch_size=recipe.train.batch_size, seed=recipe.seed)
+        masked = isinstance(parts.task, MaskedLM)
+        data = SequenceData(
+            recipe.data, batch_size=batch_size, seed=recipe.seed, tokenizer=tokenizer, masked=masked
+        )
         _check_vocabulary(parts.resolved["model"], data)
-        model = init_sharded(parts.build_model, mesh)
+        if source is None:
+            model = init_sharded(parts.build_model, mesh)
+        else:
+            source.fill(model := nnx.eval_shape(parts.build_model), mesh)
         refuse_narrow(split_model(model)[0])
         with run_folder.open_run_folder(recipe.run_dir) as folder:
             _record(folder, parts.resolved, data.fingerprint)
+            if source is not None:
+                source.provenance.write(folder / run_folder.ORIGIN)
             size = optax.tree.size(split_model(model)[0])
             say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
             say(data.describe())
@@ -90,7 +78,42 @@ def run_recipe(recipe: Recipe, models: Mapping[str, type]) -> list[dict[str, flo
             )
 
 
+def _origin(
+    init_from: str, run_dir: str, open_checkpoint: Callable[[str], Pretrained]
+) -> tuple[Pretrained | None, dict[str, Any], Provenance]:
+    """The weights to start from, and their architecture. A run that resumes has its own of both."""
+    folder = Path(run_dir).expanduser()
+    if run_folder.saved_steps(folder):
+        manifest = run_folder.read_manifest(folder)
+        if (before := manifest.get("settings", {}).get("init_from")) != init_from:
+            raise _cannot_resume(folder, [f"init_from was {before} and is now {init_from}"])
+        section = run_folder.recorded_section(manifest, "model")
+        return None, section, Provenance.read(folder / run_folder.ORIGIN)
+    source = open_checkpoint(init_from)
+    return source, source.model_section, source.provenance
+
+
+def _with_model(recipe: Recipe, section: dict[str, Any]) -> Recipe:
+    own = recipe.model.model_dump(exclude_unset=True) if recipe.model else {}
+    section = section | {key: own[key] for key in _FREE_MODEL_OPTIONS if key in own}
+    if unused := [key for key, value in own.items() if section.get(key) != value]:
+        say(f"init_from sets the architecture, in place of the recipe's model.{', '.join(unused)}")
+    return recipe.model_copy(update={"model": Component(**section)})
+
+
+def _cannot_resume(folder: Path, reasons: list[str]) -> InputError:
+    return InputError(
+        f"The run in {folder} cannot resume: {'; '.join(reasons)}. "
+        "Undo that, or set run_dir to a new folder."
+    )
+
+
 def _check_vocabulary(model_options: Mapping[str, Any], data: SequenceData) -> None:
+    if model_options.get("mask_token_id", mask_id := data.tokenizer.mask_id) != mask_id:
+        raise InputError(
+            f"model.mask_token_id is {model_options['mask_token_id']}, but the tokenizer's is "
+            f"{mask_id}. Make them agree."
+        )
     if (size := model_options.get("vocab_size", data.vocab_size)) < data.vocab_size:
         raise InputError(
             f"model.vocab_size is {size}, but the tokenizer has {data.vocab_size} ids. "
@@ -102,7 +125,7 @@ def _record(folder: Path, resolved: dict[str, Any], data_fingerprint: str) -> No
     """Write the recipe down, unless the folder's checkpoints are of another model or other data."""
     before = run_folder.read_manifest(folder)
     settings = traverse_util.flatten_dict(resolved, sep=".")
-    if any(path.name.isdigit() for path in (folder / run_folder.CHECKPOINTS).glob("*")):
+    if run_folder.saved_steps(folder):
         old = before.get("settings", {})
         changes = {
             key: f"{key} was {old[key]} and is now {value}"
@@ -111,15 +134,14 @@ def _record(folder: Path, resolved: dict[str, Any], data_fingerprint: str) -> No
         }
         free = {f"model.{name}" for name in _FREE_MODEL_OPTIONS}
         refused = [
-            text for key, text in changes.items() if key.startswith("model.") and key not in free
+            text
+            for key, text in changes.items()
+            if key.startswith(("model.", "init_from")) and key not in free
         ]
         if before.get("data", data_fingerprint) != data_fingerprint:
             refused.append(f"{settings['data.path']} is not the data that it was trained on")
         if refused:
-            raise InputError(
-                f"The run in {folder} cannot resume: {'; '.join(refused)}. "
-                "Undo that, or set run_dir to a new folder."
-            )
+            raise _cannot_resume(folder, refused)
         say("\n".join(changes.values()))
     run_folder.write_manifest(folder, data=data_fingerprint, settings=settings)
     run_folder.replace_text(folder / run_folder.RECIPE, to_yaml(resolved))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+from flax import traverse_util
 
 from jaxprec.data.files import PathLike
 from jaxprec.errors import InputError
@@ -17,6 +18,7 @@ RECIPE = "recipe.yaml"
 METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
+ORIGIN = "origin"
 
 
 @contextlib.contextmanager
@@ -60,6 +62,20 @@ def read_manifest(folder: Path) -> dict:
     return manifest
 
 
+def saved_steps(folder: Path) -> list[int]:
+    """The steps whose checkpoints are complete, oldest first."""
+    return sorted(
+        int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdigit()
+    )
+
+
+def recorded_section(manifest: dict, name: str) -> dict:
+    """A section of the recipe that a run was last started with."""
+    settings = manifest.get("settings", {})
+    inside = {key: value for key, value in settings.items() if key.startswith(f"{name}.")}
+    return traverse_util.unflatten_dict(inside, sep=".").get(name, {})
+
+
 def write_manifest(folder: Path, **entries: object) -> None:
     replace_text(folder / MANIFEST, json.dumps({"format": FORMAT, **entries}, indent=2) + "\n")
 
@@ -75,7 +91,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def _claim(folder: Path) -> None:
-    for name in (RECIPE, METRICS, CHECKPOINTS):
+    for name in (RECIPE, METRICS, CHECKPOINTS, ORIGIN):
         if (folder / name).exists():
             raise InputError(
                 f"{folder} is not a jaxprec run, and training would overwrite its {name}. "

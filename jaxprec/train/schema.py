@@ -1,6 +1,6 @@
 """The keys of a recipe, with their types and defaults."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -23,7 +23,7 @@ class Component(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="allow", frozen=True)
 
-    name: str
+    name: str | None = None
 
 
 class TrainSection(_Section):
@@ -36,6 +36,8 @@ class TrainSection(_Section):
 class OptimizerSection(_Section):
     learning_rate: PositiveFloat
     warmup_steps: NonNegativeInt = 0
+    stable_steps: NonNegativeInt = 0
+    decay: Literal["cosine", "linear"] = "cosine"
     decay_steps: PositiveInt | None = None
     final_learning_rate: NonNegativeFloat = 0.0
     b1: _Beta = 0.9
@@ -92,8 +94,9 @@ class LogSection(_Section):
 class Recipe(_Section):
     run_dir: Annotated[str, pydantic.Field(min_length=1)]
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
-    model: Component
-    task: Component = Component(name="causal_lm")
+    init_from: Annotated[str, pydantic.Field(min_length=1)] | None = None
+    model: Component | None = None
+    task: Component = Component()
     data: SequenceOptions
     train: TrainSection
     optimizer: OptimizerSection

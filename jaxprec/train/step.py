@@ -132,7 +132,7 @@ class Steps:
             updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
             params = optax.apply_updates(state.params, updates)
         model = self._model(params, variables)
-        self._task.after_step(model, side)
+        logged = {**side, **(self._task.after_step(model, side) or {})}
         _, variables = split_model(model)
 
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
@@ -143,7 +143,7 @@ class Steps:
         )
         skipped = jnp.where(finite, state.skipped, state.skipped + 1)
         in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
-        metrics = {name: x for name, x in side.items() if getattr(x, "shape", None) == ()}
+        metrics = {name: x for name, x in logged.items() if getattr(x, "shape", None) == ()}
         metrics |= {"loss": loss, "grad_norm": norm, "tokens": counts.get("tokens", 0)}
         metrics |= {"skipped_steps": skipped, "skipped_in_a_row": in_a_row}
         return TrainState(params, variables, optimizer, state.step + 1, skipped, in_a_row), metrics
@@ -155,7 +155,7 @@ class Steps:
             work = WorkingCopy(model, self.layout, self._grad_dtype)
 
             def loss_of(rows: Batch) -> Array:
-                return self._task.loss(work.model(work.values, work.variables), rows, counts)[0]
+                return self._task.eval_loss(work.model(work.values, work.variables), rows, counts)
 
             losses = lax.map(loss_of, split_rows(rows, self._microbatches))
             return lax.psum(losses.sum(), self._batch_axes)

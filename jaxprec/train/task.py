@@ -1,13 +1,10 @@
-"""What the loop asks of a learning problem, and next-token prediction."""
+"""What the loop asks of a learning problem."""
 
 import abc
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
-
-from jaxprec.ops.loss import cross_entropy
 
 Batch = Any
 """A pytree of arrays whose first dimension is the batch."""
@@ -33,23 +30,13 @@ class Task(abc.ABC):
         outputs are added up like the loss, and those that are scalars are logged.
         """
 
-    def after_step(self, model: Any, side: Mapping[str, Any]) -> None:  # noqa: B027
-        """Change, in place, variables of the updated model that are not parameters."""
+    def eval_loss(self, model: Any, batch: Batch, counts: Mapping[str, Array]) -> Array:
+        """These rows' share of the held-out loss, if that is not the training loss."""
+        return self.loss(model, batch, counts)[0]
 
+    def after_step(self, model: Any, side: Mapping[str, Any]) -> Mapping[str, Array] | None:
+        """Change, in place, variables of the updated model that are not parameters.
 
-class CausalLM(Task):
-    """Mean cross-entropy of `model(input_ids, segment_ids)` over the labels that are 0 or more."""
-
-    def counts(self, batch: Batch) -> Mapping[str, Array]:
-        return {"tokens": (batch["segment_ids"] != 0).sum(), "targets": (_labels(batch) >= 0).sum()}
-
-    def loss(
-        self, model: Any, batch: Batch, counts: Mapping[str, Array]
-    ) -> tuple[Array, Mapping[str, Any]]:
-        logits = model(batch["input_ids"], batch["segment_ids"])
-        total = cross_entropy(logits, _labels(batch)).sum()
-        return total / jnp.maximum(counts["targets"], 1).astype(total.dtype), {}
-
-
-def _labels(batch: Batch) -> Array:
-    return jnp.where(batch["segment_ids"] != 0, batch["labels"], -1)
+        It may return more scalars to log.
+        """
+        return None

@@ -14,7 +14,7 @@ from jaxprec.matmul import Shard, Weight, prepare
 from jaxprec.nn.stack import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
 from jaxprec.policy import is_narrow
-from jaxprec.train.layout import Layout, weights
+from jaxprec.train.layout import Layout, WeightLayer, weights
 from jaxprec.train.state import Tree, split_model
 
 
@@ -62,7 +62,7 @@ class WorkingCopy:
 
 
 def _working_weight(
-    layer: nn.Linear | nn.Embed, value: Array, shard: Shard | None, grad_dtype: DTypeLike
+    layer: WeightLayer, value: Array, shard: Shard | None, grad_dtype: DTypeLike
 ) -> Weight:
     if isinstance(layer, nn.Embed):
         return Weight(value, shard=shard)
@@ -70,4 +70,7 @@ def _working_weight(
     if is_narrow(dtype) and is_narrow(grad_dtype):
         value = value.astype(dtype)
     weight = Weight(value, shard=shard)
-    return weight if layer.matmul == "native" else prepare(weight, backend_for(layer.matmul, dtype))
+    # The grouped matmul quantizes each expert as it comes to it.
+    if layer.matmul == "native" or isinstance(layer, nn.GroupedLinear):
+        return weight
+    return prepare(weight, backend_for(layer.matmul, dtype))

@@ -1,7 +1,6 @@
 """What loading and saving need to know of an architecture."""
 
 import abc
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,56 +10,94 @@ from jaxprec.models.hf.options import Options
 
 
 class Stored(NamedTuple):
-    """A parameter of ours, and the tensors on disk that it is made of.
+    """A variable of ours, and the tensors on disk that it is made of.
 
     Attributes:
-      names: Joined in this order along the parameter's last axis.
+      names: Joined in this order along the variable's last axis.
       shares: The proportions in which they fill that axis, if there are several.
+      per_expert: Whether each index of the first axis has its own tensors, at the `{}` in `names`.
+      fp32: Whether it is saved in FP32 whatever the export's dtype.
     """
 
     path: str
     names: tuple[str, ...]
     shares: tuple[int, ...] = (1,)
+    per_expert: bool = False
+    fp32: bool = False
+
+    def expert(self, index: int) -> "Stored":
+        return self._replace(names=tuple(n.format(index) for n in self.names), per_expert=False)
 
     def shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The shape on disk of each tensor, given the parameter's."""
-        parts = self.split(np.broadcast_to(np.int8(0), shape))
-        return {name: part.shape for name, part in parts.items()}
+        """The shape on disk of each tensor, given the variable's."""
+        return {name: part.shape for name, part in self.split(np.broadcast_to(np.int8(0), shape))}
 
-    def split(self, value: np.ndarray) -> dict[str, np.ndarray]:
+    def split(self, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+        if self.per_expert:
+            for index in range(len(value)):
+                yield from self.expert(index).split(value[index])
+            return
         ends = np.cumsum(self.shares[:-1], dtype=int) * value.shape[-1] // sum(self.shares)
-        return dict(zip(self.names, map(self._flip, np.split(value, ends, axis=-1)), strict=True))
+        for name, part in zip(self.names, np.split(np.asarray(value), ends, -1), strict=True):
+            # PyTorch's kernels are [out, in], and its depthwise ones [channels, 1, taps].
+            part = part.T if self.path.endswith(("kernel", "taps")) else part
+            yield name, part[:, None] if self.path.endswith("taps") else part
 
     def join(self, tensors: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate([self._flip(tensor) for tensor in tensors], axis=-1)
-
-    def _flip(self, x: np.ndarray) -> np.ndarray:
-        # PyTorch's kernels are [out, in].
-        return x.T if self.path.endswith("kernel") else x
+        if self.path.endswith("taps"):
+            return tensors[0][:, 0].T
+        return np.concatenate([x.T if self.path.endswith("kernel") else x for x in tensors], -1)
 
 
-def dense(path: str, modules: Mapping[str, int], *, bias: bool) -> Iterator[Stored]:
-    """A `Linear` that stands for the PyTorch `modules`, each given with its share of the output."""
+def dense(path: str, modules: Mapping[str, int], *, bias: bool = False) -> Iterator[Stored]:
+    """A layer that stands for the PyTorch `modules`, each given with its share of the output."""
     for ours, theirs in [("kernel", "weight"), ("bias", "bias")][: 1 + bias]:
         names = tuple(f"{module}.{theirs}" for module in modules)
-        yield Stored(f"{path}/{ours}", names, tuple(modules.values()))
+        yield Stored(f"{path}/{ours}", names, tuple(modules.values()), "{}" in names[0])
 
 
-def norm(path: str, module: str, *, bias: bool) -> Iterator[Stored]:
+def norm(path: str, module: str, *, bias: bool = False) -> Iterator[Stored]:
     yield Stored(f"{path}/scale", (f"{module}.weight",))
     if bias:
         yield Stored(f"{path}/bias", (f"{module}.bias",))
 
 
+def grouped_query_attention(
+    path: str, module: str, heads: int, kv_heads: int, *, bias: bool = False
+) -> Iterator[Stored]:
+    shares = {"q": heads, "k": kv_heads, "v": kv_heads}
+    yield from dense(f"{path}/qkv", {f"{module}.{x}_proj": n for x, n in shares.items()}, bias=bias)
+    yield from dense(f"{path}/out", {f"{module}.o_proj": 1}, bias=bias)
+
+
+def swiglu(path: str, module: str, *, bias: bool = False) -> Iterator[Stored]:
+    gate_up = {f"{module}.gate_proj": 1, f"{module}.up_proj": 1}
+    yield from dense(f"{path}/gate_up", gate_up, bias=bias)
+    yield from dense(f"{path}/down", {f"{module}.down_proj": 1}, bias=bias)
+
+
+def router(path: str, module: str) -> Iterator[Stored]:
+    yield Stored(f"{path}/kernel", (f"{module}.weight",), fp32=True)
+    yield Stored(f"{path}/bias", (f"{module}.e_score_correction_bias",), fp32=True)
+
+
+def predictor_input(path: str, module: str) -> Iterator[Stored]:
+    yield from norm(f"{path}/token_norm", f"{module}.enorm")
+    yield from norm(f"{path}/hidden_norm", f"{module}.hnorm")
+    yield from dense(f"{path}/merge", {f"{module}.eh_proj": 1})
+
+
 class Architecture(abc.ABC):
+    name: ClassVar[str]
+    """A recipe's `model.name`."""
+    model: ClassVar[type]
     model_type: ClassVar[str]
     class_name: ClassVar[str]
     """transformers' class for the checkpoint."""
-    model: ClassVar[type]
-    tied_head: ClassVar[str]
-    """The tensor that is absent, or a copy of the embedding, when the head is tied."""
+    carried_options: ClassVar[tuple[str, ...]] = ()
+    """Options that the logits do not depend on, and that an export should give back."""
     carried: ClassVar[tuple[str, ...]] = ()
-    """Tensors that the logits do not depend on, and that an export should give back."""
+    """Tensors of which the same holds."""
     unused: ClassVar[tuple[str, ...]] = ()
     """Tensors that transformers has no use for either."""
 
@@ -73,23 +110,16 @@ class Architecture(abc.ABC):
 
     @abc.abstractmethod
     def tensors(self, config: Any) -> Iterator[Stored]:
-        """Every parameter, starting with the embedding."""
+        """Every variable of the model."""
+
+    def tied(self, config: Any) -> dict[str, str]:
+        """Tensors that are absent, or else copies of the ones that they map to."""
+        return {}
+
+    def repeated(self, config: Any) -> dict[str, str]:
+        """Likewise, for those that other programs need an export to hold."""
+        return {}
 
     def derived(self, config: Any) -> dict[str, np.ndarray]:
         """Tensors that we compute from the config, and that transformers expects on disk."""
         return {}
-
-
-@dataclasses.dataclass(frozen=True)
-class Provenance:
-    """What came with a checkpoint and goes back out with it. Hashable, as NNX attributes must be.
-
-    Attributes:
-      options: The JSON of the config's keys that do not affect the model, such as token ids.
-      files: The tokenizer's files, by name.
-      tensors: A safetensors file of the architecture's `carried` tensors.
-    """
-
-    options: str = "{}"
-    files: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
-    tensors: bytes = dataclasses.field(default=b"", repr=False)

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxprec.models.esm2 import Esm2, Esm2Config
 from jaxprec.models.hf.architecture import Architecture, Stored, dense, norm
-from jaxprec.models.hf.options import REQUIRED, Options
+from jaxprec.models.hf.options import REQUIRED, Options, write_fields
 
+_EMBEDDING, _HEAD = "esm.embeddings.word_embeddings.weight", "lm_head.decoder.weight"
 # Our field, then transformers' key, its type and its default.
 _FIELDS = {
     "vocab_size": ("vocab_size", int, REQUIRED),
@@ -37,10 +38,10 @@ _FIXED = {
 
 
 class Esm2Checkpoint(Architecture):
+    name = "esm2"
     model_type = "esm"
     class_name = "EsmForMaskedLM"
     model = Esm2
-    tied_head = "lm_head.decoder.weight"
     carried = ("esm.contact_head.*",)
     unused = ("*.rotary_embeddings.inv_freq", "esm.embeddings.position_*")
 
@@ -51,11 +52,11 @@ class Esm2Checkpoint(Architecture):
         return Esm2Config(**options.take_fields(_FIELDS))
 
     def write_config(self, config: Esm2Config) -> dict[str, Any]:
-        options = {key: getattr(config, field) for field, (key, *_) in _FIELDS.items()}
+        options = write_fields(config, _FIELDS)
         return options | {key: value for key, (value, _) in _FIXED.items()} | {"pad_token_id": 1}
 
     def tensors(self, config: Esm2Config) -> Iterator[Stored]:
-        yield Stored("embed/embedding", ("esm.embeddings.word_embeddings.weight",))
+        yield Stored("embed/embedding", (_EMBEDDING,))
         for index in range(config.num_layers):
             ours, theirs = f"layers/{index}", f"esm.encoder.layer.{index}"
             yield from norm(f"{ours}/attention_norm", f"{theirs}.attention.LayerNorm", bias=True)
@@ -72,7 +73,10 @@ class Esm2Checkpoint(Architecture):
         yield from norm("head/norm", "lm_head.layer_norm", bias=True)
         yield Stored("head/bias", ("lm_head.bias",))
         if not config.tie_embeddings:
-            yield Stored("head/decoder/kernel", (self.tied_head,))
+            yield Stored("head/decoder/kernel", (_HEAD,))
+
+    def tied(self, config: Esm2Config) -> dict[str, str]:
+        return {_HEAD: _EMBEDDING} if config.tie_embeddings else {}
 
     def derived(self, config: Esm2Config) -> dict[str, np.ndarray]:
         width = config.hidden_size // config.num_heads

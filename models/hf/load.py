@@ -1,179 +1,159 @@
 """`from_pretrained`."""
 
+import dataclasses
 import fnmatch
-import json
-import os
-import re
+import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import pydantic
 import safetensors.numpy
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, Sharding
 
 from jaxprec.convert import path_name
-from jaxprec.data.files import PathLike
+from jaxprec.data.files import PathLike, read_json
+from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
-from jaxprec.models.hf import ARCHITECTURES
-from jaxprec.models.hf.architecture import Architecture, Provenance, Stored
-from jaxprec.models.hf.options import Options, read_json
-from jaxprec.models.hf.tensors import INDEX, Entry, list_tensors
+from jaxprec.models.hf.architecture import Stored
+from jaxprec.models.hf.source import describe, find_folder
+from jaxprec.models.hf.tensors import list_tensors
 from jaxprec.policy import Policy
 from jaxprec.train.layout import Layout
-
-_COMPANION_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
-    "generation_config.json",
-)
-# About the file that was saved, so an export has its own.
-_STALE_OPTIONS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
-_CARRIED_OPTIONS = (
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
-    "use_cache",
-    "transformers.js_config",
-)
+from jaxprec.train.provenance import Provenance
 
 
 def from_pretrained(
     folder_or_hub_name: PathLike, *, policy: Policy | None = None, mesh: Mesh | None = None
 ) -> Any:
-    """A `Llama` or an `Esm2` from a Hugging Face checkpoint. No code that it names is run.
+    """A model from a Hugging Face checkpoint. No code that the checkpoint names is run.
 
     Args:
       policy: The model's precision; FP32 by default, whatever the checkpoint's dtype.
       mesh: From `jaxprec.train.make_mesh`. Each tensor goes straight to its shards.
     """
-    folder = _find_folder(folder_or_hub_name)
-    architecture, config, carried_options = _read_config(folder / "config.json")
-    model = nnx.eval_shape(lambda: architecture.model(config, policy=policy, rngs=nnx.Rngs(0)))
-    state = nnx.state(model)
-    params = {path_name(path): param for path, param in nnx.to_flat_state(state)}
-    shardings = {}
-    if mesh is not None:
-        tree = Layout(model, mesh).shardings(nnx.to_pure_dict(state))
-        shardings = {path_name(path): s for path, s in nnx.traversals.flatten_mapping(tree).items()}
-
-    wanted, entries = list(architecture.tensors(config)), list_tensors(folder)
-    _check_tensors(folder, architecture, wanted, params, entries)
-    _check_derived(architecture.derived(config), entries)
-    for stored in wanted:
-        param = params[stored.path]
-        value = stored.join([entries[name].read().astype(param.dtype) for name in stored.names])
-        param.set_value(jax.device_put(value, shardings.get(stored.path)))
-    nnx.update(model, state)
-
-    files = [folder / name for name in _COMPANION_FILES if (folder / name).is_file()]
-    carried = {
-        name: entries[name].read().astype(np.float32)
-        for name in _matching(entries, architecture.carried)
-    }
-    model.provenance = Provenance(
-        json.dumps(carried_options),
-        tuple((file.name, file.read_bytes()) for file in files),
-        safetensors.numpy.save(carried),
-    )
+    source = Checkpoint(folder_or_hub_name)
+    build = source.architecture.model
+    model = nnx.eval_shape(lambda: build(source.config, policy=policy, rngs=nnx.Rngs(0)))
+    source.fill(model, mesh)
+    model.provenance = source.provenance
     return model
 
 
-def _find_folder(source: PathLike) -> Path:
-    name, folder = os.fspath(source), Path(source).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists() or not (
-        isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
-    ):
-        raise InputError(
-            f"{name} is not a folder. Give the one that holds config.json, or a hub name such as "
-            "facebook/esm2_t6_8M_UR50D."
-        )
-    import huggingface_hub
-
-    patterns = ["config.json", "model*.safetensors", INDEX, *_COMPANION_FILES]
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # The hub's errors, its HTTP client's and the disk's.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{name} is not a folder here, and cannot be downloaded from the hub ({reason}). "
-            "Check the name and the connection, and log in if the model is gated."
-        ) from error
+def load_tokenizer(folder_or_hub_name: PathLike) -> Tokenizer:
+    """A checkpoint's tokenizer, for `jaxprec.data.SequenceData`."""
+    folder = find_folder(folder_or_hub_name, weights=False)
+    provenance = Provenance.beside(folder, read_json(folder / "config.json"), b"")
+    return provenance.tokenizer(folder_or_hub_name)
 
 
-def _read_config(path: Path) -> tuple[Architecture, Any, dict[str, Any]]:
-    values = read_json(path)
-    options = Options(values, str(path))
-    model_type = options.take("model_type", str)
-    if model_type not in ARCHITECTURES:
-        raise options.error("model_type", model_type, f"jaxprec has {', '.join(ARCHITECTURES)}.")
-    architecture = ARCHITECTURES[model_type]
-    options.only("architectures", [architecture.class_name])
-    options.set_aside(*_STALE_OPTIONS, *_CARRIED_OPTIONS)
-    config = architecture.read_config(options)
-    options.finish()
-    keys = (*_CARRIED_OPTIONS, "max_position_embeddings")
-    return architecture, config, {key: values[key] for key in keys if key in values}
+class Checkpoint:
+    """A checkpoint whose config and headers have been read, but not its weights."""
 
+    def __init__(self, source: PathLike):
+        self._folder = find_folder(source)
+        self.architecture, self.config, options, block = describe(self._folder / "config.json")
+        self._entries = list_tensors(self._folder, block)
+        self._drop_absent_predictors()
+        carried = {
+            name: self._entries[name].read().astype(np.float32)
+            for name in _matching(self._entries, self.architecture.carried)
+        }
+        self.provenance = Provenance.beside(self._folder, options, safetensors.numpy.save(carried))
 
-def _check_tensors(
-    folder: Path,
-    architecture: Architecture,
-    wanted: list[Stored],
-    params: Mapping[str, nnx.Variable],
-    entries: Mapping[str, Entry],
-) -> None:
-    shapes = {
-        name: shape
-        for stored in wanted
-        for name, shape in stored.shapes(params[stored.path].shape).items()
-    }
-    known = {*shapes, *_matching(entries, architecture.carried + architecture.unused)}
-    head, (embedding,) = architecture.tied_head, wanted[0].names
-    problems = [f"{name} is missing" for name in shapes if name not in entries]
-    problems += [
-        f"{name} has shape {entries[name].shape}, not {shape}"
-        for name, shape in shapes.items()
-        if name in entries and entries[name].shape != shape
-    ]
-    problems += [
-        f"{name} has no place in the model" for name in entries if name not in (*known, head)
-    ]
-    is_tied_copy = not problems and head in entries and head not in shapes
-    if is_tied_copy and not np.array_equal(entries[head].read(), entries[embedding].read()):
-        problems.append(f"{head} differs from {embedding}, though tie_word_embeddings is true")
-    if problems:
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise InputError(
-            f"The tensors in {folder} do not fit its config.json: {'; '.join(problems[:3])}{more}."
-        )
+    @property
+    def model_section(self) -> dict[str, Any]:
+        fields = pydantic.TypeAdapter(type(self.config)).dump_python(self.config, mode="json")
+        return {"name": self.architecture.name, **fields}
 
+    def fill(self, model: nnx.Module, mesh: Mesh | None) -> None:
+        state = nnx.state(model)
+        variables = {path_name(path): variable for path, variable in nnx.to_flat_state(state)}
+        shardings = {}
+        if mesh is not None:
+            tree = Layout(model, mesh).shardings(nnx.to_pure_dict(state))
+            shardings = {path_name(p): s for p, s in nnx.traversals.flatten_mapping(tree).items()}
+        wanted = list(self.architecture.tensors(self.config))
+        self._check_tensors(wanted, variables)
+        self._check_derived()
+        for stored in wanted:
+            variable = variables[stored.path]
+            variable.set_value(self._place(stored, variable, shardings.get(stored.path)))
+        nnx.update(model, state)
 
-def _check_derived(derived: Mapping[str, np.ndarray], entries: Mapping[str, Entry]) -> None:
-    for name, entry in entries.items():
-        # transformers 5 stores the layers' one copy under the index `*`.
-        if (expected := derived.get(name.replace("*", "0"))) is None:
-            continue
-        # Published ones were rounded to FP16 or BF16. We use the unrounded values.
-        stored = entry.read().astype(np.float32)
-        if stored.shape != expected.shape or not np.allclose(
-            stored, expected, rtol=2**-7, atol=1e-7
-        ):
-            raise InputError(
-                f"{entry.file}: {name} is not what config.json implies, and transformers would use "
-                "it instead. Correct rope_theta in config.json."
+    def _place(self, stored: Stored, like: nnx.Variable, sharding: Sharding | None) -> jax.Array:
+        def read(stored: Stored) -> np.ndarray:
+            return stored.join([self._entries[n].read().astype(like.dtype) for n in stored.names])
+
+        def experts(index: tuple[slice, ...]) -> np.ndarray:
+            numbers = range(like.shape[0])[index[0]]
+            return np.stack([read(stored.expert(number))[index[1:]] for number in numbers])
+
+        if not stored.per_expert:
+            return jax.device_put(read(stored), sharding)
+        if sharding is None:
+            return jax.device_put(experts((slice(None),)))
+        # A layer's experts can be tens of gigabytes, so the host holds one device's at a time.
+        places = sharding.addressable_devices_indices_map(like.shape).items()
+        shards = [jax.device_put(experts(index or ()), device) for device, index in places]
+        return jax.make_array_from_single_device_arrays(like.shape, sharding, shards)
+
+    def _drop_absent_predictors(self) -> None:
+        """transformers saves none, and leaves their number in the config."""
+        stored = self.architecture.tensors(self.config)
+        names = [n.format(0) for part in stored if part.path.startswith("mtp/") for n in part.names]
+        if names and self._entries.keys().isdisjoint(names):
+            warnings.warn(
+                f"{self._folder} holds no multi-token prediction tensors, though "
+                f"num_nextn_predict_layers is {self.config.mtp_depth}. It loads without them.",
+                stacklevel=4,
             )
+            self.config = dataclasses.replace(self.config, mtp_depth=0)
+
+    def _check_tensors(self, wanted: list[Stored], variables: Mapping[str, nnx.Variable]) -> None:
+        architecture, entries = self.architecture, self._entries
+        shapes = {
+            name: shape
+            for stored in wanted
+            for name, shape in stored.shapes(variables[stored.path].shape).items()
+        }
+        copies = architecture.tied(self.config) | architecture.repeated(self.config)
+        known = {*shapes, *copies, *_matching(entries, architecture.carried + architecture.unused)}
+        problems = [f"{name} is missing" for name in shapes if name not in entries]
+        problems += [
+            f"{name} has shape {entries[name].shape}, not {shape}"
+            for name, shape in shapes.items()
+            if name in entries and entries[name].shape != shape
+        ]
+        problems += [f"{name} has no place in the model" for name in entries if name not in known]
+        problems = problems or [
+            f"{name} differs from {original}, to which the config ties it"
+            for name, original in copies.items()
+            if name in entries
+            and not np.array_equal(entries[name].read(), entries[original].read())
+        ]
+        if problems:
+            more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+            raise InputError(
+                f"The tensors in {self._folder} do not fit its config.json: "
+                f"{'; '.join(problems[:3])}{more}."
+            )
+
+    def _check_derived(self) -> None:
+        derived = self.architecture.derived(self.config)
+        for name, entry in self._entries.items():
+            # transformers 5 stores the layers' one copy under the index `*`.
+            if (expected := derived.get(name.replace("*", "0"))) is None:
+                continue
+            # Published ones were rounded to FP16 or BF16. We use the unrounded values.
+            stored = entry.read().astype(np.float32)
+            if stored.shape != expected.shape or not np.allclose(stored, expected, 2**-7, 1e-7):
+                raise InputError(
+                    f"{entry.file}: {name} is not what config.json implies, and transformers would "
+                    "use it instead. Correct rope_theta in config.json."
+                )
 
 
 def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from jaxprec.data.files import find_file, read_text
 from jaxprec.errors import InputError
 
 REQUIRED: Any = object()
+_AS_ABSENT: Any = object()
 _KINDS = {
     int: "a whole number",
     float: "a number",
@@ -19,24 +18,17 @@ _KINDS = {
 }
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(find_file(path)))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} must hold a JSON object, not {type(value).__name__}.")
-    return value
-
-
 class Options:
-    """Hands out each key once. A null counts as absent, as it does in transformers."""
+    """Hands out each key once. A null counts as absent, unless `take` is told what it means."""
 
     def __init__(self, values: Mapping[str, Any], source: str, prefix: str = ""):
         self._left = {key: value for key, value in values.items() if value is not None}
+        self._nulls = values.keys() - self._left.keys()
         self._source, self._prefix = source, prefix
 
-    def take(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+    def take(self, key: str, kind: type, default: Any = REQUIRED, null: Any = _AS_ABSENT) -> Any:
+        if key in self._nulls and null is not _AS_ABSENT:
+            return null
         value = self._left.pop(key, default)
         if value is REQUIRED:
             raise InputError(f"{self._source} has no {self._prefix}{key}. Add it.")
@@ -44,7 +36,7 @@ class Options:
             raise self.error(key, value, f"It must be {_KINDS[kind]}.")
         return value
 
-    def take_fields(self, fields: Mapping[str, tuple[str, type, Any]]) -> dict[str, Any]:
+    def take_fields(self, fields: Mapping[str, tuple]) -> dict[str, Any]:
         return {field: self.take(*option) for field, option in fields.items()}
 
     def section(self, key: str) -> "Options":
@@ -55,6 +47,19 @@ class Options:
         value = self._left.pop(key, supported if default is None else default)
         if value != supported:
             raise self.error(key, value, f"jaxprec supports only {json.dumps(supported)}.")
+
+    def rename(self, **usual_names: str) -> None:
+        """Options that have a second name, which wins."""
+        for other, usual in usual_names.items():
+            if other in self._left:
+                self._left[usual] = self._left.pop(other)
+
+    def stock_code(self, family: str) -> None:
+        """Accept an `auto_map` that names the model's original code, which ours stands in for."""
+        stock = (f"configuration_{family}.", f"modeling_{family}.")
+        for target in self.take("auto_map", dict, {}).values():
+            if not str(target).rpartition("--")[2].startswith(stock):
+                raise self.error("auto_map", target, "jaxprec runs no code that a config names.")
 
     def set_aside(self, *keys: str) -> None:
         """Options that do not affect the model."""
@@ -75,3 +80,9 @@ class Options:
 
     def __bool__(self) -> bool:
         return bool(self._left)
+
+
+def write_fields(config: Any, fields: Mapping[str, tuple]) -> dict[str, Any]:
+    """The reverse of `take_fields`. transformers refuses a whole number where it wants a float."""
+    values = {key: (getattr(config, field), kind) for field, (key, kind, *_) in fields.items()}
+    return {key: None if value is None else kind(value) for key, (value, kind) in values.items()}

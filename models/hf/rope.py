@@ -1,7 +1,7 @@
 """RoPE's options, in both of transformers' spellings."""
 
-import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jaxprec as jp
 from jaxprec.models.hf.options import Options
@@ -10,8 +10,15 @@ from jaxprec.ops.rope import RopeScaling
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def read_rope(options: Options, max_positions: int) -> tuple[float, RopeScaling | None]:
-    """Theta and the scaling, from `rope_parameters`, or `rope_theta` and `rope_scaling`."""
+class Rope(NamedTuple):
+    rope_theta: float
+    rope_scaling: RopeScaling | None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+
+def read_rope(options: Options, max_positions: int) -> Rope:
+    """From `rope_parameters`, or from `rope_theta` and `rope_scaling`."""
     old, new = options.section("rope_scaling"), options.section("rope_parameters")
     rope = old or new
     outer_theta = options.take(
@@ -24,8 +31,9 @@ def read_rope(options: Options, max_positions: int) -> tuple[float, RopeScaling 
     if kind not in ("default", "llama3", "yarn"):
         raise rope.error("rope_type", kind, 'jaxprec supports "default", "llama3" and "yarn".')
     scaling = None if kind == "default" else _read_scaling(kind, rope, max_positions)
+    gains = [rope.take(key, float, 0.0) for key in ("mscale", "mscale_all_dim") if kind == "yarn"]
     rope.finish()
-    return float(theta), scaling
+    return Rope(float(theta), scaling, *gains)
 
 
 def _read_scaling(kind: str, rope: Options, max_positions: int) -> RopeScaling:
@@ -37,22 +45,19 @@ def _read_scaling(kind: str, rope: Options, max_positions: int) -> RopeScaling:
             low_freq_factor=rope.take("low_freq_factor", float),
             high_freq_factor=rope.take("high_freq_factor", float),
         )
-    gains = [rope.take(key, float, 0) for key in ("mscale", "mscale_all_dim")]
-    amplitude = None
-    if all(gains) and factor >= 1:
-        above, below = (1 + 0.1 * gain * math.log(factor) for gain in gains)
-        amplitude = above / below
     return jp.YarnScaling(
         factor=factor,
         original_max_positions=original,
         beta_fast=rope.take("beta_fast", float, 32.0),
         beta_slow=rope.take("beta_slow", float, 1.0),
-        attention_factor=rope.take("attention_factor", float, amplitude),
+        attention_factor=rope.take("attention_factor", float, None),
         truncate=rope.take("truncate", bool, True),
     )
 
 
-def write_rope(theta: float, scaling: RopeScaling | None) -> dict[str, Any]:
+def write_rope(
+    theta: float, scaling: RopeScaling | None, gains: Mapping[str, float] | None = None
+) -> dict[str, Any]:
     """In the older spelling, which every version of transformers reads."""
     if scaling is None:
         return {"rope_theta": float(theta)}
@@ -62,4 +67,8 @@ def write_rope(theta: float, scaling: RopeScaling | None) -> dict[str, Any]:
         for name, value in vars(scaling).items()
         if value is not None
     }
-    return {"rope_theta": float(theta), "rope_scaling": fields}
+    return {
+        "rope_theta": float(theta),
+        "rope_scaling": fields | {name: gain for name, gain in (gains or {}).items() if gain},
+        "max_position_embeddings": int(scaling.original_max_positions * scaling.factor),
+    }

@@ -15,43 +15,52 @@ from jax.typing import DTypeLike
 
 from jaxprec.convert import path_name
 from jaxprec.data.files import PathLike
+from jaxprec.data.tokenizer import FILES, Tokenizer
 from jaxprec.errors import InputError, check_choice
 from jaxprec.models.hf import ARCHITECTURES
-from jaxprec.models.hf.architecture import Architecture, Provenance
+from jaxprec.models.hf.architecture import Architecture
 from jaxprec.models.hf.tensors import write_tensors
+from jaxprec.train.provenance import Provenance
 
 
 def save_pretrained(
-    model: Any, folder: PathLike, *, dtype: DTypeLike = jnp.float32, shard_bytes: int = 5 * 10**9
+    model: Any,
+    folder: PathLike,
+    *,
+    dtype: DTypeLike = jnp.float32,
+    tokenizer: Tokenizer | None = None,
+    shard_bytes: int = 5 * 10**9,
 ) -> None:
-    """Write a `Llama` or an `Esm2` as a Hugging Face folder, which must be new or empty.
-
-    A model from `from_pretrained` takes its tokenizer with it.
+    """Write a model of `jaxprec.models` as a Hugging Face folder, which must be new or empty.
 
     Args:
-      dtype: float32, bfloat16 or float16.
+      dtype: float32, bfloat16 or float16. Routers and Mamba's decay stay FP32.
+      tokenizer: Such as `SequenceData.tokenizer`. A model from `from_pretrained` has its own.
       shard_bytes: The most in one file, and in memory at once, unless one tensor is larger.
     """
-    architecture = next((a for a in ARCHITECTURES.values() if isinstance(model, a.model)), None)
+    architecture = next((a for a in ARCHITECTURES if isinstance(model, a.model)), None)
     if architecture is None:
-        names = " and ".join(a.model.__name__ for a in ARCHITECTURES.values())
+        names = ", ".join(a.model.__name__ for a in ARCHITECTURES)
         raise InputError(f"Only {names} have a Hugging Face form, not {type(model).__name__}.")
     dtype = jnp.dtype(dtype)
     check_choice("dtype", dtype.name, ("float32", "bfloat16", "float16"))
-    target = Path(folder).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} already holds something. Choose a new folder, or empty it.")
+    target = check_empty(folder)
 
     provenance = getattr(model, "provenance", Provenance())
     config = {"architectures": [architecture.class_name], "model_type": architecture.model_type}
     config |= architecture.write_config(model.config) | json.loads(provenance.options)
+    files = dict(provenance.files)
+    if tokenizer is not None:
+        files = {name: data for name, data in files.items() if name not in FILES}
+        files |= tokenizer.files
+        config |= tokenizer.config_options
     config |= {"dtype": dtype.name, "torch_dtype": dtype.name}
     # Written beside the target and moved in, with the config last, so a failure leaves no half.
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
     try:
         draft.mkdir(parents=True)
         write_tensors(draft, _tensors(model, architecture, provenance, dtype), shard_bytes)
-        for name, content in provenance.files:
+        for name, content in files.items():
             (draft / name).write_bytes(content)
         target.mkdir(exist_ok=True)
         for file in list(draft.iterdir()):
@@ -63,23 +72,31 @@ def save_pretrained(
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def check_empty(folder: PathLike) -> Path:
+    target = Path(folder).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} already holds something. Choose a new folder, or empty it.")
+    return target
+
+
 def _tensors(
     model: Any, architecture: Architecture, provenance: Provenance, dtype: jnp.dtype
 ) -> Iterator[tuple[str, np.ndarray]]:
-    params = {
-        path_name(path): param for path, param in nnx.to_flat_state(nnx.state(model, nnx.Param))
-    }
+    values = {path_name(path): v.get_value() for path, v in nnx.to_flat_state(nnx.state(model))}
     wanted = list(architecture.tensors(model.config))
-    if odd := params.keys() ^ {stored.path for stored in wanted}:
+    if odd := values.keys() ^ {stored.path for stored in wanted}:
         raise InputError(
-            f"The model's parameters differ from its config's, at {min(odd)}. "
+            f"The model's variables differ from its config's, at {min(odd)}. "
             f"{architecture.class_name} has no form for such a change."
         )
+    repeated = architecture.repeated(model.config)
     for stored in wanted:
-        value = np.asarray(params[stored.path][...])
-        if dtype == jnp.float16 and np.abs(value).max() > np.finfo(np.float16).max:
-            raise InputError(f"{stored.path} overflows float16. Save in bfloat16 or float32.")
-        yield from stored.split(value.astype(dtype)).items()
+        stored_as = jnp.dtype(jnp.float32) if stored.fp32 else dtype
+        for name, tensor in stored.split(values[stored.path]):
+            if stored_as == jnp.float16 and np.abs(tensor).max() > np.finfo(np.float16).max:
+                raise InputError(f"{stored.path} overflows float16. Save in bfloat16 or float32.")
+            for copy in [name, *(copy for copy, original in repeated.items() if original == name)]:
+                yield copy, tensor.astype(stored_as)
     # In FP32 whatever the dtype: these are RoPE's frequencies.
     yield from architecture.derived(model.config).items()
     if provenance.tensors:

@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxprec.data.files import read_json
 from jaxprec.errors import InputError
-from jaxprec.models.hf.options import read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -20,22 +21,38 @@ _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
 class Entry(NamedTuple):
+    """`scales` multiply an FP8 matrix, each a `block` of its rows and columns."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
     dtype: str
+    scales: "Entry | None" = None
+    block: tuple[int, int] = (1, 1)
 
     def read(self) -> np.ndarray:
+        if self.scales is not None:
+            rows, columns = self.block
+            scales = self.scales.read().astype(np.float32).repeat(rows, 0).repeat(columns, 1)
+            return self._read_fp8().astype(np.float32) * scales[: self.shape[0], : self.shape[1]]
         if self.dtype not in _FLOATS:
             raise InputError(
-                f"{self.file}: {self.key} is {self.dtype}, but only {', '.join(_FLOATS)} can be "
-                "loaded. Use the checkpoint from before it was quantized."
+                f"{self.file}: {self.key} is {self.dtype}, but only {', '.join(_FLOATS)} and "
+                "block-scaled FP8 can be loaded. Use the checkpoint from before it was quantized."
             )
         with safetensors.safe_open(self.file, "numpy") as file:
             return file.get_tensor(self.key)
 
+    def _read_fp8(self) -> np.ndarray:
+        # safetensors checked the file, but gives NumPy no FP8.
+        with self.file.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start, end = header[self.key]["data_offsets"]
+            data = np.fromfile(file, np.uint8, end - start, offset=start)
+        return data.view(jnp.float8_e4m3fn).reshape(self.shape)
 
-def list_tensors(folder: Path) -> dict[str, Entry]:
+
+def list_tensors(folder: Path, fp8_block: tuple[int, int] | None) -> dict[str, Entry]:
     """Reads the files' headers only."""
     entries: dict[str, Entry] = {}
     for path in _files(folder):
@@ -56,6 +73,18 @@ def list_tensors(folder: Path) -> dict[str, Entry]:
             if name in entries:
                 raise InputError(f"The tensor {name} is in both {entries[name].file} and {path}.")
             entries[name] = entry
+    return entries if fp8_block is None else _with_scales(entries, fp8_block)
+
+
+def _with_scales(entries: dict[str, Entry], block: tuple[int, int]) -> dict[str, Entry]:
+    for name in [name for name, entry in entries.items() if entry.dtype == "F8_E4M3"]:
+        entry, scales = entries[name], entries.pop(f"{name}_scale_inv", None)
+        blocks = tuple(-(-size // side) for size, side in zip(entry.shape, block, strict=False))
+        if scales is None or len(entry.shape) != 2 or scales.shape != blocks:
+            raise InputError(
+                f"{entry.file}: the FP8 matrix {name} needs {name}_scale_inv, of shape {blocks}."
+            )
+        entries[name] = entry._replace(scales=scales, block=block)
     return entries
 
 

@@ -2,16 +2,18 @@ import json
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from scipy.special import logsumexp
 
 import jaxprec as jp
 from jaxprec import models, train
 from support import BF16, GOLDEN
-from support.checkpoints import edited_copy, logits_of
+from support.checkpoints import download, edited_copy, logits_of
+from support.training import tiny_deepseek, tiny_nemotron
 
 NORM = "model.norm.weight"
 
@@ -20,16 +22,7 @@ def arrays(model):
     return jax.device_get(nnx.to_pure_dict(nnx.state(model)))
 
 
-def download(name):
-    try:
-        return models.from_pretrained(name)
-    except jp.JaxprecError as error:
-        if "cannot be downloaded" not in str(error):
-            raise
-        pytest.skip(str(error))
-
-
-@pytest.mark.parametrize("name", ["llama", "esm2"])
+@pytest.mark.parametrize("name", ["llama", "esm2", "deepseek_v3", "nemotron_h"])
 @pytest.mark.parametrize("shard_bytes", [10**9, 50_000])
 def test_an_export_gives_back_the_tensors_options_and_tokenizer(name, shard_bytes, tmp_path):
     source, out = edited_copy(name, tmp_path / "in"), tmp_path / "new folder" / "out"
@@ -50,7 +43,8 @@ def test_an_export_gives_back_the_tensors_options_and_tokenizer(name, shard_byte
     )
     chex.assert_trees_all_equal(written, original)
     assert (out / "vocab.txt").read_text() == "A\nC\n"
-    assert json.loads((out / "config.json").read_text())["eos_token_id"] == 2
+    before, after = (json.loads((path / "config.json").read_text()) for path in (source, out))
+    assert after["eos_token_id"] == before["eos_token_id"]
     again = models.from_pretrained(out)
     assert again.config == model.config
     chex.assert_trees_all_equal(arrays(again), arrays(model))
@@ -126,6 +120,22 @@ def test_a_config_saved_on_windows(encoding, tmp_path):
             r"k_proj.weight has shape \(32, 64\), not \(64, 64\)",
         ),
         ("llama", {"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func is "softmax"'),
+        ("deepseek_v3", {"topk_method": "greedy"}, 'topk_method is "greedy"'),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
+        ("deepseek_v3", {"num_key_value_heads": 2}, "num_key_value_heads is 2"),
+        ("deepseek_v3", {"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
+        ("deepseek_v3", {"q_lora_rank": None}, "q_proj.weight is missing"),
+        ("deepseek_v3", {"n_routed_experts": 15}, r"experts\.12\.gate_proj.weight is missing"),
+        ("deepseek_v3", {"n_group": 5}, "must split num_experts"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "awq"}}, 'quant_method is "awq"'),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, 'mlp_hidden_act is "silu"'),
+        ("nemotron_h", {"sliding_window": 16}, "sliding_window is 16"),
+        ("nemotron_h", {"n_shared_experts": 2}, "n_shared_experts is 2"),
+        ("nemotron_h", {"tie_word_embeddings": True}, "tie_word_embeddings is true"),
+        ("nemotron_h", {"layers_block_type": ["rnn"]}, 'layers_block_type is "rnn"'),
+        ("nemotron_h", {"hybrid_override_pattern": "MM"}, "contradicts layers_block_type"),
+        ("nemotron_h", {"time_step_limit": [1]}, "time_step_limit .* two numbers"),
         ("esm2", {"position_embedding_type": None}, 'position_embedding_type is "absolute"'),
         ("esm2", {"rope_theta": 500}, "inv_freq is not what config.json implies"),
         ("esm2", {"emb_layer_norm_before": True}, "emb_layer_norm_before is true"),
@@ -149,6 +159,60 @@ def test_an_option_that_is_not_honoured_is_refused_by_name(name, options, messag
 def test_a_bad_tensor_is_named(edit, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         models.from_pretrained(edited_copy("llama", tmp_path, edit_tensors=edit))
+
+
+@pytest.mark.parametrize("build", [tiny_deepseek, tiny_nemotron])
+def test_multi_token_layers_go_out_and_come_back_onto_a_mesh(build, tmp_path):
+    model = build(mtp_depth=2)
+    models.save_pretrained(model, tmp_path)
+    again = models.from_pretrained(tmp_path, mesh=train.make_mesh(data=2, fsdp=2, expert=2))
+    assert again.config.mtp_depth == 2
+    chex.assert_trees_all_equal(arrays(again), arrays(model))
+    experts = [x for x in jax.tree.leaves(nnx.state(again)) if x.ndim == 3]
+    assert {len(x.addressable_shards[0].data) for x in experts} == {2}
+
+
+def test_multi_token_layers_may_be_absent_but_not_in_part(tmp_path):
+    with pytest.warns(UserWarning, match="holds no multi-token prediction tensors"):
+        model = models.from_pretrained(
+            edited_copy("deepseek_v3", tmp_path / "none", {"num_nextn_predict_layers": 1})
+        )
+    assert model.config.mtp_depth == 0
+    models.save_pretrained(tiny_deepseek(), tmp_path / "part")
+    tensors = load_file(tmp_path / "part" / "model.safetensors")
+    del tensors["model.layers.2.enorm.weight"]
+    save_file(tensors, tmp_path / "part" / "model.safetensors")
+    with pytest.raises(ValueError, match=r"layers\.2\.enorm\.weight is missing"):
+        models.from_pretrained(tmp_path / "part")
+
+
+def test_deepseeks_published_form_with_fp8_blocks(tmp_path):
+    name = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight"
+    codes = np.random.default_rng(0).integers(-15, 16, (48, 64))
+    scales = np.array([[0.5, 3.0, 7.0], [11.0, 13.0, 0.25]], np.float32)
+    stored = {name: codes.astype(jnp.float8_e4m3fn), f"{name}_scale_inv": scales}
+    options = {
+        "auto_map": {"AutoModel": "modeling_deepseek.DeepseekV3Model"},
+        "ep_size": 1,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "seq_aux": True,
+        "quantization_config": {
+            "fmt": "e4m3",
+            "quant_method": "fp8",
+            "weight_block_size": [32, 24],
+        },
+    }
+    folder = edited_copy("deepseek_v3", tmp_path, options, lambda tensors: tensors.update(stored))
+    rows, columns = np.indices(codes.shape)
+    np.testing.assert_array_equal(
+        models.from_pretrained(folder).layers[0].attention.kv_down.kernel[...].T,
+        codes * scales[rows // 32, columns // 24],
+    )
+    del stored[f"{name}_scale_inv"]
+    edited_copy("deepseek_v3", tmp_path, options, lambda tensors: tensors.update(stored))
+    with pytest.raises(ValueError, match=f"needs {name}_scale_inv"):
+        models.from_pretrained(folder)
 
 
 def test_bad_files_are_named(tmp_path):

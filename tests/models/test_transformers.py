@@ -6,11 +6,13 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 import jaxprec as jp
 from jaxprec import models
 from support import normal, require
 from support.checkpoints import edited_copy, logits_of
+from support.training import tiny_deepseek, tiny_nemotron
 
 pytestmark = pytest.mark.parity
 
@@ -35,6 +37,7 @@ def their_logits(request):
             folder, output_loading_info=True
         )
         assert not report["unexpected_keys"]
+        assert not report["mismatched_keys"]
         # A model made here has no contact head, which the logits do not use.
         assert all("contact_head" in key for key in report["missing_keys"])
         return model(torch.tensor(IDS), torch.ones(IDS.shape)).logits.detach().numpy()
@@ -113,3 +116,82 @@ def test_we_read_options_as_transformers_does(options, their_logits, tmp_path):
     np.testing.assert_allclose(
         logits_of(models.from_pretrained(folder), IDS), their_logits(folder), atol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"query_rank": None, "normalize_weights": False, "shared_experts": 3, "dense_layers": 0},
+        {"rope_interleaved": False, "attention_bias": True, "tie_embeddings": True},
+        {
+            "rope_scaling": jp.YarnScaling(factor=8, original_max_positions=16),
+            "mscale": 1.7,
+            "mscale_all_dim": 0.6,
+            "norm_eps": 0.01,
+            "routed_scale": 3,
+            "experts_per_token": 4,
+        },
+        {
+            "rope_scaling": jp.YarnScaling(factor=8, original_max_positions=16),
+            "mscale_all_dim": 2,
+            "expert_groups": 1,
+            "groups_per_token": 1,
+        },
+    ],
+)
+def test_transformers_gives_our_deepseeks_logits(options, their_logits, tmp_path):
+    model = tiny_deepseek(mtp_depth=0, **options)
+    # Ranks below zero tell a dropped group's minus infinity from a zero.
+    model.layers[1].mlp.router.bias[...] -= 2
+    models.save_pretrained(model, tmp_path, shard_bytes=40_000)
+    np.testing.assert_allclose(their_logits(tmp_path), logits_of(model, IDS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"time_step_limit": (0.6, 0.8), "latent_size": None, "conv_bias": False, "conv_taps": 3},
+        {"mamba_bias": True, "mlp_bias": True, "pattern": "*-EM", "intermediate_size": 24},
+        {
+            "time_step_limit": (0.7, None),
+            "expert_groups": 4,
+            "groups_per_token": 2,
+            "normalize_weights": False,
+            "routed_scale": 5,
+            "norm_eps": 0.01,
+            "mamba_groups": 1,
+        },
+    ],
+)
+def test_transformers_gives_our_nemotrons_logits(options, their_logits, tmp_path):
+    model = tiny_nemotron(**options)
+    models.save_pretrained(model, tmp_path)
+    np.testing.assert_allclose(their_logits(tmp_path), logits_of(model, IDS), atol=1e-4)
+
+
+def test_multi_token_prediction_matches_transformers_layer(request, tmp_path):
+    require(request, "transformers", "parity")
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    ours = tiny_deepseek(mtp_depth=2)
+    models.save_pretrained(ours, tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).model
+    # With two more layers in the config, it loads the predictors' blocks as ordinary ones.
+    longer = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, num_hidden_layers=4).model
+    tensors = {k: torch.tensor(x) for k, x in load_file(tmp_path / "model.safetensors").items()}
+    ids = torch.tensor(IDS)
+    hidden = theirs(ids).last_hidden_state
+    _, side = nnx.jit(lambda model: model.features(IDS))(ours)
+    for depth, state in enumerate(side["mtp_hidden"], 1):
+        layer = importlib.import_module("transformers.modeling_layers").MtpLayer(
+            theirs.config, type(theirs.layers[0]), type(theirs.norm), 1
+        )
+        layer.mtp_block = longer.layers[1 + depth]
+        for part in ("enorm", "hnorm", "eh_proj", "post_norm"):
+            name = "shared_head.norm" if part == "post_norm" else part
+            getattr(layer, part).weight.data = tensors[f"model.layers.{1 + depth}.{name}.weight"]
+        tokens, length = theirs.embed_tokens(ids[:, depth:]), IDS.shape[1] - depth
+        positions = torch.arange(depth, depth + length)[None]
+        future = torch.full((1, 1, length, length), -torch.inf).triu(1)
+        rope = theirs.rotary_emb(tokens, positions)
+        hidden = layer(tokens, hidden[:, :length], rope, future, positions, None)
+        np.testing.assert_allclose(state[:, :length], hidden.detach().numpy(), atol=1e-4)

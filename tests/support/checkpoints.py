@@ -3,9 +3,12 @@
 import json
 import shutil
 
+import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
+import jaxprec as jp
+from jaxprec import models
 from support import GOLDEN
 
 logits_of = nnx.jit(lambda model, *inputs: model(*inputs))
@@ -21,3 +24,12 @@ def edited_copy(name, folder, options=(), edit_tensors=None):
         edit_tensors(tensors)
         save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def download(name):
+    try:
+        return models.from_pretrained(name)
+    except jp.JaxprecError as error:
+        if "cannot be downloaded" not in str(error):
+            raise
+        pytest.skip(str(error))

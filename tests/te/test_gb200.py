@@ -14,8 +14,8 @@ import jaxprec as jp
 from jaxprec.configs import find_recipe
 from jaxprec.models import _BUILT_IN
 from jaxprec.train import make_mesh
+from jaxprec.train.parts import Parts
 from jaxprec.train.recipe import load_recipe
-from jaxprec.train.run import Parts
 from jaxprec.train.step import Steps
 from support import AXIS_TYPES, BF16
 

@@ -1,0 +1,34 @@
+"""Masked-language-model inputs and labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxprec.data.packing import IGNORED, Row
+from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.errors import InputError
+
+
+class Masker:
+    """Selects `fraction` of the ordinary tokens: 80% are masked, 10% replaced and 10% kept."""
+
+    def __init__(self, tokenizer: Tokenizer, fraction: float):
+        if tokenizer.mask_id is None:
+            raise InputError(
+                "Masked training needs a tokenizer with a mask token, and this one has none. "
+                "Set data.alphabet=protein."
+            )
+        self._mask_id, self._fraction = tokenizer.mask_id, fraction
+        self._is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), list(tokenizer.special_ids))
+
+    def __call__(self, rows: Row, seed: Sequence[int]) -> Row:
+        # RandomState's streams are the ones that NumPy promises never to change.
+        ids, random = rows["input_ids"], np.random.RandomState(seed)
+        selected = self._is_ordinary[ids] & (random.random_sample(ids.shape) < self._fraction)
+        fate = random.random_sample(ids.shape)
+        others = random.choice(self._is_ordinary.nonzero()[0], ids.shape)
+        corrupted = np.select([fate < 0.8, fate < 0.9], [self._mask_id, others], ids)
+        return rows | {
+            "input_ids": np.where(selected, corrupted, ids).astype(np.int32),
+            "labels": np.where(selected, ids, IGNORED).astype(np.int32),
+        }

@@ -1,0 +1,31 @@
+"""What is particular to protein: telling it from other data, and the baseline to beat."""
+
+from pathlib import Path
+
+import numpy as np
+
+from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.errors import InputError
+
+
+def check_is_protein(histogram: np.ndarray, tokenizer: Tokenizer, source: Path) -> None:
+    def share(letters: str) -> float:
+        return float(histogram[np.unique(tokenizer.encode(letters))].sum() / histogram.sum())
+
+    # A few peptides can be all alanine and glycine.
+    if histogram.sum() >= 100 and share("ACGTUN") > 0.95:
+        raise InputError(
+            f"{source} looks like DNA or RNA, but the model reads protein. Translate it."
+        )
+    # Real proteins have almost no O or U. English is a tenth those two.
+    if (residues := share("ACDEFGHIKLMNPQRSTVWYX-.")) < 0.9:
+        raise InputError(
+            f"{source} does not look like protein: only {residues:.0%} of it is the usual amino "
+            "acids. Give protein FASTA or JSONL."
+        )
+
+
+def frequency_loss(histogram: np.ndarray) -> float:
+    """Nats a residue of a model that knows only how common each residue is."""
+    shares = histogram[histogram > 0] / histogram.sum()
+    return float(-(shares * np.log(shares)).sum())

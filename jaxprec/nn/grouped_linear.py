@@ -1,0 +1,48 @@
+"""The dense layers of a set of experts."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from jaxprec.errors import check_choice
+from jaxprec.matmul import Weight
+from jaxprec.nn.flax_options import layer_dtype
+from jaxprec.ops.experts import grouped_dot
+from jaxprec.ops.linear import PRODUCT_NAME
+from jaxprec.policy import MATMULS, Matmul
+
+_LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
+
+
+class GroupedLinear(nnx.Module):
+    """`grouped_dot` as a layer that a policy reaches, and that training shards. It has no bias."""
+
+    def __init__(
+        self,
+        groups: int,
+        in_features: int,
+        out_features: int,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        matmul: Matmul = "native",
+        kernel_init: nnx.Initializer = _LECUN_NORMAL,
+        rngs: nnx.Rngs,
+    ):
+        check_choice("matmul", matmul, MATMULS)
+        shape = (groups, in_features, out_features)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        self.dtype, self.param_dtype, self.matmul = dtype, param_dtype, matmul
+
+    def __call__(
+        self, rows: Float[Array, "m n_in"], group_sizes: Int[Array, " groups"]
+    ) -> Float[Array, "m n_out"]:
+        rows, kernel = jnp.asarray(rows), self.kernel.get_value()
+        dtype = layer_dtype(self.dtype, rows, kernel)
+        if isinstance(kernel, Weight):
+            kernel = kernel.whole(sent_as=dtype)
+        product = grouped_dot(rows.astype(dtype), kernel, group_sizes, self.matmul)
+        return checkpoint_name(product, PRODUCT_NAME)

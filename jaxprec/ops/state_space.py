@@ -1,0 +1,99 @@
+"""Mamba-2's convolution and scan, in FP32. Both start afresh in each packed document.
+
+    state[t] = exp(dt[t] A) state[t - 1] + dt[t] x[t] b[t]^T        y[t] = state[t] c[t]
+
+The scan works in chunks: matmuls within each, and a recurrence from one to the next.
+
+Axis letters: B batch, C chunks, L and S a chunk's tokens as readers and as writers, G groups,
+H the heads of a group, P a head's width, N the state's.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jaxprec.ops.packing import document_positions, document_starts
+from jaxprec.policy import require_wide, wide_dtype
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+def causal_convolution(
+    x: Float[Array, "B T channels"],
+    kernel: Float[Array, "taps channels"],
+    segment_ids: Int[Array, "B T"],
+) -> Float[Array, "B T channels"]:
+    """Depthwise; the last tap is the token's own. The result is FP32."""
+    wide, taps, length = wide_dtype(x.dtype), len(kernel), x.shape[1]
+    padded = jnp.pad(x.astype(wide), ((0, 0), (taps - 1, 0), (0, 0)))
+    positions = document_positions(segment_ids)[..., None]
+    terms = (
+        jnp.where(positions >= taps - 1 - tap, padded[:, tap : tap + length], 0)
+        * kernel[None, None, tap].astype(wide)
+        for tap in range(taps)
+    )
+    return functools.reduce(jnp.add, terms)
+
+
+def state_space_scan(
+    x: Float[Array, "B T heads P"],
+    dt: Float[Array, "B T heads"],
+    a: Float[Array, " heads"],
+    b: Float[Array, "B T G N"],
+    c: Float[Array, "B T G N"],
+    segment_ids: Int[Array, "B T"],
+    chunk_size: int,
+) -> Float[Array, "B T heads P"]:
+    """y, in FP32. `a` is negative. Heads share a group's `b` and `c` in runs."""
+    require_wide("A state-space layer's time step", dt)
+    require_wide("A state-space layer's decay rate", a)
+    (batch, length, heads, width), groups = x.shape, b.shape[2]
+    chunks = -(-length // chunk_size)
+    size = -(-length // chunks)
+
+    def chunked(v: Array) -> Array:
+        v = jnp.pad(v, [(0, 0), (0, chunks * size - length)] + [(0, 0)] * (v.ndim - 2))
+        return v.reshape(batch, chunks, size, *v.shape[2:]).swapaxes(0, 1)
+
+    def by_group(v: Array) -> Array:
+        return jnp.moveaxis(chunked(v.reshape(batch, length, groups, -1, *v.shape[3:])), 2, 4)
+
+    inputs = (
+        by_group(x.astype(dt.dtype) * dt[..., None]),
+        by_group(dt * a[None, None]),
+        *(chunked(v.astype(dt.dtype)).swapaxes(2, 3) for v in (b, c)),
+        chunked(document_starts(segment_ids)) - size * jnp.arange(chunks)[:, None, None],
+    )
+    y_CBGHLP = _scan_chunks(*inputs)
+    y = y_CBGHLP.transpose(1, 0, 4, 2, 3, 5).reshape(batch, chunks * size, heads, width)
+    return y[:, :length]
+
+
+def _scan_chunks(
+    x_CBGHLP: Array, log_decay_CBGHL: Array, b_CBGLN: Array, c_CBGLN: Array, start_CBL: Array
+) -> Array:
+    """`start_CBL` is where each token's document opens, counted from its chunk's first token."""
+    index = jnp.arange(start_CBL.shape[-1])[None, None, None, :]
+    sees_CBLS = (start_CBL[..., None] <= index) & (index <= index.swapaxes(2, 3))
+    # Summed within each document. A difference of plain running sums would let one document
+    # change the rounding of the next.
+    total = _einsum("cbls,cbghs->cbghl", sees_CBLS.astype(x_CBGHLP.dtype), log_decay_CBGHL)
+    gaps = total[..., :, None] - total[..., None, :]
+    decay_CBGHLS = jnp.exp(jnp.where(sees_CBLS[:, :, None, None], gaps, -jnp.inf))
+    overlap_CBGLS = _einsum("cbgln,cbgsn->cbgls", c_CBGLN, b_CBGLN)
+    y = _einsum("cbghls,cbghsp->cbghlp", overlap_CBGLS[:, :, :, None] * decay_CBGHLS, x_CBGHLP)
+    if len(y) == 1:
+        return y
+
+    to_end = jnp.exp(jnp.where(sees_CBLS[:, :, None, None, -1], total[..., -1:] - total, -jnp.inf))
+    written = _einsum("cbghsp,cbgsn->cbghpn", x_CBGHLP * to_end[..., None], b_CBGLN)
+    from_before = jnp.where(start_CBL[:, :, None, None] < 0, jnp.exp(total), 0)
+
+    def carry_over(state: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array]:
+        kept, written = chunk
+        return kept[..., None, None] * state + written, state
+
+    _, states = lax.scan(carry_over, jnp.zeros_like(written[0]), (from_before[..., -1], written))
+    return y + from_before[..., None] * _einsum("cbghpn,cbgln->cbghlp", states, c_CBGLN)

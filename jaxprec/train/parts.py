@@ -1,0 +1,50 @@
+"""The model, task, policy and optimizer that a recipe describes."""
+
+from collections.abc import Mapping
+
+from flax import nnx
+
+from jaxprec.convert import apply_policy
+from jaxprec.errors import InputError
+from jaxprec.train.components import resolve
+from jaxprec.train.language import CausalLM, MaskedLM
+from jaxprec.train.optimizer import make_optimizer, make_schedule
+from jaxprec.train.schema import Component, Recipe
+from jaxprec.train.task import Task
+
+_TASKS: dict[str, type] = {"causal_lm": CausalLM, "masked_lm": MaskedLM}
+
+
+class Parts:
+    """All but the recipe's mesh, its data and any array."""
+
+    def __init__(self, recipe: Recipe, models: Mapping[str, type]):
+        self._recipe = recipe
+        self._model = resolve("model", recipe.model or Component(), models)
+        bidirectional = getattr(self._model.cls, "is_bidirectional", False)
+        task_name = recipe.task.name or ("masked_lm" if bidirectional else "causal_lm")
+        task = resolve("task", recipe.task.model_copy(update={"name": task_name}), _TASKS)
+        for section, found, base in [("model", self._model, nnx.Module), ("task", task, Task)]:
+            if not issubclass(found.cls, base):
+                raise InputError(
+                    f"{section}.name must name a subclass of {base.__name__}, not {found.cls}."
+                )
+        if bidirectional and issubclass(task.cls, CausalLM):
+            raise InputError(
+                f"{self._model.cls.__name__} sees the next token, so it cannot learn to predict "
+                "it. Set task={name: masked_lm}."
+            )
+        self.task: Task = task.build()
+        self.policy = recipe.precision.policy()
+        self.schedule = make_schedule(recipe.optimizer, recipe.train.steps)
+        self.optimizer = make_optimizer(
+            recipe.optimizer, self.schedule, self.policy.moment_dtype, recipe.seed
+        )
+        self.resolved = recipe.model_dump(mode="json")
+        self.resolved["model"].update(self._model.options)
+        self.resolved["task"]["name"] = task_name
+
+    def build_model(self) -> nnx.Module:
+        model = self._model.build(rngs=nnx.Rngs(self._recipe.seed))
+        apply_policy(model, self.policy)
+        return model

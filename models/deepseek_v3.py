@@ -1,0 +1,210 @@
+"""DeepSeek-V3: latent attention, and experts after the first few layers."""
+
+import dataclasses
+import math
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int
+
+import jaxprec as jp
+from jaxprec.errors import InputError
+from jaxprec.models.decoder import Predictor, SparseDecoder
+from jaxprec.models.layers import check_positive, embedding, linear
+from jaxprec.models.mlp import SwiGLU
+from jaxprec.models.moe import MixtureOfExperts, RoutingConfig
+from jaxprec.nn.stack import Remat
+from jaxprec.ops.packing import document_positions
+from jaxprec.ops.rope import RopeScaling, with_mscale, yarn_gain
+from jaxprec.ops.routing import Routing
+
+# In the original, whatever the config's epsilon.
+_LATENT_NORM_EPS = 1e-6
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeepseekV3Config(RoutingConfig):
+    """A DeepSeek-V3's shape and initialisation.
+
+    Attributes:
+      intermediate_size: Of the MLPs in the first `dense_layers`.
+      expert_size: Of each routed and each shared expert.
+      query_rank: None makes the queries in one projection.
+      plain_head_dim, rotary_head_dim: The parts of a query or key without and with RoPE.
+      mscale, mscale_all_dim: YaRN's gains, as in DeepSeek's config. 0 means unset.
+      mtp_depth: How many further tokens are predicted, each by a layer of its own.
+      init_std, embedding_init_std, scan_layers, remat: As in `LlamaConfig`.
+    """
+
+    vocab_size: int = 256
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    dense_layers: int = 1
+    num_heads: int
+    query_rank: int | None = None
+    kv_rank: int
+    plain_head_dim: int
+    rotary_head_dim: int
+    value_head_dim: int
+    expert_size: int
+    shared_experts: int = 1
+    rope_theta: float = 1e4
+    rope_scaling: Annotated[RopeScaling, pydantic.Discriminator("kind")] | None = None
+    rope_interleaved: bool = True
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    mtp_depth: int = 0
+    norm_eps: float = 1e-6
+    attention_bias: bool = False
+    tie_embeddings: bool = False
+    init_std: float = 0.006
+    embedding_init_std: float | None = None
+    scan_layers: bool = True
+    remat: Remat = "none"
+
+    def __post_init__(self) -> None:
+        check_positive(
+            self,
+            or_zero=("dense_layers", "shared_experts", "mscale", "mscale_all_dim", "mtp_depth"),
+        )
+        self._check_routing()
+        if (self.mscale or self.mscale_all_dim) and isinstance(self.rope_scaling, jp.Llama3Scaling):
+            raise InputError("mscale and mscale_all_dim belong to YaRN, not to llama3 scaling.")
+        if self.rotary_head_dim % 2:
+            raise InputError(f"RoPE needs an even rotary_head_dim, not {self.rotary_head_dim}.")
+
+
+class LatentAttention(nnx.Module):
+    """Keys and values come from one narrow latent, and all heads share one rotary key."""
+
+    def __init__(
+        self,
+        features: int,
+        heads: int,
+        *,
+        query_rank: int | None,
+        kv_rank: int,
+        widths: tuple[int, int, int],
+        interleaved: bool,
+        gain: float,
+        use_bias: bool,
+        std: float,
+        out_std: float,
+        rngs: nnx.Rngs,
+    ):
+        plain, rotary, value = widths
+        self.heads, self.kv_rank, self.plain, self.interleaved = heads, kv_rank, plain, interleaved
+        if query_rank is not None:
+            self.q_down = linear(features, query_rank, std, rngs, use_bias=use_bias)
+            self.q_norm = jp.nn.RMSNorm(query_rank, epsilon=_LATENT_NORM_EPS, rngs=rngs)
+        self.q = linear(query_rank or features, heads * (plain + rotary), std, rngs, use_bias=False)
+        self.kv_down = linear(features, kv_rank + rotary, std, rngs, use_bias=use_bias)
+        self.kv_norm = jp.nn.RMSNorm(kv_rank, epsilon=_LATENT_NORM_EPS, rngs=rngs)
+        self.kv = linear(kv_rank, heads * (plain + value), std, rngs, use_bias=False)
+        self.core = jp.nn.AttentionCore(scale=gain / math.sqrt(plain + rotary))
+        self.out = linear(heads * value, features, out_std, rngs, use_bias=use_bias)
+
+    @jax.named_scope("attention")
+    def __call__(
+        self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
+    ) -> Float[Array, "B T hidden"]:
+        def by_head(v: Array) -> list[Array]:
+            return jnp.split(v.reshape(*v.shape[:2], self.heads, -1), [self.plain], axis=-1)
+
+        def rotate(v: Array) -> Array:
+            return jp.apply_rope(v, rope, interleaved=self.interleaved)
+
+        source = self.q_norm(self.q_down(x)) if hasattr(self, "q_down") else x
+        q_plain, q_rotary = by_head(self.q(source))
+        latent, k_rotary = jnp.split(self.kv_down(x), [self.kv_rank], axis=-1)
+        k_plain, v = by_head(self.kv(self.kv_norm(latent)))
+        # Shared in FP32, since its gradient is a sum over the heads.
+        k_rotary = jnp.repeat(rotate(k_rotary[:, :, None].astype(jnp.float32)), self.heads, axis=2)
+        q = jnp.concatenate([q_plain, rotate(q_rotary)], axis=-1)
+        k = jnp.concatenate([k_plain, k_rotary.astype(k_plain.dtype)], axis=-1)
+        return self.out(self.core(q, k, v, segment_ids).reshape(*x.shape[:2], -1))
+
+
+class Block(nnx.Module):
+    def __init__(self, attention: LatentAttention, mlp: Any, eps: float, rngs: nnx.Rngs):
+        features = attention.out.out_features
+        self.attention_norm = jp.nn.RMSNorm(features, epsilon=eps, rngs=rngs)
+        self.attention = attention
+        self.mlp_norm = jp.nn.RMSNorm(features, epsilon=eps, rngs=rngs)
+        self.mlp = mlp
+
+    def __call__(
+        self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
+    ) -> tuple[Float[Array, "B T hidden"], Routing | None]:
+        x += self.attention(self.attention_norm(x), rope, segment_ids).astype(x.dtype)
+        if isinstance(self.mlp, MixtureOfExperts):
+            y, routing = self.mlp(self.mlp_norm(x), segment_ids)
+        else:
+            y, routing = self.mlp(self.mlp_norm(x)), None
+        return x + y.astype(x.dtype), routing
+
+
+class DeepseekV3(SparseDecoder):
+    def __init__(
+        self, config: DeepseekV3Config, *, policy: jp.Policy | None = None, rngs: nnx.Rngs
+    ):
+        self.config = config
+        hidden, std, eps = config.hidden_size, config.init_std, config.norm_eps
+
+        def stack(sparse: list[bool]) -> jp.nn.Stack:
+            blocks = [_block(config, has_experts, rngs) for has_experts in sparse]
+            return jp.nn.Stack(blocks, scan=config.scan_layers, remat=config.remat)
+
+        self.embed = embedding(config.vocab_size, hidden, config.embedding_init_std or std, rngs)
+        self.layers = stack([index >= config.dense_layers for index in range(config.num_layers)])
+        self._add_head(tied=config.tie_embeddings, eps=eps, std=std, rngs=rngs)
+        self.mtp = nnx.List(
+            Predictor(hidden, stack([True]), eps=eps, std=std, rngs=rngs)
+            for _ in range(config.mtp_depth)
+        )
+        jp.apply_policy(self, policy or jp.Policy())
+
+    def _run_layers(self, layers: jp.nn.Stack, x: Array, segment_ids: Array) -> tuple[Array, list]:
+        config = self.config
+        rope = jp.rope_table(
+            document_positions(segment_ids),
+            config.rotary_head_dim,
+            config.rope_theta,
+            scaling=with_mscale(config.rope_scaling, config.mscale, config.mscale_all_dim),
+        )
+        return layers.with_side_outputs(x, rope, segment_ids)
+
+
+def _block(config: DeepseekV3Config, has_experts: bool, rngs: nnx.Rngs) -> Block:
+    hidden, std = config.hidden_size, config.init_std
+    out_std = std / math.sqrt(2 * config.num_layers)
+    init: dict[str, Any] = {"std": std, "out_std": out_std, "rngs": rngs}
+    attention = LatentAttention(
+        hidden,
+        config.num_heads,
+        query_rank=config.query_rank,
+        kv_rank=config.kv_rank,
+        widths=(config.plain_head_dim, config.rotary_head_dim, config.value_head_dim),
+        interleaved=config.rope_interleaved,
+        gain=yarn_gain(config.rope_scaling, config.mscale_all_dim) ** 2,
+        use_bias=config.attention_bias,
+        **init,
+    )
+    if not has_experts:
+        mlp = SwiGLU(hidden, config.intermediate_size, **init)
+        return Block(attention, mlp, config.norm_eps, rngs)
+    # Several shared experts add up to one that is as many times as wide.
+    shared_size = config.shared_experts * config.expert_size
+    moe = MixtureOfExperts(
+        config._router(hidden, std, rngs),
+        SwiGLU(hidden, config.expert_size, experts=config.num_experts, **init),
+        SwiGLU(hidden, shared_size, **init) if shared_size else None,
+        std=std,
+        rngs=rngs,
+    )
+    return Block(attention, moe, config.norm_eps, rngs)

@@ -1,0 +1,63 @@
+"""The decoders' MLPs. Given `experts`, each is that many MLPs, and takes their row counts too."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+import jaxprec as jp
+from jaxprec.models.layers import linear
+
+
+def _projection(
+    n_in: int, n_out: int, std: float, experts: int | None, use_bias: bool, rngs: nnx.Rngs
+) -> Any:
+    if experts is None:
+        return linear(n_in, n_out, std, rngs, use_bias=use_bias)
+    init = nnx.initializers.normal(std)
+    return jp.nn.GroupedLinear(experts, n_in, n_out, kernel_init=init, rngs=rngs)
+
+
+class SwiGLU(nnx.Module):
+    def __init__(
+        self,
+        features: int,
+        inner: int,
+        *,
+        experts: int | None = None,
+        use_bias: bool = False,
+        std: float,
+        out_std: float,
+        rngs: nnx.Rngs,
+    ):
+        self.gate_up = _projection(features, 2 * inner, std, experts, use_bias, rngs)
+        self.down = _projection(inner, features, out_std, experts, use_bias, rngs)
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: Array, *group_sizes: Array) -> Array:
+        gate, up = jnp.split(self.gate_up(x, *group_sizes), 2, axis=-1)
+        active = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+        return self.down(active, *group_sizes)
+
+
+class SquaredRelu(nnx.Module):
+    def __init__(
+        self,
+        features: int,
+        inner: int,
+        *,
+        experts: int | None = None,
+        use_bias: bool = False,
+        std: float,
+        out_std: float,
+        rngs: nnx.Rngs,
+    ):
+        self.up = _projection(features, inner, std, experts, use_bias, rngs)
+        self.down = _projection(inner, features, out_std, experts, use_bias, rngs)
+
+    @jax.named_scope("mlp")
+    def __call__(self, x: Array, *group_sizes: Array) -> Array:
+        active = jnp.square(jax.nn.relu(self.up(x, *group_sizes).astype(jnp.float32)))
+        return self.down(active, *group_sizes)

@@ -1,0 +1,129 @@
+"""The dropless mixture of experts that DeepSeek-V3 and Nemotron-H share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxprec.errors import InputError
+from jaxprec.models.layers import linear
+from jaxprec.ops.dispatch import combine, dispatch, sort_by_expert
+from jaxprec.ops.routing import Routing, rebalanced, route
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoutingConfig:
+    """The fields that both models' configs have for their routers.
+
+    Attributes:
+      expert_groups, groups_per_token: A token picks its best groups first, and then its experts
+        among theirs.
+      normalize_weights: Whether a token's chosen scores are divided by their sum.
+      routed_scale: Multiplies the weights.
+    """
+
+    num_experts: int = 8
+    experts_per_token: int = 2
+    expert_groups: int = 1
+    groups_per_token: int = 1
+    normalize_weights: bool = True
+    routed_scale: float = 1.0
+
+    def _check_routing(self) -> None:
+        size, spare = divmod(self.num_experts, self.expert_groups)
+        if spare or (size < 2 and self.groups_per_token < self.expert_groups):
+            raise InputError(
+                f"expert_groups ({self.expert_groups}) must split num_experts ({self.num_experts}) "
+                "into equal groups of two or more."
+            )
+        if self.groups_per_token > self.expert_groups:
+            raise InputError(
+                f"groups_per_token ({self.groups_per_token}) cannot exceed expert_groups "
+                f"({self.expert_groups})."
+            )
+        if self.experts_per_token > size * self.groups_per_token:
+            raise InputError(
+                f"experts_per_token is {self.experts_per_token}, but a token's groups hold only "
+                f"{size * self.groups_per_token} experts. Lower it, or raise groups_per_token."
+            )
+
+    def _router(self, features: int, std: float, rngs: nnx.Rngs) -> "Router":
+        return Router(
+            features,
+            self.num_experts,
+            top_k=self.experts_per_token,
+            groups=self.expert_groups,
+            top_groups=self.groups_per_token,
+            normalize=self.normalize_weights,
+            scale=self.routed_scale,
+            std=std,
+            rngs=rngs,
+        )
+
+
+class BalancingBias(nnx.Variable):
+    """Not a parameter: it has no gradient, and moves with the experts' loads."""
+
+
+class Router(nnx.Module):
+    """It has no `dtype`, so no policy narrows it. `options` are those of `ops.routing.route`."""
+
+    def __init__(self, features: int, experts: int, *, std: float, rngs: nnx.Rngs, **options: Any):
+        init = nnx.initializers.normal(std)
+        self.kernel = nnx.Param(init(rngs.params(), (features, experts), jnp.float32))
+        self.bias = BalancingBias(jnp.zeros(experts, jnp.float32))
+        self.options = tuple(options.items())
+
+    @jax.named_scope("router")
+    def __call__(self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]) -> Routing:
+        return route(x, self.kernel[...], self.bias[...], segment_ids != 0, **dict(self.options))
+
+    def rebalance(self, load: Int[Array, " experts"], rate: float) -> None:
+        self.bias.set_value(rebalanced(self.bias[...], load, rate))
+
+
+class MixtureOfExperts(nnx.Module):
+    """Every token goes to all of its chosen experts, and padding to none.
+
+    Args:
+      experts: Called with the rows, sorted by expert, and each expert's number of them.
+      shared: An MLP that every token passes through as well.
+      latent_size: The width that tokens are projected to on their way to `experts`.
+    """
+
+    def __init__(
+        self,
+        router: Router,
+        experts: Callable[[Array, Array], Array],
+        shared: Callable[[Array], Array] | None,
+        *,
+        latent_size: int | None = None,
+        latent_bias: bool = False,
+        std: float,
+        rngs: nnx.Rngs,
+    ):
+        self.router, self.experts, self.shared = router, experts, shared
+        self.is_latent = latent_size is not None
+        if latent_size is not None:
+            features = router.kernel.shape[0]
+            self.to_latent = linear(features, latent_size, std, rngs, use_bias=latent_bias)
+            self.from_latent = linear(latent_size, features, std, rngs, use_bias=latent_bias)
+
+    @jax.named_scope("moe")
+    def __call__(
+        self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]
+    ) -> tuple[Float[Array, "B T hidden"], Routing]:
+        routing = self.router(x, segment_ids)
+        order = sort_by_expert(routing.experts)
+        rows = dispatch(self.to_latent(x) if self.is_latent else x, order)
+        y = combine(self.experts(rows, routing.load), routing.weights, order)
+        if self.is_latent:
+            y = self.from_latent(y).astype(y.dtype)
+        if self.shared is not None:
+            y += self.shared(x).astype(y.dtype)
+        return y, routing

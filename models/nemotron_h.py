@@ -1,0 +1,186 @@
+"""Nemotron-H, the family of Nemotron 3 Ultra: Mamba-2, attention, MLP and expert layers."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int
+
+import jaxprec as jp
+from jaxprec.errors import InputError
+from jaxprec.models.decoder import Predictor, SparseDecoder
+from jaxprec.models.layers import Attention, check_positive, embedding
+from jaxprec.models.mamba2 import Mamba2, Mamba2Shape, StateSpace
+from jaxprec.models.mlp import SquaredRelu
+from jaxprec.models.moe import MixtureOfExperts, RoutingConfig
+from jaxprec.nn.stack import Remat
+from jaxprec.ops.routing import Routing
+
+MAMBA, ATTENTION, MLP, EXPERTS = "M*-E"
+_SIZES_NEEDED = {MLP: ("intermediate_size",), EXPERTS: ("expert_size", "shared_expert_size")}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NemotronHConfig(RoutingConfig):
+    """A Nemotron-H's shape and initialisation.
+
+    Attributes:
+      pattern: A letter for each layer: M is Mamba-2, * attention, - an MLP and E experts.
+      latent_size: The width that the routed experts work in. None means `hidden_size`.
+      time_step_limit: Clamps Mamba's dt. None means no upper limit.
+      time_step_min, time_step_max, time_step_floor: Only the initial dt.
+      mtp_depth: How many further tokens are predicted, all by one block of `mtp_pattern`.
+      init_std: Of the kernels. With `rescale_residual`, those that write to the residual stream
+        get this over the root of the number of layers.
+      embedding_init_std, scan_layers, remat: As in `LlamaConfig`.
+    """
+
+    vocab_size: int = 256
+    hidden_size: int
+    pattern: str
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    mamba_heads: int
+    mamba_head_dim: int = 64
+    mamba_groups: int = 1
+    state_size: int = 128
+    conv_taps: int = 4
+    chunk_size: int = 128
+    time_step_limit: tuple[float, float | None] = (0.0, None)
+    intermediate_size: int | None = None
+    expert_size: int | None = None
+    shared_expert_size: int | None = None
+    latent_size: int | None = None
+    mtp_depth: int = 0
+    mtp_pattern: str = "*E"
+    norm_eps: float = 1e-5
+    mamba_bias: bool = False
+    conv_bias: bool = True
+    mlp_bias: bool = False
+    fp32_residual: bool = False
+    init_std: float = 0.02
+    embedding_init_std: float | None = None
+    rescale_residual: bool = True
+    time_step_min: float = 1e-3
+    time_step_max: float = 0.1
+    time_step_floor: float = 1e-4
+    scan_layers: bool = True
+    remat: Remat = "none"
+
+    def __post_init__(self) -> None:
+        check_positive(self, or_zero=("mtp_depth", "time_step_floor"))
+        self._check_routing()
+        for name in ("pattern", "mtp_pattern")[: 1 + bool(self.mtp_depth)]:
+            self._check_pattern(name)
+        for part, whole in [("num_kv_heads", "num_heads"), ("mamba_groups", "mamba_heads")]:
+            if getattr(self, whole) % getattr(self, part):
+                raise InputError(
+                    f"{part} must divide {whole} ({getattr(self, whole)}), "
+                    f"but is {getattr(self, part)}."
+                )
+        low, high = self.time_step_limit
+        if not 0 <= low <= (math.inf if high is None else high):
+            raise InputError(f"time_step_limit must rise from 0 or more, but is {[low, high]}.")
+
+    def _check_pattern(self, name: str) -> None:
+        pattern = getattr(self, name)
+        if not pattern or set(pattern) - {MAMBA, ATTENTION, MLP, EXPERTS}:
+            raise InputError(
+                f"{name} must be made of M (Mamba-2), * (attention), - (MLP) and E (experts), "
+                f"but is {pattern!r}."
+            )
+        for kind, sizes in _SIZES_NEEDED.items():
+            for size in sizes:
+                if kind in pattern and getattr(self, size) is None:
+                    raise InputError(f"{name} has a layer {kind!r}, so {size} must be set.")
+
+
+class Layer(nnx.Module):
+    """One mixer behind a norm, added to the residual stream."""
+
+    def __init__(self, features: int, mixer: Any, eps: float, rngs: nnx.Rngs):
+        self.norm = jp.nn.RMSNorm(features, epsilon=eps, rngs=rngs)
+        self.mixer = mixer
+
+    def __call__(
+        self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]
+    ) -> tuple[Float[Array, "B T hidden"], Routing | None]:
+        normed, routing = self.norm(x), None
+        match self.mixer:
+            case MixtureOfExperts():
+                y, routing = self.mixer(normed, segment_ids)
+            case Attention():
+                y = self.mixer(normed, None, segment_ids)
+            case Mamba2():
+                y = self.mixer(normed, segment_ids)
+            case _:
+                y = self.mixer(normed)
+        return x + y.astype(x.dtype), routing
+
+
+class NemotronH(SparseDecoder):
+    def __init__(self, config: NemotronHConfig, *, policy: jp.Policy | None = None, rngs: nnx.Rngs):
+        self.config = config
+        hidden, std, eps = config.hidden_size, config.init_std, config.norm_eps
+
+        def stack(pattern: str) -> jp.nn.Stack:
+            layers = [Layer(hidden, _mixer(config, kind, rngs), eps, rngs) for kind in pattern]
+            return jp.nn.Stack(layers, scan=config.scan_layers, remat=config.remat)
+
+        self.embed = embedding(config.vocab_size, hidden, config.embedding_init_std or std, rngs)
+        self.layers = stack(config.pattern)
+        self._add_head(tied=False, eps=eps, std=std, rngs=rngs)
+        self.mtp = nnx.List(
+            Predictor(hidden, stack(config.mtp_pattern), eps=eps, std=std, rngs=rngs)
+            for _ in range(min(config.mtp_depth, 1))
+        )
+        jp.apply_policy(self, policy or jp.Policy())
+
+    def _run_layers(self, layers: jp.nn.Stack, x: Array, segment_ids: Array) -> tuple[Array, list]:
+        x = x.astype(jnp.float32) if self.config.fp32_residual else x
+        return layers.with_side_outputs(x, segment_ids)
+
+
+def _mixer(config: NemotronHConfig, kind: str, rngs: nnx.Rngs) -> nnx.Module:
+    hidden, std = config.hidden_size, config.init_std
+    out_std = std / math.sqrt(len(config.pattern)) if config.rescale_residual else std
+    init: dict[str, Any] = {"std": std, "out_std": out_std, "rngs": rngs}
+    if kind == MAMBA:
+        return Mamba2(hidden, _state_space(config, rngs), use_bias=config.mamba_bias, **init)
+    if kind == ATTENTION:
+        heads = config.num_heads, config.num_kv_heads, config.head_dim
+        return Attention(hidden, *heads, causal=True, use_bias=False, **init)
+    if kind == MLP:
+        assert config.intermediate_size
+        return SquaredRelu(hidden, config.intermediate_size, use_bias=config.mlp_bias, **init)
+    assert config.expert_size
+    assert config.shared_expert_size
+    width = config.latent_size or hidden
+    return MixtureOfExperts(
+        config._router(hidden, std, rngs),
+        SquaredRelu(width, config.expert_size, experts=config.num_experts, **init),
+        SquaredRelu(hidden, config.shared_expert_size, use_bias=config.mlp_bias, **init),
+        latent_size=config.latent_size,
+        latent_bias=config.mlp_bias,
+        std=std,
+        rngs=rngs,
+    )
+
+
+def _state_space(config: NemotronHConfig, rngs: nnx.Rngs) -> StateSpace:
+    shape = Mamba2Shape(
+        heads=config.mamba_heads,
+        head_dim=config.mamba_head_dim,
+        groups=config.mamba_groups,
+        state_size=config.state_size,
+        conv_taps=config.conv_taps,
+        chunk_size=config.chunk_size,
+        time_step_limit=tuple(config.time_step_limit),  # type: ignore[arg-type]
+        norm_eps=config.norm_eps,
+    )
+    time_steps = config.time_step_min, config.time_step_max, config.time_step_floor
+    return StateSpace(shape, conv_bias=config.conv_bias, time_steps=time_steps, rngs=rngs)
