@@ -87,6 +87,7 @@ def test_later_tokens_never_change_earlier_logits(build, preset):
         assert not np.allclose(before[:, position], after[:, position])
 
 
+@pytest.mark.whole_steps
 @every_model
 @pytest.mark.parametrize("preset", ["fp32", "mxfp8"])
 def test_what_padding_holds_changes_no_loss_or_gradient(build, preset):

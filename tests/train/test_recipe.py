@@ -78,3 +78,45 @@ def test_opengenome2_decays_kernels_and_the_head_only():
     assert mask[("head", "kernel")]
     assert not mask[("embed", "embedding")]
     assert all(decays == (path[-1] == "kernel") for path, decays in mask.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("esm2-8m", {1000: 2e-4, 2000: 4e-4, 114_000: 3.1e-4, 450_000: 4e-5, 500_000: 4e-5}),
+        ("esm2-15b", {10_000: 8e-5, 20_000: 1.6e-4, 450_000: 1.6e-5}),
+        ("nemotron-3-ultra", {2000: 8e-4, 80_000: 8e-4, 90_000: 4.04e-4, 100_000: 8e-6}),
+    ],
+)
+def test_linear_and_stable_schedules(name, expected):
+    schedule = Parts(built_in(name), _BUILT_IN).schedule
+    assert {step: float(schedule(step)) for step in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("8m", 7.5e6),
+        ("35m", 33.5e6),
+        ("150m", 148e6),
+        ("650m", 651e6),
+        ("3b", 2.84e9),
+        ("15b", 15.1e9),
+    ],
+)
+def test_esm2s_sizes(name, size):
+    model = nnx.eval_shape(Parts(built_in(f"esm2-{name}"), _BUILT_IN).build_model)
+    assert sum(x.size for x in jax.tree.leaves(split_model(model)[0])) == pytest.approx(
+        size, rel=3e-3
+    )
+
+
+def test_extends_merges_sections_but_not_another_classs_options(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: quickstart\nrun_dir: base\ntrain: {steps: 5}")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\nmodel: {name: own.py:Net, width: 3}")
+    recipe = load_recipe(tmp_path / "mine.yaml", built_in={"quickstart": find_recipe("quickstart")})
+    assert (recipe.train.steps, recipe.train.batch_size, recipe.run_dir) == (5, 8, "runs/mine")
+    assert recipe.model.model_extra == {"width": 3}
+    (tmp_path / "base.yaml").write_text("extends: mine.yaml")
+    with pytest.raises(ValueError, match="extends itself"):
+        load_recipe(tmp_path / "mine.yaml")

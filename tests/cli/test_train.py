@@ -1,43 +1,18 @@
-import subprocess
-import sys
+import functools
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from tensorboardX.proto.event_pb2 import Event
 
-from jaxprec.cli import main
 from jaxprec.configs import find_recipe
 from jaxprec.train.run_folder import open_run_folder
 from support import ROOT
+from support.cli import SHORT, command, in_a_process
 from support.training import read_metrics
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = pytest.mark.whole_steps
 
-SHORT = [
-    "train.steps=6",
-    "data.seq_len=32",
-    "log.every=1",
-    "eval.batches=2",
-    "optimizer.warmup_steps=1",
-]
-SHORT += ["mesh.data=1"]
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-
-def train(*arguments, succeeds=True):
-    result = CliRunner().invoke(main, ["train", *arguments], catch_exceptions=False)
-    assert (result.exit_code == 0) == succeeds, result.output
-    return result.output
-
-
-def in_a_process(*arguments):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+train = functools.partial(command, "train")
 
 
 def tensorboard_scalars(folder, tag):
@@ -183,10 +158,20 @@ def test_the_quickstart_beats_an_order_2_markov_model(tmp_path):
 
 
 @pytest.mark.slow
-def test_text_tiny_soon_beats_letter_frequencies(tmp_path):
-    result = in_a_process("-m", "jaxprec.cli", "train", "text-tiny", "train.steps=60")
+@pytest.mark.parametrize(
+    ("recipe", "order_0"),
+    [
+        ("text-tiny", 3.0269),
+        ("deepseek-v3-tiny", 3.0269),
+        ("nemotron-h-tiny", 3.0269),
+        ("esm2-tiny", 2.8926),
+    ],
+)
+def test_a_tiny_recipe_soon_beats_letter_frequencies(tmp_path, recipe, order_0):
+    result = in_a_process("-m", "jaxprec.cli", "train", recipe, "train.steps=100")
     assert result.returncode == 0, result.stderr
-    assert read_metrics(tmp_path / "runs" / "text-tiny")[-1]["eval_loss"] < 3.0269
+    assert "parameters in mxfp8" in result.stderr
+    assert read_metrics(tmp_path / "runs" / recipe)[-1]["eval_loss"] < order_0
 
 
 @pytest.mark.slow
