@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxprec import nn
 from jaxprec.errors import InputError, suggest
-from jaxprec.nn.flax_options import unsupported_options
+from jaxprec.nn.flax_options import Unquantized, unsupported_options
 from jaxprec.policy import Policy, covers
 
 Path = tuple[Any, ...]
@@ -19,7 +19,7 @@ _REPLACEMENTS: dict[type, type] = {
     nnx.RMSNorm: nn.RMSNorm,
     nnx.LayerNorm: nn.LayerNorm,
 }
-_OURS = (*_REPLACEMENTS.values(), nn.AttentionCore, nn.GroupedLinear)
+_OURS = (*_REPLACEMENTS.values(), Unquantized, nn.GroupedLinear)
 _HEAD_NAMES = {"head", "lm_head"}
 
 
@@ -40,7 +40,7 @@ def apply_policy(model: nnx.Module, policy: Policy) -> None:
     for path, layer in layers.items():
         layer.__class__ = _REPLACEMENTS.get(type(layer), type(layer))
         exempt = (
-            isinstance(layer, nn.Embed | nn.AttentionCore)
+            isinstance(layer, nn.Embed | Unquantized)
             or not _HEAD_NAMES.isdisjoint(path)
             or any(path[: len(prefix)] == prefix for prefix in exempt_layers)
         )

@@ -1,6 +1,7 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -18,6 +19,19 @@ class PrecisionError(InputError, TypeError):
 
 class TrainingError(JaxprecError, RuntimeError):
     """A run cannot go on."""
+
+
+class MissingExtra(JaxprecError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise MissingExtra(
+                f"This needs {module}, which is not installed. Install jaxprec's `{extra}` extra: "
+                f'in a clone, pip install -e ".[{extra}]"'
+            )
 
 
 def suggest(name: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -1,4 +1,4 @@
-"""A step of a run as a model, and as a Hugging Face folder with a model card."""
+"""A step of a run as a Hugging Face folder with a model card."""
 
 import dataclasses
 import json
@@ -7,56 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import optax
-from flax import nnx
 
 import jaxprec as jp
 from jaxprec.data.files import PathLike
 from jaxprec.data.sequences import default_tokenizer
-from jaxprec.errors import InputError
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.save import check_empty, save_pretrained
 from jaxprec.models.hf.source import DNA_LABELS
 from jaxprec.train import run_folder
-from jaxprec.train.checkpoints import held_out_losses, read_model
-from jaxprec.train.components import resolve
 from jaxprec.train.provenance import Provenance
-from jaxprec.train.schema import Component
+from jaxprec.train.saved import SavedStep
 from jaxprec.train.state import split_model
 
 
-class SavedStep:
-    """One checkpoint of a run. Names in the folder resolve to built-in classes only.
-
-    Args:
-      step: A number, "last" or "best".
-    """
-
+class SavedLanguageModel(SavedStep):
     def __init__(self, run_dir: PathLike, step: str):
-        self._folder = folder = Path(run_dir).expanduser().resolve()
-        manifest = run_folder.read_manifest(folder) if folder.is_dir() else {}
-        if not manifest:
-            raise InputError(f"{run_dir} is not a run folder: it has no {run_folder.MANIFEST}.")
-        self._settings = manifest.get("settings", {})
-        section = run_folder.recorded_section(manifest, "model")
         known = {architecture.name: architecture for architecture in ARCHITECTURES}
-        if section.get("name") not in known:
-            raise InputError(
-                f"{run_dir} was not trained from a recipe with one of the models "
-                f"{', '.join(known)}. In a script, call jaxprec.models.save_pretrained."
-            )
-        self._architecture = known[section["name"]]
-        self._model = resolve("model", Component(**section), {n: a.model for n, a in known.items()})
-        if not run_folder.saved_steps(folder):
-            raise InputError(f"{run_dir} has no checkpoint yet. Train it further.")
-        losses = held_out_losses(folder / run_folder.CHECKPOINTS)
-        self.step = _choose(step, losses, run_dir)
-        self.eval_loss = losses[self.step]
+        super().__init__(run_dir, step, {name: known[name].model for name in known})
+        self._architecture = known[self.settings["model.name"]]
 
     def load(self, policy: jp.Policy | None = None) -> Any:
-        """The model, with its arrays in host memory."""
-        model = nnx.eval_shape(lambda: self._model.build(policy=policy, rngs=nnx.Rngs(0)))
-        where = self._folder / run_folder.CHECKPOINTS / str(self.step)
-        nnx.update(model, *read_model(where, *split_model(model)))
+        model = super().load(policy)
         model.provenance = self._provenance(model.config)
         return model
 
@@ -67,9 +38,9 @@ class SavedStep:
         (Path(target).expanduser() / "README.md").write_text(self._card(model, dtype), "utf-8")
 
     def _provenance(self, config: Any) -> Provenance:
-        settings = self._settings
+        settings = self.settings
         if settings.get("init_from"):
-            provenance = Provenance.read(self._folder / run_folder.ORIGIN)
+            provenance = Provenance.read(self.folder / run_folder.ORIGIN)
             options = json.loads(provenance.options)
         else:
             tokenizer = default_tokenizer(settings["data.alphabet"])
@@ -87,7 +58,7 @@ class SavedStep:
 
     def _card(self, model: Any, dtype: str) -> str:
         """It may be published, so it holds the names of files but not their paths."""
-        settings, architecture = self._settings, self._architecture
+        settings, architecture = self.settings, self._architecture
         masked = getattr(model, "is_bidirectional", False)
         start = settings.get("init_from")
         facts = {
@@ -104,26 +75,11 @@ class SavedStep:
         }
         return _CARD.format(
             task="fill-mask" if masked else "text-generation",
-            name=self._folder.name,
+            name=self.folder.name,
             version=jp.__version__,
             facts="\n".join(f"| {name} | {value} |" for name, value in facts.items()),
             auto="AutoModelForMaskedLM" if masked else "AutoModelForCausalLM",
         )
-
-
-def _choose(step: str, losses: dict[int, float], run_dir: PathLike) -> int:
-    if step == "last":
-        return max(losses)
-    if step == "best":
-        if not math.isfinite(min(losses.values())):
-            raise InputError(f"No checkpoint of {run_dir} has a held-out loss. Choose a step.")
-        return min(losses, key=losses.__getitem__)
-    if not step.isdecimal() or int(step) not in losses:
-        raise InputError(
-            f"{run_dir} has no checkpoint {step!r}. "
-            f"Choose from: last, best, {', '.join(map(str, losses))}."
-        )
-    return int(step)
 
 
 _CARD = """\

@@ -41,7 +41,7 @@ def test_docstring_examples(module):
     assert doctest.testmod(module).failed == 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/precision.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/precision.md", "docs/graphs.md"])
 def test_the_manuals_python_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

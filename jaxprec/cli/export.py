@@ -21,9 +21,9 @@ import click
 )
 def export(run_dir: str, folder: str, step: str, dtype: str) -> None:
     """Write a step of RUN_DIR to the new FOLDER, as a Hugging Face model with its tokenizer."""
-    from jaxprec.models.export import SavedStep
+    from jaxprec.models.export import SavedLanguageModel
     from jaxprec.train.report import say
 
-    saved = SavedStep(run_dir, step)
+    saved = SavedLanguageModel(run_dir, step)
     saved.export(folder, dtype)
     say(f"wrote step {saved.step} of {run_dir} to {folder} in {dtype}")

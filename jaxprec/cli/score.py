@@ -89,11 +89,11 @@ def score(
 
 def _load(source: str, step: str | None, policy: Policy) -> Any:
     from jaxprec.models import from_pretrained
-    from jaxprec.models.export import SavedStep
+    from jaxprec.models.export import SavedLanguageModel
     from jaxprec.train.run_folder import MANIFEST
 
     if step is not None or (Path(source).expanduser() / MANIFEST).exists():
-        return SavedStep(source, step or "last").load(policy)
+        return SavedLanguageModel(source, step or "last").load(policy)
     return from_pretrained(source, policy=policy)
 
 

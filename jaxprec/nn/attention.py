@@ -1,14 +1,13 @@
 """The part of attention between the projections."""
 
-from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxprec.nn.flax_options import layer_dtype
+from jaxprec.nn.flax_options import Unquantized, layer_dtype
 from jaxprec.ops.attention import attention
 
 
-class AttentionCore(nnx.Module):
+class AttentionCore(Unquantized):
     """Grouped-query attention within packed documents, in memory linear in the sequence.
 
     It has no parameters; it is a module so that a policy can set its dtype. It is never quantized:

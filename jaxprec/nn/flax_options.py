@@ -13,6 +13,12 @@ from jaxprec.errors import InputError
 _UNSUPPORTED = ("precision", "dot_general", "promote_dtype", "feature_axes", "axis_name")
 
 
+class Unquantized(nnx.Module):
+    """A layer to which a policy gives a `dtype`, and never MXFP8."""
+
+    dtype: DTypeLike | None
+
+
 def unsupported_options(layer: nnx.Module, flax_class: type) -> Sequence[str]:
     """The options that `layer` has away from Flax's defaults, and that we would not honour."""
     arguments = inspect.signature(flax_class.__init__).parameters  # type: ignore[misc]

@@ -4,6 +4,7 @@ Left to the partitioner, a BF16 gradient is summed in BF16, with a rounding at e
 the addends cross by all-to-all and are added where they arrive, in FP32.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -23,6 +24,7 @@ def _send(collective: Callable[[Array], Array], x: Array) -> Array:
     return lax.bitcast_convert_type(collective(bits), x.dtype)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def all_gather(shard: Array, axes: Axes, dim: int) -> Array:
     """Join the shards of the devices on `axes` along `dim`."""
     return _send(lambda x: lax.all_gather(x, axes, axis=dim % shard.ndim, tiled=True), shard)
@@ -37,6 +39,13 @@ def reduce_scatter(x: Array, axes: Axes, dim: int) -> Array:
     parts = jnp.moveaxis(parts, dim, 0)
     received = _send(lambda bits: lax.all_to_all(bits, axes, 0, 0, tiled=True), parts)
     return received.astype(wide_dtype(x.dtype)).sum(0)
+
+
+# A second derivative passes through a matmul's gather, and would stop at the cast to integers.
+all_gather.defvjp(
+    lambda shard, axes, dim: (all_gather(shard, axes, dim), None),
+    lambda axes, dim, _, whole: (reduce_scatter(whole, axes, dim).astype(whole.dtype),),
+)
 
 
 def all_reduce(x: Array, axes: Axes) -> Array:

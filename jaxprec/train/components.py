@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import pkgutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,9 @@ import pydantic
 from jaxprec.errors import InputError, suggest
 from jaxprec.train.schema import STRICT, Component
 from jaxprec.train.validation import validate
+
+Classes = Mapping[str, type | str]
+"""Built-in names. One that needs an extra has its import path in place of its class."""
 
 _SUPPLIED = ("rngs", "policy")
 
@@ -31,8 +35,13 @@ class Resolved:
         return self.cls(**self.arguments, **{k: v for k, v in supplied.items() if k in wanted})
 
 
-def resolve(section: str, component: Component, built_in: Mapping[str, type]) -> Resolved:
-    """Options are the class's keyword arguments, or the fields of its one argument `config`."""
+def resolve(
+    section: str, component: Component, built_in: Classes, offered: Mapping[str, Any] | None = None
+) -> Resolved:
+    """Options are the class's keyword arguments, or the fields of its one argument `config`.
+
+    Those of `offered` that the class has replace the component's own.
+    """
     if component.name is None:
         raise InputError(
             f"The recipe needs {section}.name. Set it in the file, or add {section}.name=VALUE to "
@@ -49,7 +58,10 @@ def resolve(section: str, component: Component, built_in: Mapping[str, type]) ->
         parameters["config"].annotation
     )
     kind = parameters["config"].annotation if takes_config else _schema(parameters)
-    checked = validate(_model({section: (kind, ...)}), {section: component.model_extra})
+    names = [field.name for field in dataclasses.fields(kind)] if takes_config else parameters
+    taken = {name: value for name, value in (offered or {}).items() if name in names}
+    given = {**(component.model_extra or {}), **taken}
+    checked = validate(_model({section: (kind, ...)}), {section: given})
     value = getattr(checked, section)
     arguments = (
         {"config": value}
@@ -86,9 +98,10 @@ def _schema(parameters: Mapping[str, inspect.Parameter]) -> type[pydantic.BaseMo
     )
 
 
-def _find_class(key: str, name: str, built_in: Mapping[str, type]) -> type:
+def _find_class(key: str, name: str, built_in: Classes) -> type:
     if name in built_in:
-        return built_in[name]
+        found = built_in[name]
+        return pkgutil.resolve_name(found) if isinstance(found, str) else found
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source:
         raise InputError(

@@ -9,7 +9,7 @@ from jax import Array
 from jaxprec.errors import InputError
 from jaxprec.ops.loss import cross_entropy
 from jaxprec.ops.packing import look_ahead
-from jaxprec.train.task import Batch, Task
+from jaxprec.train.task import Batch, Task, per
 
 
 class _TokenPrediction(Task):
@@ -59,7 +59,7 @@ class CausalLM(_TokenPrediction):
         hidden, side = model.features(batch["input_ids"], segment_ids)
         parts = {
             "next_token_loss": _mean_loss(model.logits(hidden), labels, segment_ids, counts),
-            "balance_loss": _per(side["balance_loss"], counts["tokens"]),
+            "balance_loss": per(side["balance_loss"], counts["tokens"]),
         }
         loss = parts["next_token_loss"] + self.balance_weight * parts["balance_loss"]
         if further := [
@@ -70,9 +70,11 @@ class CausalLM(_TokenPrediction):
             loss += self.mtp_weight * parts["mtp_loss"]
         return loss, parts | {"expert_load": side["expert_load"]}
 
-    def eval_loss(self, model: Any, batch: Batch, counts: Mapping[str, Array]) -> Array:
+    def evaluate(
+        self, model: Any, batch: Batch, counts: Mapping[str, Array]
+    ) -> Mapping[str, Array]:
         loss, side = self.loss(model, batch, counts)
-        return side.get("next_token_loss", loss)
+        return {"loss": side.get("next_token_loss", loss)}
 
     def after_step(self, model: Any, side: Mapping[str, Any]) -> Mapping[str, Array] | None:
         if not (_has_side_outputs(model) and side["expert_load"]):
@@ -80,7 +82,7 @@ class CausalLM(_TokenPrediction):
         model.rebalance(side["expert_load"], self.bias_rate)
         metrics = {}
         for layer, load in side["expert_load"].items():
-            over_even = _per(load.astype(jnp.float32) * len(load), load.sum())
+            over_even = per(load.astype(jnp.float32) * len(load), load.sum())
             metrics[f"expert_load_max/{layer}"] = over_even.max()
             metrics[f"expert_load_min/{layer}"] = over_even.min()
         return metrics
@@ -94,8 +96,4 @@ def _mean_loss(
     logits: Array, labels: Array, segment_ids: Array, counts: Mapping[str, Array]
 ) -> Array:
     total = cross_entropy(logits, jnp.where(segment_ids != 0, labels, -1)).sum()
-    return _per(total, counts["targets"])
-
-
-def _per(total: Array, count: Array) -> Array:
-    return total / jnp.maximum(count, 1).astype(total.dtype)
+    return per(total, counts["targets"])

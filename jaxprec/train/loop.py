@@ -119,7 +119,9 @@ def fit(
                     record["learning_rate"] = float(schedule(updates_before))
                 if evaluating:
                     with meter.paused():
-                        eval_loss = record["eval_loss"] = evaluate(state)
+                        record |= evaluate(state)
+                    eval_loss = record["eval_loss"]
+                record = _with_roots(record)
                 log.write(record)
                 progress.show(record, (steps - step) * record["seconds_per_step"])
                 records.append(record)
@@ -139,19 +141,31 @@ def _prefetch(batches: Callable[[int], Batch], start: int, stop: int) -> Any:
     return iter(grain.MapDataset.range(start, stop).map(batches).to_iter_dataset(ahead))
 
 
+def _with_roots(record: dict[str, float]) -> dict[str, float]:
+    return dict(
+        (f"{name[:-4]}_rmse", abs(value) ** 0.5) if name.endswith("_mse") else (name, value)
+        for name, value in record.items()
+    )
+
+
 def _evaluator(
     compiled: Steps, task: Task, batches: Sequence[Batch]
-) -> Callable[[TrainState], float]:
-    """The loss of all held-out batches, as if they were one."""
+) -> Callable[[TrainState], dict[str, float]]:
+    """The scalars of all held-out batches, as if they were one."""
 
     def placed() -> Iterator[Batch]:
         return (compiled.place(batches[index]) for index in range(len(batches)))
 
     each = list(map(jax.jit(task.counts), placed()))
     if not each:
-        return lambda state: float("nan")
+        return lambda state: {}
     # As floats, since a held-out set can pass 2^31 tokens.
     counts = jax.tree.map(lambda *parts: np.float32(sum(map(float, parts))), *each)
     if empty := [name for name, count in counts.items() if not count]:
         say(f"warning: the held-out data has no {' or '.join(empty)}")
-    return lambda state: sum(float(compiled.evaluate(state, batch, counts)) for batch in placed())
+
+    def evaluate(state: TrainState) -> dict[str, float]:
+        shares = [jax.device_get(compiled.evaluate(state, batch, counts)) for batch in placed()]
+        return {f"eval_{name}": sum(float(share[name]) for share in shares) for name in shares[0]}
+
+    return evaluate

@@ -1,28 +1,40 @@
 """The model, task, policy and optimizer that a recipe describes."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from flax import nnx
 
 from jaxprec.convert import apply_policy
 from jaxprec.errors import InputError
-from jaxprec.train.components import resolve
+from jaxprec.train.components import Classes, resolve
+from jaxprec.train.forces import EnergyAndForces
 from jaxprec.train.language import CausalLM, MaskedLM
 from jaxprec.train.optimizer import make_optimizer, make_schedule
-from jaxprec.train.schema import Component, Recipe
+from jaxprec.train.schema import AtomsRecipe, Component, Recipe
 from jaxprec.train.task import Task
 
-_TASKS: dict[str, type] = {"causal_lm": CausalLM, "masked_lm": MaskedLM}
+_TASKS: Classes = {
+    "causal_lm": CausalLM,
+    "masked_lm": MaskedLM,
+    "energy_and_forces": EnergyAndForces,
+}
 
 
 class Parts:
-    """All but the recipe's mesh, its data and any array."""
+    """All but the recipe's mesh, its data and any array.
 
-    def __init__(self, recipe: Recipe, models: Mapping[str, type]):
+    Args:
+      from_data: Options of the model that the data decides.
+    """
+
+    def __init__(self, recipe: Recipe, models: Classes, from_data: Mapping[str, Any] | None = None):
         self._recipe = recipe
-        self._model = resolve("model", recipe.model or Component(), models)
+        self._model = resolve("model", recipe.model or Component(), models, from_data)
+        has_atoms = isinstance(recipe, AtomsRecipe)
         bidirectional = getattr(self._model.cls, "is_bidirectional", False)
-        task_name = recipe.task.name or ("masked_lm" if bidirectional else "causal_lm")
+        usual = "energy_and_forces" if has_atoms else "masked_lm" if bidirectional else "causal_lm"
+        task_name = recipe.task.name or usual
         task = resolve("task", recipe.task.model_copy(update={"name": task_name}), _TASKS)
         for section, found, base in [("model", self._model, nnx.Module), ("task", task, Task)]:
             if not issubclass(found.cls, base):
@@ -33,6 +45,12 @@ class Parts:
             raise InputError(
                 f"{self._model.cls.__name__} sees the next token, so it cannot learn to predict "
                 "it. Set task={name: masked_lm}."
+            )
+        reads_atoms = hasattr(self._model.cls, "energies_and_forces")
+        if task_name in _TASKS and not has_atoms == reads_atoms == (task.cls is EnergyAndForces):
+            raise InputError(
+                f"The model {self._model.cls.__name__}, the task {task_name} and the data must all "
+                "be for sequences, or all for atoms. Start from a recipe for one or the other."
             )
         self.task: Task = task.build()
         self.policy = recipe.precision.policy()

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from jaxprec.data.files import find_file, read_text
 from jaxprec.errors import InputError
-from jaxprec.train.schema import Recipe
+from jaxprec.train.schema import AtomsRecipe, Recipe
 from jaxprec.train.validation import validate
 
 # On the command line these are taken as typed: a folder may be called 007, or hold a `#`.
@@ -28,7 +28,8 @@ def load_recipe(
     values.setdefault("run_dir", f"runs/{path.name.partition('.')[0]}")
     for override in overrides:
         _apply(values, override)
-    return validate(Recipe, values)
+    has_atoms = isinstance(values.get("data"), dict) and values["data"].get("format") == "extxyz"
+    return validate(AtomsRecipe if has_atoms else Recipe, values)
 
 
 def _read(path: Path, built_in: Mapping[str, Path], heirs: tuple[Path, ...]) -> dict[str, Any]:

@@ -48,8 +48,9 @@ class Progress:
         step = f"step {record['step']}/{self._steps}"
         if not self._on_terminal:
             say(f"{step}, {status}, {tqdm.format_interval(seconds_left)} left")
-        if "eval_loss" in record:
-            say(f"{step}, held-out loss {record['eval_loss']:.4f}")
+        held_out = {name[5:]: x for name, x in record.items() if name.startswith("eval_")}
+        if held_out:
+            say(f"{step}, held-out {', '.join(f'{name} {x:.4f}' for name, x in held_out.items())}")
 
     def close(self) -> None:
         self._bar.close()

@@ -11,8 +11,15 @@ from jaxprec import mxfp8
 from jaxprec.data import SequenceData
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
-from jaxprec.parallel.mesh import check_batch_size, describe_mesh, make_mesh
+from jaxprec.parallel.mesh import (
+    BATCH_AXES,
+    check_batch_size,
+    count_devices,
+    describe_mesh,
+    make_mesh,
+)
 from jaxprec.train import run_folder
+from jaxprec.train.components import Classes
 from jaxprec.train.language import MaskedLM
 from jaxprec.train.layout import init_sharded
 from jaxprec.train.loop import fit
@@ -20,7 +27,7 @@ from jaxprec.train.parts import Parts
 from jaxprec.train.provenance import Pretrained, Provenance
 from jaxprec.train.recipe import to_yaml
 from jaxprec.train.report import say
-from jaxprec.train.schema import Component, Recipe
+from jaxprec.train.schema import AtomsRecipe, Component, Recipe
 from jaxprec.train.state import split_model
 
 # These change how a model is computed, not what it computes.
@@ -28,7 +35,7 @@ _FREE_MODEL_OPTIONS = ("remat", "scan_layers")
 
 
 def run_recipe(
-    recipe: Recipe, models: Mapping[str, type], open_checkpoint: Callable[[str], Pretrained]
+    recipe: Recipe, models: Classes, open_checkpoint: Callable[[str], Pretrained]
 ) -> list[dict[str, float]]:
     """Train, or resume. `models` are the classes that `model.name` can name without a path."""
     mesh = make_mesh(**recipe.mesh.model_dump())
@@ -41,11 +48,20 @@ def run_recipe(
     parts, batch_size = Parts(recipe, models), recipe.train.batch_size
     check_batch_size(batch_size, mesh, recipe.train.microbatches)
     with mxfp8.use_backend(recipe.precision.backend, device=mesh.devices.flat[0]):
-        masked = isinstance(parts.task, MaskedLM)
-        data = SequenceData(
-            recipe.data, batch_size=batch_size, seed=recipe.seed, tokenizer=tokenizer, masked=masked
-        )
-        _check_vocabulary(parts.resolved["model"], data)
+        data: Any
+        if isinstance(recipe, AtomsRecipe):
+            from jaxprec.data.atoms import AtomsData
+
+            rows = count_devices(mesh, BATCH_AXES) * recipe.train.microbatches
+            data = AtomsData(recipe.data, batch_size=batch_size, rows=rows, seed=recipe.seed)
+            parts = Parts(recipe, models, data.model_options)
+        else:
+            reading: dict[str, Any] = {
+                "tokenizer": tokenizer,
+                "masked": isinstance(parts.task, MaskedLM),
+            }
+            data = SequenceData(recipe.data, batch_size=batch_size, seed=recipe.seed, **reading)
+            _check_vocabulary(parts.resolved["model"], data)
         if source is None:
             model = init_sharded(parts.build_model, mesh)
         else:

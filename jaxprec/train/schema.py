@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxprec.data import SequenceOptions
+from jaxprec.data import AtomsOptions, SequenceOptions
 from jaxprec.optim.adam import Rounding
 from jaxprec.policy import Matmul, Policy
 
@@ -105,3 +105,9 @@ class Recipe(_Section):
     checkpoint: CheckpointSection = CheckpointSection()
     eval: EvalSection = EvalSection()
     log: LogSection = LogSection()
+
+
+class AtomsRecipe(Recipe):
+    """A recipe whose `data.format` is `extxyz`."""
+
+    data: AtomsOptions  # type: ignore[assignment]

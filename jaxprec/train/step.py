@@ -32,7 +32,7 @@ class Steps:
     Attributes:
       abstract_state: The shape, dtype and sharding of everything in a `TrainState`.
       train: `(state, batch) -> (state, metrics)`. It donates the state.
-      evaluate: `(state, batch, counts) -> loss`, the batch's share given those counts.
+      evaluate: `(state, batch, counts) -> scalars`, the batch's shares given those counts.
     """
 
     def __init__(
@@ -148,17 +148,19 @@ class Steps:
         metrics |= {"skipped_steps": skipped, "skipped_in_a_row": in_a_row}
         return TrainState(params, variables, optimizer, state.step + 1, skipped, in_a_row), metrics
 
-    def _evaluate(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> Array:
-        def on_device(params: Tree, rows: Batch, variables: Tree, counts: Any) -> Array:
+    def _evaluate(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> dict:
+        def on_device(params: Tree, rows: Batch, variables: Tree, counts: Any) -> dict:
             model = self._model(params, variables)
             model.eval()
             work = WorkingCopy(model, self.layout, self._grad_dtype)
 
-            def loss_of(rows: Batch) -> Array:
-                return self._task.eval_loss(work.model(work.values, work.variables), rows, counts)
+            def shares_of(rows: Batch) -> dict:
+                return dict(
+                    self._task.evaluate(work.model(work.values, work.variables), rows, counts)
+                )
 
-            losses = lax.map(loss_of, split_rows(rows, self._microbatches))
-            return lax.psum(losses.sum(), self._batch_axes)
+            shares = lax.map(shares_of, split_rows(rows, self._microbatches))
+            return lax.psum(jax.tree.map(jnp.sum, shares), self._batch_axes)
 
         rest = state.variables, counts
         return self._per_device(on_device, state.params, batch, *rest, out_specs=P())

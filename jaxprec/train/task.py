@@ -4,6 +4,7 @@ import abc
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 Batch = Any
@@ -27,12 +28,15 @@ class Task(abc.ABC):
         """The share of the loss that these rows make up, and any side outputs.
 
         `batch` is one device's part of one micro-batch; `counts` are the whole batch's. Side
-        outputs are added up like the loss, and those that are scalars are logged.
+        outputs are added up like the loss, and those that are scalars are logged. One that is
+        named `..._mse` is logged as its root, `..._rmse`.
         """
 
-    def eval_loss(self, model: Any, batch: Batch, counts: Mapping[str, Array]) -> Array:
-        """These rows' share of the held-out loss, if that is not the training loss."""
-        return self.loss(model, batch, counts)[0]
+    def evaluate(
+        self, model: Any, batch: Batch, counts: Mapping[str, Array]
+    ) -> Mapping[str, Array]:
+        """These rows' share of the held-out "loss", and of any other scalars to log beside it."""
+        return {"loss": self.loss(model, batch, counts)[0]}
 
     def after_step(self, model: Any, side: Mapping[str, Any]) -> Mapping[str, Array] | None:
         """Change, in place, variables of the updated model that are not parameters.
@@ -40,3 +44,8 @@ class Task(abc.ABC):
         It may return more scalars to log.
         """
         return None
+
+
+def per(total: Array, count: Array) -> Array:
+    """A mean that is zero if there was nothing to count."""
+    return total / jnp.maximum(count, 1).astype(total.dtype)

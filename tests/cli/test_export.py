@@ -40,7 +40,7 @@ def dna_loss(model, pick):
     options = SequenceOptions(path=GENOME, alphabet="dna", seq_len=32, uppercase_labels=True)
     batches = pick(SequenceData(options, batch_size=8))
     batch, task = jax.tree.map(lambda *x: np.concatenate(x), *batches), CausalLM()
-    return float(nnx.jit(lambda m: task.eval_loss(m, batch, task.counts(batch)))(model))
+    return float(nnx.jit(lambda m: task.evaluate(m, batch, task.counts(batch))["loss"])(model))
 
 
 def table(path, delimiter="\t"):

@@ -103,7 +103,7 @@ def test_the_loss_adds_each_depths_loss_within_documents(build):
         hidden, side = model.features(ids, segments)
         logits = [model.logits(state) for state in (hidden, *side["mtp_hidden"])]
         counts = task.counts(batch)
-        losses = task.loss(model, batch, counts)[0], task.eval_loss(model, batch, counts)
+        losses = task.loss(model, batch, counts)[0], task.evaluate(model, batch, counts)["loss"]
         return logits, side["balance_loss"], *losses
 
     logits, balance, loss, eval_loss = outputs(model)

@@ -1,0 +1,96 @@
+"""Labelled structures from extended XYZ. ASE parses each frame."""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ase
+import ase.io
+import numpy as np
+
+from jaxprec.data.files import read_text
+from jaxprec.errors import InputError, suggest
+
+_TYPOGRAPHY = str.maketrans(
+    {"\u00a0": " ", "\u2212": "-", "\u201c": '"', "\u201d": '"', "\x1a": ""}
+)
+
+
+class Frame(NamedTuple):
+    """`where` names the file and the line. `forces` is None if the frame has none."""
+
+    atoms: ase.Atoms
+    energy: float
+    forces: np.ndarray | None
+    where: str
+
+
+def read_frames(path: Path, energy_key: str, forces_key: str | None) -> list[Frame]:
+    frames = [_label(atoms, where, energy_key, forces_key) for atoms, where in _structures(path)]
+    if not frames:
+        raise InputError(f"{path} holds no structure. Give an extended XYZ file that does.")
+    return frames
+
+
+def _structures(path: Path) -> Iterator[tuple[ase.Atoms, str]]:
+    """The frames are found here, since ASE would take a blank line for the end of the file."""
+    lines = read_text(path).translate(_TYPOGRAPHY).rstrip().split("\n")
+    at = 0
+    while at < len(lines):
+        first, where = lines[at].strip(), f"{path}, line {at + 1}"
+        if not first or first.startswith("#"):
+            at += 1
+            continue
+        if not re.fullmatch(r"0*[1-9]\d*", first, re.ASCII):
+            raise InputError(
+                f"{where}: a frame must open with its number of atoms, not {first[:40]!r}. Check "
+                "the count of the frame before, and that the file is extended XYZ."
+            )
+        frame = lines[at : at + int(first) + 2]
+        if len(frame) < int(first) + 2:
+            raise InputError(
+                f"{where}: the file ends before this frame's {first} atoms. Restore it."
+            )
+        try:
+            atoms: Any = ase.io.read(io.StringIO("\n".join(frame) + "\n"), format="extxyz")
+        except Exception as error:  # ASE raises whatever its parsing met.
+            raise InputError(
+                f"{where}: this frame is not extended XYZ ({type(error).__name__}: {error!s:.120})."
+                " Check that its columns are those of its Properties."
+            ) from None
+        yield atoms, where
+        at += len(frame)
+
+
+def _label(atoms: ase.Atoms, where: str, energy_key: str, forces_key: str | None) -> Frame:
+    # ASE moves the properties that it knows to a calculator.
+    values = {**atoms.info, **atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
+    atoms.calc = None
+    if energy_key not in values:
+        numbers = [key for key, value in values.items() if isinstance(value, float | np.number)]
+        raise InputError(
+            f"{where}: this frame has no energy called {energy_key!r}. Add it, or name another in "
+            f"data.energy_key. {suggest(energy_key, numbers)}"
+        )
+    energy = _numbers(values[energy_key], (), f"{where}: {energy_key}")
+    if forces_key in values:
+        forces = _numbers(values[forces_key], (len(atoms), 3), f"{where}: {forces_key}")
+        return Frame(atoms, float(energy), forces, where)
+    vectors = [key for key in values if np.shape(values[key]) == (len(atoms), 3)]
+    others = [key for key in vectors if "forc" in key.lower() or forces_key != "forces"]
+    if forces_key is not None and (others := [key for key in others if key != "positions"]):
+        raise InputError(
+            f"{where}: this frame has no forces called {forces_key!r}. Set data.forces_key to "
+            f"{' or '.join(others)}, or to null to train on energies alone."
+        )
+    return Frame(atoms, float(energy), None, where)
+
+
+def _numbers(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
+    array = np.asarray(value)
+    if array.shape != shape or array.dtype.kind not in "fiu" or not np.isfinite(array).all():
+        wanted = "three finite numbers for each atom" if shape else "one finite number, like -1.5"
+        raise InputError(f"{what} must be {wanted}, not {value!r:.60}.")
+    return array.astype(np.float64)

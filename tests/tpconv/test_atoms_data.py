@@ -1,0 +1,130 @@
+import gzip
+import itertools
+
+import ase.build
+import ase.io
+import chex
+import numpy as np
+import pytest
+
+from jaxprec.data import AtomsData, AtomsOptions
+from jaxprec.data.extxyz import read_frames
+from jaxprec.data.files import find_file
+from jaxprec.data.graphs import to_graph
+
+G2 = "bundled:g2_rattled_emt.extxyz.gz"
+FRAME = """2
+Properties=species:S:1:pos:R:3:forces:R:3 name=H2 energy={energy} pbc="F F F"
+H 0.0 0.0 0.0 0.0 0.0 -0.5
+H 0.0 0.0 {length} 0.0 0.0 0.5
+"""
+CLEAN = "".join(FRAME.format(energy=-n / 4, length=0.7 + n / 100) for n in range(10))
+
+
+def load(path=G2, batch_size=4, rows=1, **options):
+    return AtomsData(AtomsOptions(path=str(path), **options), batch_size=batch_size, rows=rows)
+
+
+def formulas(batches):
+    return [
+        tuple(sorted(numbers[frames == frame]))
+        for batch in batches
+        for numbers, frames, sizes in zip(
+            batch["numbers"], batch["frames"], batch["sizes"], strict=True
+        )
+        for frame in sizes.nonzero()[0]
+    ]
+
+
+@pytest.mark.parametrize("pbc", [True, False, (True, False, True)])
+def test_neighbours_are_all_images_within_the_cutoff(pbc):
+    # A skewed cell smaller than the cutoff, with atoms far outside it.
+    atoms = ase.build.bulk("NaCl", "rocksalt", a=4.0).repeat((2, 1, 1))
+    atoms.pbc, atoms.positions = pbc, atoms.positions + 1000
+    atoms.rattle(0.3)
+    graph = to_graph(atoms, 4.5, "test")
+    images = itertools.product(*(range(-4, 5) if periodic else [0] for periodic in atoms.pbc))
+    expected = [
+        (i, j, *vector)
+        for image in images
+        for i, j in np.ndindex(4, 4)
+        if 0
+        < np.linalg.norm(vector := atoms[j].position - atoms[i].position + image @ atoms.cell)
+        < 4.5
+    ]
+    vectors = graph.positions[graph.dst] - graph.positions[graph.src] + graph.shifts
+    actual = np.column_stack([graph.src, graph.dst, vectors])
+    assert len(actual) == len(expected) > 0
+    assert np.abs(actual[:, None] - np.array(expected)[None]).max(-1).min(0).max() < 1e-5
+
+
+@pytest.mark.parametrize("group_by", [None, "name"])
+def test_batches_have_few_shapes_and_held_out_molecules_are_new(group_by):
+    data = load(batch_size=12, rows=2, group_by=group_by)
+    epoch = [data.train_batch(step) for step in range(65)]
+    assert len({batch["src"].shape for batch in epoch}) <= 4
+    held_out = formulas(data.eval_batches())
+    assert len(held_out) == 84
+    assert len(formulas(epoch)) + len(held_out) == 864
+    if group_by is None:
+        assert set(held_out).isdisjoint(formulas(epoch))
+    chex.assert_trees_all_equal(
+        load(batch_size=12, rows=2, group_by=group_by).train_batch(9), epoch[9]
+    )
+
+
+def test_huge_total_energies_lose_nothing_and_units_convert(tmp_path):
+    frames = [FRAME.format(energy=-1e6 + n * 1e-4, length=0.7 + n / 100) for n in range(10)]
+    (tmp_path / "a.xyz").write_text("".join(frames))
+    data = load(tmp_path / "a.xyz", batch_size=9, energy_unit="hartree")
+    batch = data.train_batch(0)
+    np.testing.assert_allclose(np.diff(np.sort(batch["energies"][0])), 27.2114e-4, rtol=1e-4)
+    assert batch["forces"].max() == pytest.approx(13.6057, rel=1e-5)
+    assert "the last frames" in data.describe()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n2\n", "\n\n\n 2 \n").encode("utf-16"),
+        CLEAN.replace("H 0.0 ", "H\t0.0\t").replace("-", "\u2212").rstrip().encode(),
+        gzip.compress(f"# made by hand\n{CLEAN}\n\n".encode()),
+    ],
+    ids=["windows", "blank lines", "typeset", "gzip"],
+)
+def test_a_file_gives_the_same_frames_however_it_was_saved(saved, tmp_path):
+    (tmp_path / "clean.xyz").write_text(CLEAN)
+    (tmp_path / "saved.xyz").write_bytes(saved)
+    assert load(tmp_path / "saved.xyz").fingerprint == load(tmp_path / "clean.xyz").fingerprint
+
+
+def test_it_reads_what_ase_reads():
+    ours, theirs = read_frames(find_file(G2), "energy", "forces"), ase.io.read(find_file(G2), ":")
+    assert [frame.atoms for frame in ours] == theirs
+    assert [frame.energy for frame in ours] == [atoms.get_potential_energy() for atoms in theirs]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("energy=-0.25", "", "line 5: this frame has no energy"),
+        ("energy=", "Energy=", "Did you mean 'Energy'"),
+        ("energy=-0.25", "energy=nan", "line 5: energy must be one finite number"),
+        ("energy=-0.25", "energy=-0,25", "line 5: energy must be one finite number"),
+        (":forces:", ":REF_forces:", "Set data.forces_key to REF_forces"),
+        ("0.71 ", "0.0 ", "line 5 has atoms 1 and 2 in one place"),
+        ("0.71 ", "0,71 ", "line 5: this frame is not extended XYZ"),
+        ("H 0.0 0.0 0.71 0.0 0.0 0.5\n", "", "line 5: this frame is not extended XYZ"),
+        ("H 0.0 0.0 0.7899999999999999 0.0 0.0 0.5\n", "", "line 37: the file ends before"),
+        ("H 0.0 0.0 0.78999", "He 0.0 0.0 0.78999", "has He, which training did not see"),
+        ("F F F", "T T T", "is periodic, but has no cell"),
+        (CLEAN, ">a\nACGT\n", "must open with its number of atoms"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_frame_is_named(old, new, message, tmp_path):
+    assert old in CLEAN
+    (tmp_path / "bad.xyz").write_text(CLEAN.replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path / "bad.xyz")
