@@ -4,6 +4,7 @@ from jaxprec import mxfp8, nn, optim
 from jaxprec.convert import apply_policy
 from jaxprec.errors import JaxprecError
 from jaxprec.ops.experts import grouped_dot
+from jaxprec.ops.kernels import use_kernels
 from jaxprec.ops.loss import cross_entropy
 from jaxprec.ops.rope import Llama3Scaling, RopeTable, YarnScaling, apply_rope, rope_table
 from jaxprec.ops.scatter import gather, segment_mean, segment_sum
@@ -28,4 +29,5 @@ __all__ = [
     "rope_table",
     "segment_mean",
     "segment_sum",
+    "use_kernels",
 ]

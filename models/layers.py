@@ -76,8 +76,8 @@ class Attention(nnx.Module):
         rope: jp.RopeTable | None,
         segment_ids: Int[Array, "B T"],
     ) -> Float[Array, "B T hidden"]:
-        qkv = self.qkv(x).reshape(*x.shape[:2], -1, self.head_dim)
-        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=2)
+        widths = [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads)]
+        q, k, v = (y.reshape(*x.shape[:2], -1, self.head_dim) for y in self.qkv.split(x, widths))
         if rope is not None:
             q, k = jp.apply_rope(q, rope), jp.apply_rope(k, rope)
         mixed = self.core(q, k, v, segment_ids)

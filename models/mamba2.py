@@ -38,7 +38,7 @@ class Mamba2Shape:
 
 
 class StateSpace(nnx.Module):
-    """From the input projection's [gate, x, B, C, dt] to the output projection's input.
+    """From the input projection's gate, [x, B, C] and dt to the output projection's input.
 
     It has no `dtype`, so no policy narrows it.
 
@@ -69,16 +69,18 @@ class StateSpace(nnx.Module):
         self.skip = nnx.Param(jnp.ones(shape.heads, jnp.float32))
         self.norm_scale = nnx.Param(jnp.ones(shape.inner, jnp.float32))
 
-    def __call__(self, projected: Array, segment_ids: Array) -> Float[Array, "B T inner"]:
+    def __call__(self, projected: list[Array], segment_ids: Array) -> Float[Array, "B T inner"]:
         params = {name: param[...] for name, param in nnx.state(self).items()}
         for name in ("a_log", "dt_bias"):
             require_wide(f"Mamba-2's {name}", params[name])
         # Its FP32 intermediates are many times the size of its input, so none is kept.
         mix = jax.checkpoint(functools.partial(_mix, self.shape))
-        return with_output(mix, [*dims_of(projected)[:2], ()], params, projected, segment_ids)
+        return with_output(mix, [*dims_of(projected[0])[:2], ()], params, projected, segment_ids)
 
 
-def _mix(shape: Mamba2Shape, params: dict[str, Array], projected: Array, segments: Array) -> Array:
+def _mix(
+    shape: Mamba2Shape, params: dict[str, Array], projected: list[Array], segments: Array
+) -> Array:
     def per_token(name: str) -> Array:
         return params[name].astype(jnp.float32)[None, None]
 
@@ -86,7 +88,7 @@ def _mix(shape: Mamba2Shape, params: dict[str, Array], projected: Array, segment
         return v.reshape(*v.shape[:2], parts, -1)
 
     inner, groups = shape.inner, shape.groups
-    gate, xbc, dt = jnp.split(projected.astype(jnp.float32), [inner, inner + shape.convolved], -1)
+    gate, xbc, dt = (part.astype(jnp.float32) for part in projected)
     xbc = causal_convolution(xbc, params["conv_taps"], segments)
     xbc = jax.nn.silu(xbc + per_token("conv_bias") if "conv_bias" in params else xbc)
     x, b, c = jnp.split(xbc, [inner, inner + groups * shape.state_size], -1)
@@ -112,8 +114,8 @@ class Mamba2(nnx.Module):
         rngs: nnx.Rngs,
     ):
         shape = core.shape
-        projected = shape.inner + shape.convolved + shape.heads
-        self.project = linear(features, projected, std, rngs, use_bias=use_bias)
+        self.widths = shape.inner, shape.convolved, shape.heads
+        self.project = linear(features, sum(self.widths), std, rngs, use_bias=use_bias)
         self.core = core
         self.out = linear(shape.inner, features, out_std, rngs, use_bias=use_bias)
 
@@ -121,4 +123,4 @@ class Mamba2(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]
     ) -> Float[Array, "B T hidden"]:
-        return self.out(self.core(self.project(x), segment_ids))
+        return self.out(self.core(self.project.split(x, self.widths), segment_ids))

@@ -37,7 +37,10 @@ class SwiGLU(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
-        gate, up = jnp.split(self.gate_up(x, *group_sizes), 2, axis=-1)
+        if group_sizes:
+            gate, up = jnp.split(self.gate_up(x, *group_sizes), 2, axis=-1)
+        else:
+            gate, up = self.gate_up.split(x, [self.down.in_features] * 2)
         active = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
         return self.down(active, *group_sizes)
 

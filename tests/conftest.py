@@ -1,12 +1,12 @@
+import functools
 import os
 
 import jax
 import pytest
+from jax.experimental import pallas
 
-# Before JAX starts: CPU only, with enough devices for the meshes.
-os.environ["JAX_PLATFORMS"] = "cpu"
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 8)
+from jaxprec.mxfp8.xla import Xla
+
 # Every cast and every broadcast must be deliberate.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -16,6 +16,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require", action="append", default=[], metavar="EXTRA", help="fail, not skip, without it"
     )
+
+
+def pytest_configure(config):
+    # Before JAX starts: CPU only, with enough devices for the meshes.
+    if config.option.markexpr != "gpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_collection_modifyitems(items):
@@ -33,6 +41,17 @@ def _private_environment(tmp_path_factory):
         jax.config.update("jax_compilation_cache_dir", programs)
         patch.delenv("JAXPREC_MXFP8_BACKEND", raising=False)
         yield
+
+
+@pytest.fixture
+def xla_on_cpu(monkeypatch):
+    """The `xla` back end, with its GPU kernel interpreted. Users are never offered that."""
+    monkeypatch.setattr(
+        pallas, "pallas_call", functools.partial(pallas.pallas_call, interpret=True)
+    )
+    monkeypatch.setattr(Xla, "obstacle", lambda self, device: None)
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from jaxprec import __version__
+from jaxprec.cli.doctor import doctor
 from jaxprec.cli.export import export
 from jaxprec.cli.score import score
 from jaxprec.cli.train import train
@@ -24,7 +25,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[train, export, score])
+@click.group(cls=_Commands, commands=[train, export, score, doctor])
 @click.version_option(__version__)
 def main() -> None:
     """Mixed-precision training for JAX and Flax that you can check."""

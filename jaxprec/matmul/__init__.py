@@ -1,8 +1,8 @@
 """The one matmul behind every dense layer, for any number format. Internal."""
 
 from jaxprec.matmul.backend import Backend, Native, dot_precision
-from jaxprec.matmul.core import matmul, prepare
-from jaxprec.matmul.general import dot_general
+from jaxprec.matmul.core import matmul, prepare, split_matmul
+from jaxprec.matmul.general import dot_general, splits_by_hand
 from jaxprec.matmul.weight import Shard, Weight
 
 __all__ = [
@@ -14,4 +14,6 @@ __all__ = [
     "dot_precision",
     "matmul",
     "prepare",
+    "split_matmul",
+    "splits_by_hand",
 ]

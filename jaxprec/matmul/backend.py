@@ -1,6 +1,7 @@
 """What a number format supplies to the matmul, and the plain floating-point one."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -36,9 +37,19 @@ class Backend:
         """
         raise NotImplementedError
 
-    def gemm(self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike) -> Array:
-        """The product over dimension `contract[0]` of `a` and `contract[1]` of `b`."""
+    def quantize_joined(self, segments: Sequence[Array]) -> tuple[Operand, Operand]:
+        """Both forms of the matrix whose columns are `segments`, each of them whole blocks."""
+        return self.quantize(jnp.concatenate(segments, axis=1), columns=True, stored=False)
+
+    def gemm(
+        self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
+    ) -> Array:
+        """`factor` times the product over `a`'s dimension `contract[0]` and `b`'s `contract[1]`."""
         raise NotImplementedError
+
+    def grouped(self, x: Array, kernels: Array, starts: Array, ends: Array) -> Array | None:
+        """The experts' product, with its gradients, if the back end has one kernel for it all."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +59,9 @@ class Native(Backend):
     def quantize(self, x: Array, *, columns: bool, stored: bool) -> tuple[Array, Array]:
         return x, x
 
-    def gemm(self, a: Array, b: Array, contract: tuple[int, int], dtype: DTypeLike) -> Array:
+    def gemm(
+        self, a: Array, b: Array, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
+    ) -> Array:
         product = lax.dot_general(
             a,
             b,
@@ -56,4 +69,4 @@ class Native(Backend):
             precision=dot_precision(a.dtype),
             preferred_element_type=wide_dtype(a.dtype),
         )
-        return product.astype(dtype)
+        return (product if factor == 1 else product * factor).astype(dtype)

@@ -8,6 +8,8 @@ along the dimension that it contracts.
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +33,8 @@ class _Call:
     x_dtype: DTypeLike
     w_dtype: DTypeLike
     y_dtype: DTypeLike
+    widths: tuple[int, ...]
+    mean_factor: float
 
     def gather(self, operand: Operand) -> Operand:
         return self.shard.gather(operand) if self.shard else operand
@@ -40,10 +44,22 @@ def matmul(
     x: Float[Array, "m k"], w: Array | Weight, backend: Backend, dtype: DTypeLike
 ) -> Float[Array, "m n"]:
     """`x @ w` in `dtype`. Each gradient has the dtype of its operand."""
+    return split_matmul(x, w, backend, dtype, w.shape[1:])[0]
+
+
+def split_matmul(
+    x: Float[Array, "m k"],
+    w: Array | Weight,
+    backend: Backend,
+    dtype: DTypeLike,
+    widths: Sequence[int],
+    mean_factor: float = 1,
+) -> list[Array]:
+    """`matmul`'s result in segments of columns. `mean_factor` multiplies `w`'s gradient only."""
     weight = w if isinstance(w, Weight) else Weight(w)
     x, value = vary_together(x, weight.value)
-    prepared = weight.prepared is not None
-    call = _Call(backend, weight.shard, prepared, weight.shape, x.dtype, value.dtype, dtype)
+    prepared, dtypes = weight.prepared is not None, (x.dtype, value.dtype, dtype)
+    call = _Call(backend, weight.shard, prepared, weight.shape, *dtypes, tuple(widths), mean_factor)
     return _matmul(call, x, value, weight.prepared)
 
 
@@ -58,13 +74,23 @@ def prepare(weight: Weight, backend: Backend) -> Weight:
 def quantize_padded(
     backend: Backend, x: Array, *, columns: bool = True, stored: bool = False
 ) -> tuple[Operand, Operand]:
-    padded = jnp.pad(x.astype(backend.dtype), [(0, -size % backend.block) for size in x.shape])
-    return backend.quantize(padded, columns=columns, stored=stored)
+    return backend.quantize(_padded(backend, x), columns=columns, stored=stored)
+
+
+def _padded(backend: Backend, x: Array) -> Array:
+    return jnp.pad(x.astype(backend.dtype), [(0, -size % backend.block) for size in x.shape])
+
+
+def _quantize_segments(backend: Backend, segments: Sequence[Array]) -> tuple[Operand, Operand]:
+    if len(segments) > 1 and not any(x.shape[1] % backend.block for x in segments[:-1]):
+        return backend.quantize_joined([_padded(backend, x) for x in segments])
+    # A block would straddle two segments.
+    return quantize_padded(backend, jnp.concatenate(segments, axis=1))
 
 
 def _forward(
     call: _Call, x: Array, w: Array, prepared: Prepared, for_backward: bool = True
-) -> tuple[Array, tuple[Operand, Operand]]:
+) -> tuple[list[Array], tuple[Operand, Operand]]:
     backend = call.backend
     if prepared:
         kept, w_columns = prepared[0], call.gather(prepared[1])
@@ -75,25 +101,26 @@ def _forward(
         kept = w if call.shard else w_rows
     x_rows, x_columns = quantize_padded(backend, x, columns=for_backward)
     y = backend.gemm(x_rows, w_columns, (1, 0), call.y_dtype)
-    return y[: x.shape[0], : call.w_shape[1]], (x_columns, kept)
+    edges = itertools.pairwise(itertools.accumulate(call.widths, initial=0))
+    return [y[: len(x), start:end] for start, end in edges], (x_columns, kept)
 
 
 def _backward(
-    call: _Call, residuals: tuple[Operand, Operand], dy: Array
+    call: _Call, residuals: tuple[Operand, Operand], dy: list[Array]
 ) -> tuple[Array, Array, None]:
     backend, shard, (k, n) = call.backend, call.shard, call.w_shape
     x_columns, w_rows = residuals[0], call.gather(residuals[1])
     if shard and not call.prepared:
         w_rows, _ = quantize_padded(backend, w_rows, columns=False)
-    dy_rows, dy_columns = quantize_padded(backend, dy)
-    dx = backend.gemm(dy_rows, w_rows, (1, 1), call.x_dtype)[: dy.shape[0], :k]
-    dw = backend.gemm(x_columns, dy_columns, (0, 0), shard.grad_dtype if shard else call.w_dtype)
-    dw = dw[:k, :n]
+    dy_rows, dy_columns = _quantize_segments(backend, dy)
+    dx = backend.gemm(dy_rows, w_rows, (1, 1), call.x_dtype)[: len(dy[0]), :k]
+    dw_dtype = shard.grad_dtype if shard else call.w_dtype
+    dw = backend.gemm(x_columns, dy_columns, (0, 0), dw_dtype, call.mean_factor)[:k, :n]
     return dx, shard.reduce(dw, call.w_dtype) if shard else dw, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(call: _Call, x: Array, w: Array, prepared: Prepared) -> Array:
+def _matmul(call: _Call, x: Array, w: Array, prepared: Prepared) -> list[Array]:
     return _forward(call, x, w, prepared, for_backward=False)[0]
 
 

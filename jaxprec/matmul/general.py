@@ -35,11 +35,15 @@ def dot_general(
     lhs = lhs.transpose((*lhs_batch, *_others(lhs, *lhs_batch, *lhs_summed), *lhs_summed))
     rhs = rhs.transpose((*rhs_batch, *rhs_summed, *_others(rhs, *rhs_batch, *rhs_summed)))
 
-    mesh = jax.sharding.get_abstract_mesh()
-    by_hand = mesh.explicit_axes or (backend.custom_calls and split_axes(mesh, mesh.auto_axes))
-    product = _per_shard if by_hand else _local
+    product = _per_shard if splits_by_hand(backend) else _local
     y = product(lhs, rhs, len(lhs_batch), len(lhs_summed), backend, dtype)
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+
+def splits_by_hand(backend: Backend) -> bool:
+    """Whether the current mesh has axes that the partitioner cannot split this matmul over."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return bool(mesh.explicit_axes or (backend.custom_calls and split_axes(mesh, mesh.auto_axes)))
 
 
 def _others(x: Array, *taken: int) -> Sequence[int]:

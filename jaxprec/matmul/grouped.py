@@ -18,6 +18,7 @@ from jaxtyping import Float, Int
 
 from jaxprec.matmul.backend import Backend
 from jaxprec.matmul.core import quantize_padded
+from jaxprec.matmul.general import splits_by_hand
 from jaxprec.parallel.collectives import vary_together
 from jaxprec.policy import wide_dtype
 
@@ -56,6 +57,12 @@ def grouped_matmul(
     tiles = _Tiles(min(max(len(x) // len(kernels) // 32, 1), 32) * 32)
     ends = jnp.minimum(jnp.cumsum(jnp.maximum(group_sizes.astype(jnp.int32), 0)), len(x))
     starts = jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])
+    # One kernel for all groups needs to see one device's arrays, and gives BF16.
+    is_plain = not splits_by_hand(backend) and not jax.typeof(x).mat.varying
+    if is_plain and dtype == jnp.bfloat16:
+        product = backend.grouped(x, kernels, starts, ends)
+        if product is not None:
+            return product
     operands = vary_together(jnp.pad(x, ((0, tiles.size), (0, 0))), kernels, starts, ends)
     return _grouped(backend, tiles, jnp.dtype(dtype), *operands)[: len(x)]
 

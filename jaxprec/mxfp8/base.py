@@ -21,7 +21,7 @@ class Mxfp8Backend(Backend):
         return None
 
     def quantize(self, x: Array, *, columns: bool, stored: bool) -> tuple[Operand, Operand]:
-        return self.quantize_both_ways(_first_order(x), columns=columns, stored=stored)
+        return self.quantize_both_ways(first_order(x), columns=columns, stored=stored)
 
     def quantize_both_ways(
         self, x: Array, *, columns: bool, stored: bool
@@ -29,12 +29,25 @@ class Mxfp8Backend(Backend):
         raise NotImplementedError
 
 
+def gpu_generation(device: Any) -> int:
+    """The major compute capability of an NVIDIA GPU, and 0 for any other device."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+def needs_blackwell(device: Any) -> str | None:
+    if (generation := gpu_generation(device)) >= 10:
+        return None
+    found = device.device_kind + (f" ({device.compute_capability})" if generation else "")
+    return f"it needs a Blackwell GPU (compute capability 10.0 or more), not {found}"
+
+
 @jax.custom_jvp
-def _first_order(x: Array) -> Array:
+def first_order(x: Array) -> Array:
     return x
 
 
-@_first_order.defjvp
+@first_order.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
     # Bit patterns have no derivative, so autodiff would return zeros without a word.
     raise InputError(

@@ -61,13 +61,19 @@ def quantize(x: ArrayLike, axis: int = -1) -> Quantized:
         raise InputError(f"axis={axis} is out of range for an array of shape {x.shape}.")
     axis %= x.ndim
     blocks = _to_blocks(_bits(x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)), axis)
-    scale = _block_scales(blocks, axis + 1)
-    data = _from_blocks(_encode(blocks, scale), axis, x.shape[axis])
+    codes, scale = encode_blocks(blocks, axis + 1)
+    data = _from_blocks(codes, axis, x.shape[axis])
     return Quantized(
         lax.bitcast_convert_type(data, jnp.float8_e4m3fn),
         lax.bitcast_convert_type(scale.squeeze(axis + 1), jnp.float8_e8m0fnu),
         axis - x.ndim,
     )
+
+
+def encode_blocks(bits: Array, axis: int) -> tuple[Array, Array]:
+    """The element and scale bytes of BF16 or FP32 bit patterns whose blocks fill `axis`."""
+    scale = _block_scales(bits, axis)
+    return _encode(bits, scale), scale
 
 
 def round_values(x: Array, axis: int) -> Array:
@@ -99,7 +105,6 @@ def _from_blocks(blocks: Array, axis: int, size: int) -> Array:
 
 
 def _block_scales(bits: Array, axis: int) -> Array:
-    """The scale bytes of BF16 or FP32 bit patterns whose blocks fill `axis`."""
     mantissa = _mantissa_bits(bits)
     magnitude = bits << 1 >> 1
     # 448 is 1.75 x 2^8: carry into the exponent if the significand is above 1.75.

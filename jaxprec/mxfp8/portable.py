@@ -27,6 +27,8 @@ class Portable(Mxfp8Backend):
         along = quantize if stored else round_values
         return along(x, 1), along(x, 0) if columns else None
 
-    def gemm(self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike) -> Array:
+    def gemm(
+        self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
+    ) -> Array:
         a, b = (x.dequantize(jnp.bfloat16) if isinstance(x, Quantized) else x for x in (a, b))
-        return Native().gemm(a, b, contract, dtype)
+        return Native().gemm(a, b, contract, dtype, factor)

@@ -4,18 +4,20 @@ import contextlib
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jaxprec.errors import InputError, check_choice
-from jaxprec.mxfp8.base import Mxfp8Backend
+from jaxprec.mxfp8.base import Mxfp8Backend, gpu_generation
 from jaxprec.mxfp8.portable import Portable
 from jaxprec.mxfp8.te import TransformerEngine
+from jaxprec.mxfp8.xla import Xla
 
 ENVIRONMENT_VARIABLE = "JAXPREC_MXFP8_BACKEND"
-BACKENDS = {backend.name: backend for backend in (TransformerEngine(), Portable())}
+BACKENDS = {backend.name: backend for backend in (TransformerEngine(), Xla(), Portable())}
 """In order of preference."""
 
 # Unlike a global, this is part of jit's cache key, so a change of back end traces again.
@@ -27,37 +29,49 @@ def use_backend(name: str, *, device: Any = None) -> Iterator[None]:
     """Force the back end of the MXFP8 matmuls traced inside, or fail if it cannot run.
 
     Args:
-      name: "te", "portable", or "auto" for the best that can run.
+      name: "te", "xla", "portable", or "auto" for the best that can run.
       device: The device to choose for; JAX's first by default. It may be a compile-only one.
     """
-    with _forced(_select(name, device or jax.devices()[0])):
+    with _forced(select(name, device or jax.devices()[0])):
         yield
 
 
 def current_backend() -> Mxfp8Backend:
-    name, remark = _forced.value or _select("auto", jax.devices()[0])
-    _announce(name, remark)
+    name, *remarks = _forced.value or select("auto", jax.devices()[0])
+    _announce(name, *remarks)
     return BACKENDS[name]
 
 
-def _select(name: str, device: Any) -> tuple[str, str]:
-    """A back end's name, and why it was chosen."""
+def select(name: str, device: Any) -> tuple[str, str, str]:
+    """A back end's name, why it was chosen, and the GPU's name if it is emulated on one."""
     if name == "auto":
         name = os.environ.get(ENVIRONMENT_VARIABLE) or name
     check_choice("MXFP8 back end", name, ("auto", *BACKENDS))
-    if name != "auto":
-        if obstacle := BACKENDS[name].obstacle(device):
-            raise InputError(
-                f"The MXFP8 back end {name!r} cannot run: {obstacle}. "
-                'Choose "portable", which runs anywhere, or "auto".'
+    reasons: list[str] = []
+    for best in BACKENDS if name == "auto" else [name]:
+        if not (obstacle := BACKENDS[best].obstacle(device)):
+            emulated_on = (
+                device.device_kind if best == "portable" and gpu_generation(device) else ""
             )
-        return name, "forced"
-    obstacles = {name: backend.obstacle(device) for name, backend in BACKENDS.items()}
-    best = next(name for name, obstacle in obstacles.items() if not obstacle)
-    passed_over = [f"not {name}: {obstacle}" for name, obstacle in obstacles.items() if obstacle]
-    return best, "; ".join(passed_over) or "automatic"
+            remark = "; ".join(reasons) or ("automatic" if name == "auto" else "forced")
+            return best, remark, emulated_on
+        # Two that share a reason give it once.
+        if reasons and reasons[-1].endswith(obstacle):
+            reasons[-1] = reasons[-1].replace(":", f" or {best}:", 1)
+        else:
+            reasons.append(f"not {best}: {obstacle}")
+    raise InputError(
+        f"The MXFP8 back end {name!r} cannot run: {obstacle}. "
+        'Choose "portable", which runs anywhere, or "auto".'
+    )
 
 
 @functools.cache
-def _announce(name: str, remark: str) -> None:
+def _announce(name: str, remark: str, emulated_on: str) -> None:
     print(f"jaxprec: MXFP8 back end is {name} ({remark})", file=sys.stderr)
+    if emulated_on:
+        warnings.warn(
+            f"MXFP8 is emulated on this {emulated_on}: it gives Blackwell's numbers, but is slower "
+            "than bf16. For speed, use the bf16 preset.",
+            stacklevel=2,
+        )

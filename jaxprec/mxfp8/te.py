@@ -3,6 +3,8 @@
 import dataclasses
 import importlib
 import importlib.util
+import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -10,17 +12,30 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxprec.mxfp8.base import Mxfp8Backend
+from jaxprec.mxfp8.base import Mxfp8Backend, needs_blackwell
 from jaxprec.mxfp8.format import NAN_SCALE, Quantized
+from jaxprec.mxfp8.kernel import quantize_segments
+from jaxprec.mxfp8.te_grouped import grouped_product
 
-_BLACKWELL = 10
 _INFINITY_SCALE = 254
 
 
 def load() -> Any:
     """Import `transformer_engine.jax`."""
     jax.devices()  # This loads NCCL, which Transformer Engine does not find by itself.
+    importlib.import_module("transformer_engine.jax.dense")
     return importlib.import_module("transformer_engine.jax")
+
+
+def missing() -> str | None:
+    """Why Transformer Engine cannot be imported, or None if it can."""
+    if importlib.util.find_spec("transformer_engine") is None:
+        return "Transformer Engine is not installed (it is jaxprec's `te` extra)"
+    try:
+        load()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"Transformer Engine does not load ({error})"
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,18 +44,7 @@ class TransformerEngine(Mxfp8Backend):
     custom_calls: ClassVar[bool] = True
 
     def obstacle(self, device: Any) -> str | None:
-        capability = str(getattr(device, "compute_capability", ""))
-        major = capability.partition(".")[0]
-        if not major.isdigit() or int(major) < _BLACKWELL:
-            found = f"{device.device_kind} ({capability})" if capability else device.device_kind
-            return f"it needs a Blackwell GPU (compute capability 10.0 or more), not {found}"
-        if importlib.util.find_spec("transformer_engine") is None:
-            return "Transformer Engine is not installed (it is jaxprec's `te` extra)"
-        try:
-            load()
-        except (ImportError, OSError, RuntimeError) as error:
-            return f"Transformer Engine does not load ({error})"
-        return None
+        return needs_blackwell(device) or missing()
 
     def quantize_both_ways(
         self, x: Array, *, columns: bool, stored: bool
@@ -57,11 +61,34 @@ class TransformerEngine(Mxfp8Backend):
             return _from_te(tensor), None
         return _from_te(tensor.rowwise_tensor), _from_te(tensor.colwise_tensor)
 
+    def quantize_joined(self, segments: Sequence[Array]) -> tuple[Quantized, Quantized]:
+        # Transformer Engine's own kernel cannot write at an offset.
+        return quantize_segments(segments)
+
     def gemm(
-        self, a: Quantized, b: Quantized, contract: tuple[int, int], dtype: DTypeLike
+        self,
+        a: Quantized,
+        b: Quantized,
+        contract: tuple[int, int],
+        dtype: DTypeLike,
+        factor: float = 1,
     ) -> Array:
+        # Its JAX binding ignores alpha in MXFP8, but a power of two can go into the scales.
+        fraction, exponent = math.frexp(factor)
+        if factor != 1 and fraction == 0.5:
+            a, factor = _times_power_of_two(a, exponent - 1), 1
         dims = ((contract[0],), (contract[1],))
-        return load().cpp_extensions.gemm(_to_te(a, dtype), _to_te(b, dtype), contracting_dims=dims)
+        y = load().cpp_extensions.gemm(_to_te(a, dtype), _to_te(b, dtype), contracting_dims=dims)
+        return y if factor == 1 else (y.astype(jnp.float32) * factor).astype(dtype)
+
+    def grouped(self, x: Array, kernels: Array, starts: Array, ends: Array) -> Array:
+        return grouped_product(load(), x, kernels, starts, ends)
+
+
+def _times_power_of_two(operand: Quantized, exponent: int) -> Quantized:
+    scale = lax.bitcast_convert_type(operand.scale, jnp.uint8).astype(jnp.int32)
+    scale = jnp.where(scale == NAN_SCALE, scale, jnp.maximum(scale + exponent, 0)).astype(jnp.uint8)
+    return dataclasses.replace(operand, scale=lax.bitcast_convert_type(scale, jnp.float8_e8m0fnu))
 
 
 def _from_te(tensor: Any) -> Quantized:

@@ -5,6 +5,16 @@ from jaxprec.nn.embed import Embed
 from jaxprec.nn.grouped_linear import GroupedLinear
 from jaxprec.nn.linear import Linear
 from jaxprec.nn.norm import LayerNorm, RMSNorm
+from jaxprec.nn.norm_linear import NormLinear
 from jaxprec.nn.stack import Stack
 
-__all__ = ["AttentionCore", "Embed", "GroupedLinear", "LayerNorm", "Linear", "RMSNorm", "Stack"]
+__all__ = [
+    "AttentionCore",
+    "Embed",
+    "GroupedLinear",
+    "LayerNorm",
+    "Linear",
+    "NormLinear",
+    "RMSNorm",
+    "Stack",
+]

@@ -4,11 +4,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxprec.nn.flax_options import Unquantized, layer_dtype
-from jaxprec.ops.attention import attention
+from jaxprec.ops.fused_attention import attention
 
 
 class AttentionCore(Unquantized):
-    """Grouped-query attention within packed documents, in memory linear in the sequence.
+    """Grouped-query attention within packed documents, on the kernel that `use_kernels` chose.
 
     It has no parameters; it is a module so that a policy can set its dtype. It is never quantized:
     a scale shared by 32 tokens would let later ones change earlier outputs.

@@ -1,14 +1,16 @@
 """The dense layer."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jaxprec.errors import check_choice
 from jaxprec.nn.flax_options import layer_dtype, refuse_unsupported
-from jaxprec.ops.linear import linear
+from jaxprec.ops.linear import split_linear
 from jaxprec.policy import MATMULS, Matmul
 
 
@@ -40,13 +42,23 @@ class Linear(nnx.Linear):
         self.matmul = matmul
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        (y,) = self.split(inputs, self.kernel.get_value().shape[1:])
+        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+    def split(self, inputs: Array, widths: Sequence[int], *, mean_factor: float = 1) -> list[Array]:
+        """The output in segments of those widths, with a leaner backward than a split afterwards.
+
+        Args:
+          mean_factor: Multiplies the kernel's gradient, and no other, within its GEMM.
+        """
         inputs, kernel = jnp.asarray(inputs), self.kernel.get_value()
-        return linear(
+        return split_linear(
             inputs,
             kernel,
             None if self.bias is None else self.bias[...],
+            widths,
             dtype=layer_dtype(self.dtype, inputs, kernel),
             matmul=self.matmul,
             out_dtype=self.preferred_element_type,
-            out_sharding=out_sharding,
+            mean_factor=mean_factor,
         )

@@ -8,6 +8,8 @@ from jax import Array
 
 from jaxprec.errors import InputError
 from jaxprec.nn.flax_options import layer_dtype, refuse_unsupported
+from jaxprec.ops.fused_norm import cudnn_norm
+from jaxprec.ops.kernels import current_kernels
 from jaxprec.ops.norm import normalize
 
 
@@ -41,13 +43,21 @@ def _apply(
         raise InputError(
             f"This norm takes {norm.num_features} features, but its input has shape {x.shape}."
         )
+    dtype = layer_dtype(norm.dtype, x, scale)
+    if current_kernels().norm == "cudnn":
+        if scale is None or mask is not None or norm.reduction_axes not in (-1, (-1,)):
+            raise InputError(
+                'The norm kernel "cudnn" needs a scale, no mask, and the last axis. Choose "xla".'
+            )
+        x = x.astype(layer_dtype(None, x, jnp.empty(0, dtype)))
+        return cudnn_norm(x, scale, bias, centre=centre, epsilon=norm.epsilon).astype(dtype)
     return normalize(
         x,
         scale,
         bias,
         centre=centre,
         epsilon=norm.epsilon,
-        dtype=layer_dtype(norm.dtype, x, scale),
+        dtype=dtype,
         axes=norm.reduction_axes,
         mask=mask,
     )

@@ -82,11 +82,7 @@ def attention(
     tile: int = 512,
 ) -> Float[Array, "B T heads E"]:
     """Each token attends within its own document. Query heads share keys in runs: a, a, b, b."""
-    if q.ndim != 4 or k.ndim != 4 or q.shape[2] % k.shape[2] or q.shape[:2] != k.shape[:2]:
-        raise InputError(
-            "Attention takes [batch, tokens, heads, width] arrays, with the key heads dividing "
-            f"the query heads, but q is {q.shape} and k is {k.shape}."
-        )
+    check_shapes(q, k)
     batch, length, heads, width = q.shape
     count = -(-length // tile)
     scale = width**-0.5 if scale is None else scale
@@ -109,6 +105,14 @@ def attention(
         return out[:, :length].reshape(batch, length, heads, -1)
 
     return with_output(run, dims_of(q), q, k, v, segment_ids)
+
+
+def check_shapes(q: Array, k: Array) -> None:
+    if q.ndim != 4 or k.ndim != 4 or q.shape[2] % k.shape[2] or q.shape[:2] != k.shape[:2]:
+        raise InputError(
+            "Attention takes [batch, tokens, heads, width] arrays, with the key heads dividing "
+            f"the query heads, but q is {q.shape} and k is {k.shape}."
+        )
 
 
 def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:

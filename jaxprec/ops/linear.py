@@ -1,6 +1,8 @@
 """A dense layer's product, in the format that the layer asks for."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -36,20 +38,51 @@ def linear(
     out_sharding: Any = None,
 ) -> Float[Array, "*batch n_out"]:
     """`x @ kernel + bias`, with operands in `dtype` and the result in `out_dtype` or `dtype`."""
+    (y,) = split_linear(
+        x, kernel, bias, kernel.shape[1:], dtype=dtype, matmul=matmul, out_dtype=out_dtype
+    )
+    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+
+def split_linear(
+    x: Float[Array, "*batch n_in"],
+    kernel: Array | mm.Weight,
+    bias: Array | None,
+    widths: Sequence[int],
+    *,
+    dtype: DTypeLike,
+    matmul: Matmul = "native",
+    out_dtype: DTypeLike | None = None,
+    mean_factor: float = 1,
+) -> list[Array]:
+    """`linear`'s result in segments. `mean_factor` multiplies the kernel's gradient only."""
     n_in, n_out = kernel.shape
     if x.shape[-1:] != (n_in,):
         raise InputError(f"This layer takes {n_in} features, but its input has shape {x.shape}.")
-    backend = backend_for(matmul, dtype)
+    if sum(widths) != n_out or (len(widths) > 1 and min(widths) < 1):
+        raise InputError(f"The widths must be positive and add up to {n_out}, not {list(widths)}.")
+    if not 0 < mean_factor <= 1:
+        raise InputError(f"mean_factor must be above 0 and at most 1, not {mean_factor}.")
+    backend, ends = backend_for(matmul, dtype), list(itertools.accumulate(widths))[:-1]
     out_dtype = jnp.dtype(dtype if out_dtype is None else out_dtype)
     x = x.astype(dtype)
-    if isinstance(kernel, mm.Weight):
-        y = mm.matmul(x.reshape(math.prod(x.shape[:-1]), n_in), kernel, backend, out_dtype)
-        y = y.reshape(*x.shape[:-1], n_out)
+    if isinstance(kernel, mm.Weight) or not mm.splits_by_hand(backend):
+        rows = x.reshape(math.prod(x.shape[:-1]), n_in)
+        segments = mm.split_matmul(rows, kernel, backend, out_dtype, widths, mean_factor)
+        segments = [y.reshape(*x.shape[:-1], y.shape[1]) for y in segments]
     else:
+        if mean_factor != 1:
+            fixed = jax.lax.stop_gradient(kernel)
+            kernel = fixed + (kernel - fixed) * mean_factor
         y = mm.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())), backend, out_dtype)
-    y = checkpoint_name(y, PRODUCT_NAME)
-    if bias is not None:
-        # The bias's gradient is a sum over every token, which must not run in BF16.
-        wide = wide_dtype(out_dtype)
-        y = (y.astype(wide) + with_rank(bias.astype(wide), y.ndim)).astype(out_dtype)
-    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+        segments = jnp.split(y, ends, axis=-1) if ends else [y]
+    segments = checkpoint_name(segments, PRODUCT_NAME)
+    if bias is None:
+        return segments
+    # The bias's gradient is a sum over every token, which must not run in BF16.
+    wide = wide_dtype(out_dtype)
+    biases = jnp.split(bias.astype(wide), ends) if ends else [bias.astype(wide)]
+    return [
+        (y.astype(wide) + with_rank(own, y.ndim)).astype(out_dtype)
+        for y, own in zip(segments, biases, strict=True)
+    ]

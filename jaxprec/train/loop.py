@@ -44,6 +44,7 @@ def fit(
     checkpoint_keep: int = 3,
     max_skipped_steps: int = 10,
     schedule: Callable[[int], Any] | None = None,
+    cuda_graphs: Sequence[str] | None = None,
 ) -> list[dict[str, float]]:
     """Train `model` in place up to step `steps`, resuming from `run_dir` if it has a checkpoint.
 
@@ -59,6 +60,7 @@ def fit(
       max_skipped_steps: A step whose loss or gradient is not finite changes nothing. This many in
         a row raise an error.
       schedule: The optimizer's learning rate for an update, to be logged.
+      cuda_graphs: The kinds of operation to capture. None leaves that to XLA.
 
     Returns:
       The records that this call added to `metrics.jsonl`.
@@ -72,7 +74,15 @@ def fit(
         apply_policy(model, policy)
     grad_dtype = jnp.float32 if policy is None else policy.grad_dtype
     mesh = make_mesh() if mesh is None else mesh
-    compiled = Steps(model, task, optimizer, mesh, grad_dtype=grad_dtype, microbatches=microbatches)
+    compiled = Steps(
+        model,
+        task,
+        optimizer,
+        mesh,
+        grad_dtype=grad_dtype,
+        microbatches=microbatches,
+        cuda_graphs=cuda_graphs,
+    )
     first_batch = compiled.place(batches(0))
     if uncut := compiled.layout.uncut:
         say(f"{len(uncut)} weight(s), such as {'/'.join(uncut[0])}, cannot be sharded evenly")
@@ -95,7 +105,7 @@ def fit(
         say(f"resuming from step {start}" if start else f"starting a run in {folder}")
 
         # Compile first, so that it counts in no step's time.
-        compiled.train.lower(state, first_batch).compile()
+        compiled.compile(state, first_batch)
         evaluate = _evaluator(compiled, task, eval_batches)
         log = stack.enter_context(contextlib.closing(MetricsLog(folder, start)))
         progress = stack.enter_context(contextlib.closing(Progress(start, steps)))

@@ -1,13 +1,17 @@
 """The model, task, policy and optimizer that a recipe describes."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flax import nnx
 
+from jaxprec import mxfp8
 from jaxprec.convert import apply_policy
 from jaxprec.errors import InputError
+from jaxprec.ops.kernels import use_kernels
 from jaxprec.train.components import Classes, resolve
+from jaxprec.train.cuda_graphs import graph_options
 from jaxprec.train.forces import EnergyAndForces
 from jaxprec.train.language import CausalLM, MaskedLM
 from jaxprec.train.optimizer import make_optimizer, make_schedule
@@ -66,3 +70,14 @@ class Parts:
         model = self._model.build(rngs=nnx.Rngs(self._recipe.seed))
         apply_policy(model, self.policy)
         return model
+
+    @contextlib.contextmanager
+    def kernels(self, device: Any) -> Iterator[None]:
+        """Whatever is traced inside uses the recipe's kernels. Fails if one cannot run."""
+        options = self._recipe.kernels
+        graph_options(options.cuda_graphs, device)
+        with (
+            mxfp8.use_backend(self._recipe.precision.backend, device=device),
+            use_kernels(**options.model_dump(exclude={"cuda_graphs"}), device=device),
+        ):
+            yield

@@ -7,7 +7,6 @@ from typing import Any
 import optax
 from flax import nnx, traverse_util
 
-from jaxprec import mxfp8
 from jaxprec.data import SequenceData
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
@@ -47,7 +46,7 @@ def run_recipe(
             raise InputError(f"{recipe.run_dir} records an unknown model, {section.get('name')!r}.")
     parts, batch_size = Parts(recipe, models), recipe.train.batch_size
     check_batch_size(batch_size, mesh, recipe.train.microbatches)
-    with mxfp8.use_backend(recipe.precision.backend, device=mesh.devices.flat[0]):
+    with parts.kernels(mesh.devices.flat[0]):
         data: Any
         if isinstance(recipe, AtomsRecipe):
             from jaxprec.data.atoms import AtomsData
@@ -91,6 +90,7 @@ def run_recipe(
                 checkpoint_keep=recipe.checkpoint.keep,
                 max_skipped_steps=recipe.train.max_skipped_steps,
                 schedule=parts.schedule,
+                cuda_graphs=recipe.kernels.cuda_graphs,
             )
 
 

@@ -6,6 +6,7 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxprec.data import AtomsOptions, SequenceOptions
+from jaxprec.ops.kernels import Attention, Norm
 from jaxprec.optim.adam import Rounding
 from jaxprec.policy import Matmul, Policy
 
@@ -70,6 +71,13 @@ class PrecisionSection(_Section):
         return Policy.named(self.preset, **changes)
 
 
+class KernelsSection(_Section):
+    attention: Attention = "auto"
+    max_documents: PositiveInt = 128
+    norm: Norm = "xla"
+    cuda_graphs: tuple[str, ...] | None = None
+
+
 class MeshSection(_Section):
     data: PositiveInt | None = None
     fsdp: PositiveInt = 1
@@ -101,6 +109,7 @@ class Recipe(_Section):
     train: TrainSection
     optimizer: OptimizerSection
     precision: PrecisionSection = PrecisionSection()
+    kernels: KernelsSection = KernelsSection()
     mesh: MeshSection = MeshSection()
     checkpoint: CheckpointSection = CheckpointSection()
     eval: EvalSection = EvalSection()

@@ -1,6 +1,6 @@
 """The compiled training and evaluation steps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.mesh import BATCH_AXES, check_batch_size, split_axes
 from jaxprec.policy import wide_dtype
+from jaxprec.train.cuda_graphs import check_capturable, graph_options
 from jaxprec.train.gradients import device_gradients, split_rows
 from jaxprec.train.layout import Layout
 from jaxprec.train.state import TrainState, Tree, split_model
@@ -44,6 +45,7 @@ class Steps:
         *,
         grad_dtype: DTypeLike,
         microbatches: int = 1,
+        cuda_graphs: Sequence[str] | None = None,
     ):
         self._task, self._optimizer = task, optimizer
         self._grad_dtype, self._microbatches = grad_dtype, microbatches
@@ -64,8 +66,20 @@ class Steps:
         self.batch_sharding = NamedSharding(mesh, self._rows)
         replicated = NamedSharding(mesh, P())
         self._start = jax.jit(self._initial_state, out_shardings=shardings)
-        self.train = jax.jit(self._train, out_shardings=(shardings, replicated), donate_argnums=0)
+        self._cuda_graphs = cuda_graphs
+        self.train = jax.jit(
+            self._train,
+            out_shardings=(shardings, replicated),
+            donate_argnums=0,
+            compiler_options=graph_options(cuda_graphs, mesh.devices.flat[0]),
+        )
         self.evaluate = jax.jit(self._evaluate)
+
+    def compile(self, state: TrainState, batch: Batch) -> jax.stages.Compiled:
+        """`train`, for arrays or their shapes."""
+        traced = self.train.trace(state, batch)
+        check_capturable(self._cuda_graphs, traced.jaxpr)
+        return traced.lower().compile()
 
     def start(self, model: nnx.Module) -> TrainState:
         """The state before the first step."""

@@ -19,6 +19,8 @@ from support.checkpoints import logits_of
 from support.cli import SHORT, command
 from support.training import read_metrics
 
+pytestmark = pytest.mark.whole_steps
+
 GENOME = "bundled:ecoli_536.fa.gz"
 EXACT = [*SHORT, "precision.preset=fp32", "eval.every=2", "checkpoint.every=2"]
 DNA = [*EXACT, f"data.path={GENOME}", "data.alphabet=dna", "data.uppercase_labels=true"]

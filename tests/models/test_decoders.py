@@ -59,6 +59,7 @@ def test_logits_loss_gradients_and_experts_match_transformers(name):
         assert relative_error(on_disk[key.removeprefix("grad/")], expected[key]) < 1e-4
 
 
+@pytest.mark.whole_steps
 @every_model
 @pytest.mark.parametrize(("preset", "tolerance"), [("fp32", 1e-5), ("bf16", 0.01), ("mxfp8", 0.01)])
 def test_a_packed_document_gives_the_logits_it_gives_alone(build, preset, tolerance):
@@ -74,6 +75,7 @@ def test_a_packed_document_gives_the_logits_it_gives_alone(build, preset, tolera
     np.testing.assert_array_equal(other[:, 13:35], packed[:, 13:35])
 
 
+@pytest.mark.whole_steps
 @every_model
 @every_preset
 def test_later_tokens_never_change_earlier_logits(build, preset):
@@ -99,6 +101,7 @@ def test_what_padding_holds_changes_no_loss_or_gradient(build, preset):
     chex.assert_trees_all_equal(results, loss_and_gradients(model, other))
 
 
+@pytest.mark.whole_steps
 @every_model
 def test_the_amount_of_padding_changes_no_loss_or_gradient(build):
     model, batch = build(), dna_batch(0)
@@ -108,6 +111,7 @@ def test_the_amount_of_padding_changes_no_loss_or_gradient(build):
     )
 
 
+@pytest.mark.whole_steps
 @every_model
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 def test_the_model_works_under_a_users_mesh(build, axis_type):

@@ -25,10 +25,11 @@ def test_the_choice_is_printed_once_with_its_reason(capsys):
     assert "Blackwell" in line
 
 
+@pytest.mark.parametrize("name", ["te", "xla"])
 @pytest.mark.parametrize("device", [None, gpu("9.0")])
-def test_forcing_a_back_end_that_cannot_run_is_an_error(device):
-    message = "'te' cannot run: it needs a Blackwell"
-    with pytest.raises(ValueError, match=message), jp.mxfp8.use_backend("te", device=device):
+def test_forcing_a_back_end_that_cannot_run_is_an_error(name, device):
+    message = f"'{name}' cannot run: it needs a Blackwell"
+    with pytest.raises(ValueError, match=message), jp.mxfp8.use_backend(name, device=device):
         pass
 
 
@@ -39,6 +40,17 @@ def test_blackwell_without_the_extra(monkeypatch):
         jp.mxfp8.use_backend("te", device=gpu("10.0")),
     ):
         pass
+    with jp.mxfp8.use_backend("auto", device=gpu("10.0")):
+        assert selection.current_backend().name == "xla"
+
+
+def test_an_older_gpu_warns_that_it_emulates():
+    selection._announce.cache_clear()
+    with (
+        jp.mxfp8.use_backend("auto", device=gpu("9.0")),
+        pytest.warns(UserWarning, match="emulated on this Some GPU.* slower than bf16"),
+    ):
+        multiply()
 
 
 @pytest.mark.parametrize(("name", "message"), [("te", "cannot run"), ("portible", "'portable'")])

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend import core
 from jax.sharding import AxisType
+
+from jaxprec.train.cuda_graphs import equations as equations
 
 ROOT = Path(__file__).parents[2]
 GOLDEN = ROOT / "tests" / "golden"
@@ -56,14 +57,6 @@ def with_gradients(fn, *args, cotangent):
         return y, *pullback(cotangent)
 
     return jax.jit(run)(cotangent, *args)
-
-
-def equations(jaxpr):
-    """Every equation of a jaxpr, nested ones included."""
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def user_mesh(axis_type):

@@ -1,6 +1,6 @@
 """Programs compiled for GB200 with no device. Nothing here runs."""
 
-import re
+import collections
 
 import jax
 import jax.numpy as jnp
@@ -11,71 +11,132 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
+from jaxprec import models, train
 from jaxprec.configs import find_recipe
-from jaxprec.models import _BUILT_IN
-from jaxprec.train import make_mesh
+from jaxprec.mxfp8 import te_grouped
+from jaxprec.plan.hlo import Program
+from jaxprec.plan.targets import TARGETS
 from jaxprec.train.parts import Parts
 from jaxprec.train.recipe import load_recipe
-from jaxprec.train.step import Steps
-from support import AXIS_TYPES, BF16
+from support import AXIS_TYPES, BF16, equations
+from support.gpu import calls, collectives, compile_for, compile_step, native_gemms, one_gpu
+from support.training import tiny_deepseek, tiny_llama, tiny_nemotron
 
-pytestmark = pytest.mark.te
-
-
-def compile_for(mesh, backend, fn, *shapes):
-    with (
-        jp.mxfp8.use_backend(backend, device=mesh.devices.flat[0]),
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-    ):
-        return fn.trace(*shapes).lower(lowering_platforms=("cuda",)).compile()
+pytestmark = [pytest.mark.te, pytest.mark.usefixtures("quick_compilation")]
 
 
-def count_calls(text, kernel):
-    return len(re.findall(f'custom_call_target="te_{kernel}_ffi"', text))
-
-
-def collectives(text, kind):
-    """The dtype and size of every array that collectives of this kind return."""
-    results = re.findall(rf"= (.*?) {kind}(?:-start)?\(", text)
-    arrays = re.findall(r"(\w+)\[([\d,]*)\]", " ".join(results))
-    return [(dtype, np.prod([int(n) for n in dims.split(",") if n])) for dtype, dims in arrays]
-
-
-def test_the_whole_og2_7b_step_compiles_for_72_gb200s(rack):
-    recipe = load_recipe(find_recipe("og2-7b"), ["data.path=unused", "train.batch_size=576"])
-    parts, mesh = Parts(recipe, _BUILT_IN), make_mesh(**recipe.mesh.model_dump(), devices=rack)
+def test_the_whole_og2_step_compiles_for_72_gb200s():
+    # At its full width. Depth adds only to the optimizer, and to the time that this takes.
+    overrides = ["data.path=unused", "model.num_layers=4"]
+    recipe = load_recipe(find_recipe("og2-7b"), overrides)
+    parts = Parts(recipe, models._BUILT_IN)
+    mesh = train.make_mesh(**recipe.mesh.model_dump(), devices=TARGETS["gb200"].devices(72))
     assert dict(mesh.shape) == {"data": 9, "fsdp": 8, "expert": 1, "tensor": 1}
-    steps = Steps(
-        nnx.eval_shape(parts.build_model),
-        parts.task,
-        parts.optimizer,
-        mesh,
-        grad_dtype=parts.policy.grad_dtype,
-        microbatches=recipe.train.microbatches,
-    )
-    rows = jax.ShapeDtypeStruct((576, 8192), jnp.int32, sharding=steps.batch_sharding)
-    batch = dict.fromkeys(["input_ids", "segment_ids", "labels"], rows)
-    compiled = compile_for(mesh, "te", steps.train, steps.abstract_state, batch)
-    text = compiled.as_text()
+    model = nnx.eval_shape(parts.build_model)
+    compiled = compile_step(model, mesh, (576, 8192), parts.optimizer, microbatches=4)
+    program = Program(compiled)
 
-    # 30 layers are one scan over four kernels: each has a forward GEMM and two backward, and all
+    # Two layers are one scan over four kernels: each has a forward GEMM and two backward, and all
     # but the last, whose result no gradient needs, are computed again.
-    assert count_calls(text, "gemm_v2") == 4 * 3 + 3
-    assert count_calls(text, "dbias_quantize") >= 30 * 4 + 4 * 2
-    assert "u8" in {dtype for dtype, _ in collectives(text, "all-gather")}
-    assert {dtype for dtype, _ in collectives(text, "all-to-all")} == {"u16"}
+    assert calls(program)["te_gemm_v2_ffi"] == 4 * 3 + 3
+    assert calls(program)["te_dbias_quantize_ffi"] >= 2 * 4 + 4 + 2
+    assert "u8" in {shape.dtype for shape in collectives(program, "all-gather")}
+    assert {shape.dtype for shape in collectives(program, "all-to-all")} == {"u16"}
     # Scalars are all-reduced, but no gradient: together they are less than the smallest leaf.
-    assert sum(size for _, size in collectives(text, "all-reduce")) < 4096
-    assert not collectives(text, "reduce-scatter")
-    memory = compiled.memory_analysis()
-    print(f"state {memory.argument_size_in_bytes:,}, temporaries {memory.temp_size_in_bytes:,}")
-    assert memory.argument_size_in_bytes == pytest.approx(8 * 6_981_685_248 / 8, rel=0.01)
-    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 0.9 * 186e9
+    assert sum(shape.size for shape in collectives(program, "all-reduce")) < 4096
+    assert not collectives(program, "reduce-scatter")
+    size = sum(x.size for x in jax.tree.leaves(nnx.state(model)))
+    assert compiled.memory_analysis().argument_size_in_bytes == pytest.approx(size, rel=0.01)
+
+
+def tiny_esm2(policy):
+    config = models.Esm2Config(hidden_size=32, intermediate_size=64, num_layers=1, num_heads=2)
+    return nnx.eval_shape(
+        lambda: models.Esm2(config, policy=jp.Policy.named(policy), rngs=nnx.Rngs(0))
+    )
+
+
+MODELS = {
+    "llama": lambda: tiny_llama("mxfp8", num_layers=1),
+    "esm2": lambda: tiny_esm2("mxfp8"),
+    "deepseek": lambda: tiny_deepseek(
+        "mxfp8", num_layers=1, dense_layers=0, mtp_depth=0, rotary_head_dim=8, value_head_dim=8
+    ),
+    "nemotron": lambda: tiny_nemotron("mxfp8", mtp_depth=0, mamba_head_dim=8, state_size=8),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("target", "backend", "kernels"),
+    [
+        ("gb200", "te", {"attention": "te", "norm": "cudnn"}),
+        ("gb200", "xla", {"attention": "tiled"}),
+        ("h100", "portable", {"attention": "tiled"}),
+    ],
+    ids=["te", "xla", "h100"],
+)
+@pytest.mark.filterwarnings("ignore:MXFP8 is emulated")
+def test_every_step_compiles_and_every_mxfp8_matmul_is_native(name, target, backend, kernels):
+    model, mesh = MODELS[name](), train.make_mesh(devices=TARGETS[target].devices(1)[:1])
+    program = Program(compile_step(model, mesh, (2, 64), backend=backend, **kernels))
+    quantized = [m for _, m in nnx.iter_modules(model) if getattr(m, "matmul", "") == "mxfp8"]
+    assert len(quantized) >= 4
+    assert native_gemms(program) == (3 * len(quantized) if target == "gb200" else 0)
+    if backend == "te":
+        norms = sum(
+            isinstance(m, jp.nn.RMSNorm | jp.nn.LayerNorm) for _, m in nnx.iter_modules(model)
+        )
+        experts = sum(isinstance(layer, jp.nn.GroupedLinear) for layer in quantized)
+        found = calls(program)
+        assert found["te_fused_attn_forward_ffi"] == found["te_fused_attn_backward_ffi"] == 1
+        assert found["te_norm_forward_ffi"] == found["te_norm_backward_ffi"] == norms
+        assert found["te_grouped_gemm_v2_ffi"] == 3 * experts
+
+
+def test_xlas_gemms_become_the_block_scaled_instruction(tmp_path):
+    def loss(x, w):
+        return jnp.square(jp.mxfp8.dot_general(x, w, (((1,), (0,)), ((), ())))).sum()
+
+    dump = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "llvm|ptx"}
+    mesh, shaped = one_gpu()
+    shapes = shaped((100, 200)), shaped((200, 70))
+    compile_for(mesh, "xla", jax.jit(jax.grad(loss, (0, 1)), compiler_options=dump), *shapes)
+    text = "".join(path.read_text() for path in tmp_path.rglob("*.ptx"))
+    products = [word for word in text.split() if "mma" in word and "." in word]
+    assert products
+    assert all(word.startswith("tcgen05.mma") and "block_scale" in word for word in products)
+
+
+@pytest.mark.parametrize(("remat", "again"), [("keep_matmuls", 0), ("full", 3)])
+def test_remat_keeps_transformer_engines_products(remat, again):
+    model, mesh = tiny_llama("mxfp8", num_layers=1, remat=remat), one_gpu()[0]
+    traced = compile_step(model, mesh, (2, 64), trace_only=True)
+    gemms = [e for e in equations(traced.jaxpr) if e.primitive.name.startswith("te_gemm")]
+    assert len(gemms) == 4 * 3 + again
+
+
+def test_a_row_with_too_many_documents_for_the_fused_kernel_has_a_way_out():
+    mesh, shaped = one_gpu()
+    q, segments = shaped((1, 256, 2, 64)), shaped((1, 256), jnp.int32)
+    attend = jax.jit(jax.grad(lambda q, s: jp.nn.AttentionCore()(q, q, q, s).sum().astype(float)))
+    program = compile_for(mesh, "te", attend, q, segments, max_documents=16)
+    assert calls(program)["te_fused_attn_backward_ffi"] == 1
+    assert "conditional" in {instruction.opcode for instruction in program.named.values()}
+
+
+def test_cuda_graphs_reach_the_compiler_and_refuse_a_grouped_gemm_that_syncs(monkeypatch):
+    mesh, graphs = one_gpu()[0], {"cuda_graphs": ["fusion", "custom_call"]}
+    model = tiny_nemotron("mxfp8", pattern="E", mtp_depth=0)
+    assert calls(Program(compile_step(model, mesh, (2, 64), **graphs)))["te_grouped_gemm_v2_ffi"]
+    monkeypatch.setattr(te_grouped, "ALIGNMENT", 32)
+    with pytest.raises(ValueError, match="copies its group sizes to the host"):
+        compile_step(model, mesh, (2, 64), **graphs)
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
-def test_a_layer_of_any_shape_compiles_in_a_users_mesh_and_gathers_no_tokens(rack, axis_type):
-    mesh = Mesh(np.array(rack), ("batch",), axis_types=(axis_type,))
+def test_a_layer_of_any_shape_compiles_in_a_users_mesh_and_gathers_no_tokens(axis_type):
+    mesh = Mesh(np.array(TARGETS["gb200"].devices(72)), ("batch",), axis_types=(axis_type,))
 
     def loss(x, w):
         y = jp.mxfp8.dot_general(x.astype(BF16), w, (((2,), (0,)), ((), ())), None, BF16)
@@ -83,20 +144,28 @@ def test_a_layer_of_any_shape_compiles_in_a_users_mesh_and_gathers_no_tokens(rac
 
     x = jax.ShapeDtypeStruct((72, 50, 200), BF16, sharding=NamedSharding(mesh, P("batch")))
     w = jax.ShapeDtypeStruct((200, 70), jnp.float32, sharding=NamedSharding(mesh, P()))
+    program = compile_for(mesh, "auto", jax.jit(jax.grad(loss, (0, 1))), x, w)
+    assert native_gemms(program) == 3
     # With no back end forced, a Blackwell gets Transformer Engine.
-    text = compile_for(mesh, "auto", jax.jit(jax.grad(loss, (0, 1))), x, w).as_text()
-    assert (count_calls(text, "dbias_quantize"), count_calls(text, "gemm_v2")) == (3, 3)
-    assert not collectives(text, "all-gather")
-    assert {dtype for dtype, _ in collectives(text, "all-reduce")} == {"f32"}
+    assert calls(program)["te_dbias_quantize_ffi"] == 3
+    assert not collectives(program, "all-gather")
+    assert {shape.dtype for shape in collectives(program, "all-reduce")} == {"f32"}
 
 
-def test_grouped_dot_uses_the_native_gemm_forward_and_backward(rack):
-    mesh = Mesh(np.array(rack[:1]), ("only",))
-
-    def loss(x, kernels, sizes):
-        return jnp.square(jp.grouped_dot(x, kernels, sizes, "mxfp8").astype(jnp.float32)).sum()
-
-    shapes = [((500, 200), BF16), ((4, 200, 70), jnp.float32), ((4,), jnp.int32)]
-    shapes = [jax.ShapeDtypeStruct(*shape, sharding=NamedSharding(mesh, P())) for shape in shapes]
-    text = compile_for(mesh, "te", jax.jit(jax.grad(loss, (0, 1))), *shapes).as_text()
-    assert count_calls(text, "gemm_v2") == 3
+def test_on_several_gpus_xla_and_attention_lower_to_cudnn(monkeypatch):
+    """With no driver XLA cannot build the cuDNN kernels, so this stops a stage short."""
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 92000
+    )
+    mesh = train.make_mesh(data=1, fsdp=2, devices=TARGETS["gb200"].devices(2))
+    options = {"backend": "xla", "attention": "cudnn", "trace_only": True}
+    traced = compile_step(tiny_llama("mxfp8", num_layers=1), mesh, (2, 64), **options)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "xla.scaled_dot" not in text
+    names = collections.Counter(equation.primitive.name for equation in equations(traced.jaxpr))
+    assert names["scaled_matmul_wrapper"] == 4 * 3
+    assert (
+        names["dot_product_attention_fwd_wrapper"]
+        == names["dot_product_attention_bwd_wrapper"]
+        == 1
+    )

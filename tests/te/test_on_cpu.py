@@ -1,9 +1,11 @@
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxprec as jp
 from jaxprec.mxfp8.te import TransformerEngine
@@ -19,6 +21,7 @@ from support import (
     with_gradients,
 )
 from support import mxfp8_reference as reference
+from support.projection import assert_split_equals_plain
 
 pytestmark = [pytest.mark.te, pytest.mark.usefixtures("te_on_cpu")]
 product = functools.partial(jp.mxfp8.dot_general, dimension_numbers=MATRIX_PRODUCT)
@@ -76,3 +79,49 @@ def test_changing_the_back_end_traces_again():
             names = {equation.primitive.name for equation in equations(compiled.trace(x, x).jaxpr)}
         uses_te[backend] = "dot_general" not in names
     assert uses_te == {"portable": False, "te": True}
+
+
+@pytest.mark.parametrize("factor", [1 / 64, 1 / 72])
+def test_the_split_projections_gradients_are_the_plain_ones(factor):
+    with jp.mxfp8.use_backend("te"):
+        assert_split_equals_plain([64, 96, 32], factor)
+
+
+def test_groups_reach_the_grouped_gemm_aligned_and_come_back_in_place(monkeypatch):
+    seen = []
+
+    def stand_in(x, kernels, sizes, **_):
+        jax.debug.callback(seen.append, sizes)
+        assert not any(size % 128 for size in (*x.shape, *kernels.shape[1:]))
+        # As a kernel might that never writes an empty group's gradient.
+        unwritten = jnp.where(sizes[:, None, None] == 0, kernels, 0).sum()
+        return jax.lax.ragged_dot(x, kernels, sizes) + (
+            unwritten - jax.lax.stop_gradient(unwritten)
+        )
+
+    monkeypatch.setattr("transformer_engine.jax.dense.grouped_dense", stand_in)
+    x, kernels, dy = (
+        normal(0, (300, 40), BF16),
+        normal(1, (5, 40, 24), BF16),
+        normal(2, (300, 24), BF16),
+    )
+    sizes = jnp.array([0, 130, 0, 128, 7])
+    with jp.mxfp8.use_backend("te"):
+        actual = with_gradients(
+            lambda *xs: jp.grouped_dot(*xs, sizes, "mxfp8"), x, kernels, cotangent=dy
+        )
+    expected = with_gradients(lambda *xs: jax.lax.ragged_dot(*xs, sizes), x, kernels, cotangent=dy)
+    assert relative_error(actual, expected) < 2**-8
+    np.testing.assert_array_equal(f64(actual[2])[[0, 2]], 0)
+    assert seen[0].tolist() == [0, 256, 0, 128, 640]
+
+
+@pytest.mark.parametrize("cls", [jp.nn.RMSNorm, jp.nn.LayerNorm])
+def test_its_norms_are_given_the_right_arguments(cls, monkeypatch):
+    monkeypatch.setattr("jaxprec.ops.kernels.obstacle", lambda *_: None)
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    norm, x = cls(64, epsilon=0.1, dtype=BF16, rngs=nnx.Rngs(0)), normal(0, (2, 5, 64), BF16) + 1
+    nnx.update(norm, jax.tree.map(lambda _: normal(1, 64), nnx.state(norm)))
+    expected = norm(x)
+    with jp.use_kernels(norm="cudnn"):
+        assert 0 < relative_error(norm(x), expected) < 2**-7

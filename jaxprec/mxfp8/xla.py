@@ -1,0 +1,66 @@
+"""Native MXFP8 on Blackwell with JAX alone, through `lax.scaled_dot` or else cuDNN."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxprec.mxfp8.base import Mxfp8Backend, needs_blackwell
+from jaxprec.mxfp8.format import Quantized, quantize
+from jaxprec.mxfp8.kernel import quantize_segments
+
+
+@dataclasses.dataclass(frozen=True)
+class Xla(Mxfp8Backend):
+    name: ClassVar[str] = "xla"
+    custom_calls: ClassVar[bool] = True
+
+    def obstacle(self, device: Any) -> str | None:
+        return needs_blackwell(device)
+
+    def quantize_both_ways(
+        self, x: Array, *, columns: bool, stored: bool
+    ) -> tuple[Quantized, Quantized | None]:
+        return quantize(x, 1), quantize(x, 0) if columns else None
+
+    def quantize_joined(self, segments: Sequence[Array]) -> tuple[Quantized, Quantized]:
+        return quantize_segments(segments)
+
+    def gemm(
+        self,
+        a: Quantized,
+        b: Quantized,
+        contract: tuple[int, int],
+        dtype: DTypeLike,
+        factor: float = 1,
+    ) -> Array:
+        if _may_be_partitioned():
+            product = _with_cudnn(a, b, contract, dtype if factor == 1 else jnp.float32)
+        else:
+            dims = ((contract[0],), (contract[1],)), ((), ())
+            scales = {"lhs_scale": a.scale, "rhs_scale": b.scale}
+            product = lax.scaled_dot(
+                a.data, b.data, **scales, dimension_numbers=dims, preferred_element_type=jnp.float32
+            )
+        return (product if factor == 1 else product * factor).astype(dtype)
+
+
+def _may_be_partitioned() -> bool:
+    """XLA fails to compile a `scaled_dot` in a program of several devices, as of jax 0.12.1."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return jax.default_backend() == "gpu" and jax.device_count() > 1
+    return mesh.size > 1
+
+
+def _with_cudnn(a: Quantized, b: Quantized, contract: tuple[int, int], dtype: DTypeLike) -> Array:
+    def along_rows(x: Array, dim: int) -> Array:
+        return (x if dim == 1 else x.T)[None]
+
+    operands = map(along_rows, (a.data, b.data, a.scale, b.scale), contract * 2)
+    lhs, rhs, lhs_scale, rhs_scale = operands
+    return jax.nn.scaled_matmul(lhs, rhs, lhs_scale, rhs_scale, preferred_element_type=dtype)[0]

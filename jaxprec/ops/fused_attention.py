@@ -1,0 +1,142 @@
+"""Attention over packed documents through a GPU's fused kernels, where one fits."""
+
+import contextlib
+import functools
+import importlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxprec.errors import InputError
+from jaxprec.mxfp8 import te
+from jaxprec.ops import attention as tiled
+from jaxprec.ops.kernels import announce, current_kernels, placement_obstacle
+from jaxprec.ops.packing import document_positions, document_starts
+
+_WIDEST_HEAD = 256
+_DECLARATIONS = contextlib.ExitStack()
+
+
+def attention(
+    q: Array, k: Array, v: Array, segment_ids: Array | None, *, causal: bool, scale: float | None
+) -> Array:
+    """As `ops.attention.attention`, on the kernel that `use_kernels` chose."""
+    kernels = current_kernels()
+    plain = functools.partial(tiled.attention, causal=causal, scale=scale)
+    if kernels.attention == "tiled":
+        return plain(q, k, v, segment_ids)
+    tiled.check_shapes(q, k)
+    documents = min(kernels.max_documents, q.shape[1])
+    reason = _shape_obstacle(q, v)
+    if kernels.attention == "te":
+        reason = reason or placement_obstacle(q) or _te_obstacle(q, k, v, causal, documents)
+    if reason and kernels.is_forced:
+        raise InputError(
+            f'The attention kernel {kernels.attention!r} cannot run: {reason}. Choose "auto".'
+        )
+    if reason:
+        announce(f"attention is tiled (not {kernels.attention}: {reason})")
+        return plain(q, k, v, segment_ids)
+    announce(f"attention is {kernels.attention}")
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if kernels.attention == "cudnn":
+        return _with_cudnn(q, k, v, segment_ids, causal, scale)
+    fused = functools.partial(_with_te, causal=causal, scale=scale, documents=documents)
+    if segment_ids is None:
+        return fused(q, k, v, jnp.ones(q.shape[:2], jnp.int32))
+    if documents == q.shape[1]:
+        return fused(q, k, v, segment_ids)
+    # Past its limit, the kernel would be wrong without a word.
+    fits = _numbered(segment_ids).max() <= documents
+    return lax.cond(fits, fused, jax.checkpoint(plain), q, k, v, segment_ids)
+
+
+def _shape_obstacle(q: Array, v: Array) -> str | None:
+    if q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it takes 16-bit floats, not {q.dtype}"
+    if any(width % 8 or width > _WIDEST_HEAD for width in (q.shape[-1], v.shape[-1])):
+        return f"heads must be a multiple of 8 wide, up to {_WIDEST_HEAD}, not {q.shape[-1]}"
+    return f"rows must have an even length, not {q.shape[1]}" if q.shape[1] % 2 else None
+
+
+def _numbered(segment_ids: Array) -> Array:
+    """Documents, and runs of padding too, numbered from 1."""
+    return jnp.cumsum(document_positions(segment_ids) == 0, axis=1, dtype=jnp.int32)
+
+
+def _with_cudnn(
+    q: Array, k: Array, v: Array, segment_ids: Array | None, causal: bool, scale: float
+) -> Array:
+    """JAX's public call knows no documents, so they cost a mask of tokens by tokens."""
+    mask = None
+    if segment_ids is not None:
+        starts = document_starts(segment_ids)
+        mask = starts[:, None, :, None] == starts[:, None, None, :]
+    width, out_width = max(q.shape[-1], v.shape[-1]), v.shape[-1]
+    q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, width - x.shape[-1])]) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(
+        q, k, v, mask=mask, scale=scale, is_causal=causal, implementation="cudnn"
+    )
+    return out[..., :out_width]
+
+
+def _declare_no_sharding() -> None:
+    """Transformer Engine asks for its mesh axes as late as compilation, so this has no end."""
+    sharding = importlib.import_module("transformer_engine.jax.sharding")
+    try:
+        sharding.global_mesh_resource()
+    except AssertionError:
+        _DECLARATIONS.enter_context(sharding.global_shard_guard(sharding.MeshResource()))
+
+
+def _te_options(causal: bool) -> tuple[Any, dict[str, Any]]:
+    te.load()
+    _declare_no_sharding()
+    theirs = importlib.import_module("transformer_engine.jax.attention")
+    masks = theirs.AttnMaskType
+    return theirs, {
+        "qkv_layout": theirs.QKVLayout.THD_THD_THD,
+        "attn_bias_type": theirs.AttnBiasType.NO_BIAS,
+        "attn_mask_type": masks.PADDING_CAUSAL_MASK if causal else masks.PADDING_MASK,
+        "softmax_type": theirs.AttnSoftmaxType.VANILLA_SOFTMAX,
+        "dropout_probability": 0.0,
+        "is_training": True,
+    }
+
+
+def _te_obstacle(q: Array, k: Array, v: Array, causal: bool, documents: int) -> str | None:
+    theirs, options = _te_options(causal)
+    exists = theirs.is_fused_attn_kernel_available(
+        batch_size=len(q),
+        q_dtype=q.dtype,
+        kv_dtype=k.dtype,
+        q_num_heads=q.shape[2],
+        kv_num_heads=k.shape[2],
+        q_max_seqlen=q.shape[1],
+        kv_max_seqlen=k.shape[1],
+        head_dim_qk=q.shape[3],
+        head_dim_v=v.shape[3],
+        max_segments_per_seq=documents,
+        **options,
+    )
+    return None if exists else f"this cuDNN has no kernel for q {q.shape} and v {v.shape}"
+
+
+def _with_te(
+    q: Array, k: Array, v: Array, segment_ids: Array, *, causal: bool, scale: float, documents: int
+) -> Array:
+    theirs, options = _te_options(causal)
+    layout = theirs.SequenceDescriptor.from_segment_ids_and_pos(
+        _numbered(segment_ids), document_positions(segment_ids)
+    )
+    return theirs.fused_attn(
+        (q, k, v),
+        None,
+        layout,
+        None,
+        scaling_factor=scale,
+        max_segments_per_seq=documents,
+        **options,
+    )

@@ -1,0 +1,30 @@
+"""Norms through Transformer Engine's cuDNN kernels, forward and backward."""
+
+import importlib
+import os
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxprec.errors import InputError
+from jaxprec.mxfp8 import te
+from jaxprec.ops.kernels import placement_obstacle
+
+
+def cudnn_norm(
+    x: Array, scale: Array, bias: Array | None, *, centre: bool, epsilon: float
+) -> Array:
+    """Over the last axis, with FP32 statistics. The kernels need `scale` in `x`'s dtype."""
+    if reason := placement_obstacle(x):
+        raise InputError(f'The norm kernel "cudnn" cannot run: {reason}. Choose "xla".')
+    # Transformer Engine reads these once, at its first norm, and has no other switch.
+    os.environ.update(NVTE_NORM_FWD_USE_CUDNN="1", NVTE_NORM_BWD_USE_CUDNN="1")
+    te.load()
+    scale = scale.astype(x.dtype)
+    if centre:
+        bias = jnp.zeros_like(scale) if bias is None else bias.astype(x.dtype)
+    norm = importlib.import_module("transformer_engine.jax.layernorm").layernorm
+    rows = x.reshape(-1, x.shape[-1])
+    return norm(rows, scale, bias, "layernorm" if centre else "rmsnorm", epsilon=epsilon).reshape(
+        x.shape
+    )

@@ -1,0 +1,89 @@
+"""Choosing the attention and norm kernels."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+from jax import Array
+
+from jaxprec.errors import InputError, check_choice
+from jaxprec.mxfp8 import te
+from jaxprec.mxfp8.base import gpu_generation
+from jaxprec.parallel.mesh import split_axes
+
+Attention = Literal["auto", "te", "cudnn", "tiled"]
+Norm = Literal["xla", "cudnn"]
+
+
+class Kernels(NamedTuple):
+    attention: str
+    is_forced: bool
+    norm: str
+    max_documents: int
+
+
+# Part of jit's cache key, so that a change traces again.
+_chosen = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def use_kernels(
+    *,
+    attention: Attention = "auto",
+    norm: Norm = "xla",
+    max_documents: int = 128,
+    device: Any = None,
+) -> Iterator[None]:
+    """Choose the kernels of the layers traced inside, or fail if they cannot run.
+
+    Args:
+      attention: Transformer Engine's, cuDNN's through JAX, or ours in plain JAX. "auto" takes the
+        first that fits the device and the call.
+      norm: "cudnn" runs norms through Transformer Engine, which rounds their scales to BF16.
+      max_documents: The most in a row that "te" is compiled for. A fuller batch runs as "tiled".
+      device: The device to choose for; JAX's first by default. It may be a compile-only one.
+    """
+    with _chosen(_select(attention, norm, max_documents, device or jax.devices()[0])):
+        yield
+
+
+def current_kernels() -> Kernels:
+    return _chosen.value or _select("auto", "xla", 128, jax.devices()[0])
+
+
+def obstacle(kernel: str, device: Any) -> str | None:
+    """Why an attention kernel cannot run on `device`, or None if it can."""
+    if kernel != "tiled" and gpu_generation(device) < 8:
+        return f"it needs an NVIDIA GPU, Ampere or later, not {device.device_kind}"
+    return te.missing() if kernel == "te" else None
+
+
+def _select(attention: str, norm: str, max_documents: int, device: Any) -> Kernels:
+    check_choice("attention kernel", attention, get_args(Attention))
+    check_choice("norm kernel", norm, get_args(Norm))
+    if max_documents < 1:
+        raise InputError(f"max_documents must be 1 or more, not {max_documents}.")
+    if norm == "cudnn" and (reason := obstacle("te", device)):
+        raise InputError(f'The norm kernel "cudnn" cannot run: {reason}. Choose "xla".')
+    if attention == "auto":
+        best = next(name for name in get_args(Attention)[1:] if not obstacle(name, device))
+        return Kernels(best, False, norm, max_documents)
+    if reason := obstacle(attention, device):
+        raise InputError(f'The attention kernel {attention!r} cannot run: {reason}. Choose "auto".')
+    return Kernels(attention, True, norm, max_documents)
+
+
+def placement_obstacle(x: Array) -> str | None:
+    """Transformer Engine's kernels are safe only where they see one device's arrays."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if split_axes(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) or jax.typeof(x).mat.varying:
+        return "under a mesh it must be inside shard_map(check_vma=False)"
+    return None
+
+
+@functools.cache
+def announce(message: str) -> None:
+    print(f"jaxprec: {message}", file=sys.stderr)

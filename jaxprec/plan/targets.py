@@ -1,0 +1,120 @@
+"""GPUs to compile for, on a machine that has none."""
+
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from jaxprec.mxfp8 import te
+
+_DESCRIPTION = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA {name}"
+gpu_device_info {{
+  cuda_compute_capability {{
+    major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES
+  }}
+  core_count: {cores} fpus_per_core: 128 clock_rate_ghz: 2.0
+  device_memory_size: {memory} memory_bandwidth: {bandwidth} l2_cache_size: {cache}
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+}}
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """One GPU, in bytes and in seconds. Links are counted one way.
+
+    Attributes:
+      domain: The GPUs that NVLink joins.
+      per_host: The GPUs of one node or tray.
+    """
+
+    name: str
+    capability: tuple[int, int]
+    memory: float
+    bandwidth: float
+    bf16_flops: float
+    fp8_flops: float
+    nvlink: float
+    network: float
+    domain: int = 72
+    per_host: int = 4
+
+    def devices(self, count: int) -> list[Any]:
+        """At least `count` compile-only devices, in whole NVLink domains."""
+        (major, minor), is_hopper = self.capability, self.capability[0] < 10
+        description = _DESCRIPTION.format(
+            name=self.name,
+            major=major,
+            minor=minor,
+            cores=132 if is_hopper else 152,
+            memory=int(self.memory),
+            bandwidth=int(self.bandwidth),
+            cache=(50 if is_hopper else 129) << 20,
+        )
+        shape = f"{-(-count // self.domain)}x{self.domain // self.per_host}x{self.per_host}"
+        options = {"target_config": description, "topology": shape}
+        return topologies.get_topology_desc(self.name, "cuda", **options).devices
+
+
+TARGETS = {
+    "h100": Target("H100", (9, 0), 80e9, 3.35e12, 989e12, 1979e12, 450e9, 50e9, 8, 8),
+    "gb200": Target("GB200", (10, 0), 186e9, 8e12, 2500e12, 5000e12, 900e9, 50e9),
+    "gb300": Target("GB300", (10, 3), 279e9, 8e12, 2500e12, 5000e12, 900e9, 100e9),
+    # XLA has no Rubin target, so this compiles as a GB300 does.
+    "vrnvl72": Target("Vera Rubin", (10, 3), 288e9, 19.2e12, 4000e12, 17500e12, 1500e9, 200e9),
+}
+
+
+def has_gpu_compiler() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+
+
+@contextlib.contextmanager
+def without_a_driver(mesh: Mesh) -> Iterator[None]:
+    """Trace and compile for `mesh`'s compile-only devices.
+
+    Transformer Engine's questions to the driver get invented answers: every fused kernel exists,
+    and none needs scratch memory.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
+        device = mesh.devices.flat[0]
+        if device.platform != "cpu" and te.missing() is None:
+            capability = int(device.compute_capability.replace(".", ""))
+            for module, name, answer in _answers(capability):
+                stack.enter_context(mock.patch.object(module, name, lambda *_, _a=answer, **__: _a))
+        yield
+
+
+def _answers(capability: int) -> Iterator[tuple[Any, str, Any]]:
+    native = importlib.import_module("transformer_engine_jax")
+    scratch = [1], native.DType.kByte
+    answers = {
+        "get_device_compute_capability": capability,
+        "get_min_device_compute_capability": capability,
+        "get_all_device_compute_capability": (capability,),
+        "get_norm_fwd_workspace_sizes": (scratch,),
+        "get_norm_bwd_workspace_sizes": (scratch,),
+        "get_fused_attn_fwd_workspace_sizes": scratch,
+        "get_fused_attn_bwd_workspace_sizes": scratch,
+        "get_fused_attn_backend": (native.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen, ""),
+    }
+    parts = ("attention", "gemm", "misc", "normalization", "quantization")
+    modules = [importlib.import_module(f"transformer_engine.jax.cpp_extensions.{p}") for p in parts]
+    for module in (native, *modules):
+        yield from (
+            (module, name, answer) for name, answer in answers.items() if name in vars(module)
+        )

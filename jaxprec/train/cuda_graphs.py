@@ -1,0 +1,71 @@
+"""Partial CUDA graphs, which XLA calls command buffers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxprec.errors import InputError, check_choice
+from jaxprec.mxfp8.base import gpu_generation
+
+KINDS = (
+    "fusion",
+    "cublas",
+    "cublaslt",
+    "cudnn",
+    "custom_call",
+    "collectives",
+    "conditional",
+    "while",
+)
+_MEGATRON_SCOPES = {
+    "attn": "fusion, cublaslt, cudnn, custom_call, conditional",
+    "mamba": "fusion, cublas, cublaslt, custom_call, while",
+    "mlp": "fusion, cublaslt, custom_call",
+    "moe_router": "fusion, cublas",
+    "moe_preprocess": "fusion",
+    "moe": "fusion, custom_call, collectives",
+}
+
+
+def graph_options(kinds: Sequence[str] | None, device: Any) -> dict[str, str]:
+    """The compiler's options. None leaves the choice to XLA, and no kinds captures nothing."""
+    for kind in kinds or ():
+        if kind in _MEGATRON_SCOPES:
+            raise InputError(
+                f"cuda_graphs lists kinds of operation, since XLA cannot capture by module. For "
+                f"{kind!r}, list {_MEGATRON_SCOPES[kind]}."
+            )
+        check_choice("kind in cuda_graphs", kind, KINDS)
+    if kinds and not gpu_generation(device):
+        raise InputError(
+            f"cuda_graphs needs an NVIDIA GPU, not {device.device_kind}. Set it to null."
+        )
+    if kinds and set(kinds) <= {"conditional", "while"}:
+        raise InputError(
+            "cuda_graphs can capture a loop or a branch only with what is inside it. Add fusion."
+        )
+    if kinds is None or not gpu_generation(device):
+        return {}
+    return {"xla_gpu_enable_command_buffer": ",".join(kind.upper() for kind in kinds)}
+
+
+def check_capturable(kinds: Sequence[str] | None, program: Any) -> None:
+    if "custom_call" not in (kinds or ()):
+        return
+    for equation in equations(program):
+        if "grouped_gemm" in equation.primitive.name and equation.params.get("use_v2_ffi") is False:
+            raise InputError(
+                "cuda_graphs has custom_call, but a grouped GEMM of this model copies its group "
+                "sizes to the host, which no graph can hold. Transformer Engine avoids that only "
+                "on Blackwell with cuBLAS 13.3 or later, with no bias, and with sizes that are "
+                "multiples of 128. Mend that, or take custom_call out."
+            )
+
+
+def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """Every equation of a jaxpr, nested ones included."""
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)

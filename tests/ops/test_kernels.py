@@ -1,0 +1,67 @@
+"""Choosing kernels. The GPU's own are in tests/te and tests/gpu."""
+
+import functools
+import importlib.util
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import jaxprec as jp
+from jaxprec.ops import kernels
+from jaxprec.train.cuda_graphs import graph_options
+from support import BF16, normal, relative_error, with_gradients
+
+HOPPER = types.SimpleNamespace(device_kind="Some GPU", compute_capability="9.0")
+SEGMENTS = np.repeat([[1, 2, 1, 0]], [5, 9, 6, 4], axis=1)
+
+
+@pytest.fixture
+def without_the_extra(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_cudnn_is_asked_for_attention_within_documents(causal, without_the_extra, monkeypatch):
+    asked, real = [], jax.nn.dot_product_attention
+
+    def on_cpu(*args, implementation, **options):
+        asked.append(implementation)
+        return real(*(x.astype(np.float32) for x in args), **options).astype(BF16)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", on_cpu)
+    core = functools.partial(jp.nn.AttentionCore(causal=causal, scale=0.3), segment_ids=SEGMENTS)
+    shapes = [(1, 24, 4, 16), (1, 24, 2, 16), (1, 24, 2, 8), (1, 24, 4, 8)]
+    *qkv, dy = (normal(seed, shape, BF16) for seed, shape in enumerate(shapes))
+    expected = with_gradients(core, *qkv, cotangent=dy)
+    with jp.use_kernels(device=HOPPER), jax.numpy_rank_promotion("allow"):
+        assert relative_error(with_gradients(core, *qkv, cotangent=dy), expected) < 0.01
+    assert asked == ["cudnn"]
+
+
+def test_a_call_that_no_fused_kernel_fits_says_so_or_fails_if_forced(without_the_extra, capsys):
+    x = normal(0, (1, 24, 2, 8))
+    kernels.announce.cache_clear()
+    with jp.use_kernels(device=HOPPER):
+        jp.nn.AttentionCore()(x, x, x)
+    assert "attention is tiled (not cudnn: it takes 16-bit floats" in capsys.readouterr().err
+    with (
+        jp.use_kernels(attention="cudnn", device=HOPPER),
+        pytest.raises(ValueError, match="16-bit"),
+    ):
+        jp.nn.AttentionCore()(x, x, x)
+
+
+@pytest.mark.parametrize("options", [{"attention": "te"}, {"norm": "cudnn"}])
+def test_a_forced_kernel_names_the_missing_extra(options, without_the_extra):
+    with pytest.raises(ValueError, match="`te` extra"), jp.use_kernels(**options, device=HOPPER):
+        pass
+
+
+def test_cuda_graphs_become_compiler_options():
+    flag = "xla_gpu_enable_command_buffer"
+    assert graph_options(["fusion", "custom_call"], HOPPER) == {flag: "FUSION,CUSTOM_CALL"}
+    assert (graph_options([], HOPPER), graph_options(None, HOPPER)) == ({flag: ""}, {})
+    with pytest.raises(ValueError, match="Add fusion"):
+        graph_options(["while"], HOPPER)
