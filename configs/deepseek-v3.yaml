@@ -3,8 +3,10 @@
 #
 # Where this departs from the original:
 # - Tokens are bytes, which leaves most of the vocabulary idle. init_from brings a real tokenizer.
-# - There is no pipeline, and experts' weights are gathered to the tokens, not tokens sent to them.
+# - There is no pipeline: each rack holds the whole model, and whole layers are computed again.
 # - The number of steps, 14.8T tokens' worth, and the final rate are ours.
+
+hardware: gb300
 
 model:
   name: deepseek_v3
@@ -27,6 +29,7 @@ model:
   expert_groups: 8
   groups_per_token: 4
   routed_scale: 2.5
+  expert_capacity: 1.5
   expert_size: 2048
   shared_experts: 1
   mtp_depth: 1
@@ -60,7 +63,8 @@ precision:
   moment_dtype: bf16
 
 mesh:
-  expert: 256
+  data: 4
+  expert: 64
 
 eval:
   batches: 1

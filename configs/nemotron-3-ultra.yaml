@@ -3,9 +3,9 @@
 #
 # Where this departs from the original:
 # - Tokens are bytes, which leaves most of the vocabulary idle. init_from brings a real tokenizer.
-# - Experts' weights are gathered to the tokens, not tokens sent to them.
+# - There is no tensor parallelism and no host offload; whole layers are computed again instead.
 # - Adam's moments are BF16. For the original's FP32: precision.moment_dtype=fp32.
-# - Routing is learned; the original's benchmarks force it to be even.
+# - Routing is learned; the original's benchmarks force it to be even, as benchmark=true does.
 # - The lengths of the schedule's three phases are ours.
 
 model:
@@ -23,6 +23,7 @@ model:
   num_experts: 512
   experts_per_token: 22
   routed_scale: 5.0
+  expert_capacity: 1.5
   expert_size: 5120
   latent_size: 2048
   shared_expert_size: 10240

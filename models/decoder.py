@@ -92,6 +92,7 @@ class SparseDecoder(Decoder):
         experts: For each expert layer's path, the experts that each token chose.
         expert_load: For each of those paths, how many tokens each expert got.
         balance_loss: The sequence balance loss, unweighted, summed over layers and tokens.
+        expert_overflow: The rows that `expert_capacity` left no room for.
         mtp_hidden: For each depth d from 1, the states that predict the token d + 1 ahead.
         """
         input_ids, segment_ids = check_tokens(input_ids, segment_ids)
@@ -131,4 +132,6 @@ def _summarise(routed: list[tuple[str, Routing]]) -> dict[str, Any]:
         experts.setdefault(path, routing.experts)
         loads[path] = loads.get(path, 0) + routing.load
     balance_loss = sum((routing.balance_loss for _, routing in routed), jnp.float32(0))
-    return {"experts": experts, "expert_load": loads, "balance_loss": balance_loss}
+    overflow = sum((routing.overflow for _, routing in routed), jnp.int32(0))
+    totals = {"balance_loss": balance_loss, "expert_overflow": overflow}
+    return {"experts": experts, "expert_load": loads, **totals}

@@ -204,6 +204,7 @@ def _block(config: DeepseekV3Config, has_experts: bool, rngs: nnx.Rngs) -> Block
         config._router(hidden, std, rngs),
         SwiGLU(hidden, config.expert_size, experts=config.num_experts, **init),
         SwiGLU(hidden, shared_size, **init) if shared_size else None,
+        capacity=config.expert_capacity,
         std=std,
         rngs=rngs,
     )

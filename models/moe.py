@@ -1,6 +1,7 @@
 """The dropless mixture of experts that DeepSeek-V3 and Nemotron-H share."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,11 @@ from jaxtyping import Float, Int
 
 from jaxprec.errors import InputError
 from jaxprec.models.layers import linear
+from jaxprec.nn import GroupedLinear
 from jaxprec.ops.dispatch import combine, dispatch, sort_by_expert
 from jaxprec.ops.routing import Routing, rebalanced, route
+from jaxprec.parallel.collectives import Axes
+from jaxprec.parallel.exchange import plan_exchange, send_rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,9 @@ class RoutingConfig:
         among theirs.
       normalize_weights: Whether a token's chosen scores are divided by their sum.
       routed_scale: Multiplies the weights.
+      expert_capacity: Under `mesh.expert`, the rows that a device has room for, over its even
+        share. None leaves room for the worst case.
+      force_balance: Deal tokens to experts in turn. For measuring speed only.
     """
 
     num_experts: int = 8
@@ -33,8 +40,12 @@ class RoutingConfig:
     groups_per_token: int = 1
     normalize_weights: bool = True
     routed_scale: float = 1.0
+    expert_capacity: float | None = None
+    force_balance: bool = False
 
     def _check_routing(self) -> None:
+        if self.expert_capacity is not None and self.expert_capacity < 1:
+            raise InputError(f"expert_capacity must be 1 or more, not {self.expert_capacity}.")
         size, spare = divmod(self.num_experts, self.expert_groups)
         if spare or (size < 2 and self.groups_per_token < self.expert_groups):
             raise InputError(
@@ -61,6 +72,7 @@ class RoutingConfig:
             top_groups=self.groups_per_token,
             normalize=self.normalize_weights,
             scale=self.routed_scale,
+            force_balance=self.force_balance,
             std=std,
             rngs=rngs,
         )
@@ -94,20 +106,26 @@ class MixtureOfExperts(nnx.Module):
       experts: Called with the rows, sorted by expert, and each expert's number of them.
       shared: An MLP that every token passes through as well.
       latent_size: The width that tokens are projected to on their way to `experts`.
+      capacity: See `RoutingConfig.expert_capacity`.
     """
 
     def __init__(
         self,
         router: Router,
-        experts: Callable[[Array, Array], Array],
+        experts: Any,
         shared: Callable[[Array], Array] | None,
         *,
         latent_size: int | None = None,
         latent_bias: bool = False,
+        capacity: float | None = None,
         std: float,
         rngs: nnx.Rngs,
     ):
         self.router, self.experts, self.shared = router, experts, shared
+        self.capacity = capacity
+        for _, layer in nnx.iter_modules(experts):
+            if isinstance(layer, GroupedLinear):
+                layer._is_routed = True
         self.is_latent = latent_size is not None
         if latent_size is not None:
             features = router.kernel.shape[0]
@@ -121,9 +139,30 @@ class MixtureOfExperts(nnx.Module):
         routing = self.router(x, segment_ids)
         order = sort_by_expert(routing.experts)
         rows = dispatch(self.to_latent(x) if self.is_latent else x, order)
-        y = combine(self.experts(rows, routing.load), routing.weights, order)
+        if owners := getattr(self.experts.down.kernel.get_value(), "owners", ()):
+            rows, routing = self._on_their_devices(rows, routing, owners)
+        else:
+            rows = self.experts(rows, routing.load)
+        y = combine(rows, routing.weights, order)
         if self.is_latent:
             y = self.from_latent(y).astype(y.dtype)
         if self.shared is not None:
             y += self.shared(x).astype(y.dtype)
         return y, routing
+
+    @jax.named_scope("exchange")
+    def _on_their_devices(
+        self, rows: Array, routing: Routing, owners: Axes
+    ) -> tuple[Array, Routing]:
+        devices, count, top_k = jax.lax.axis_size(owners), len(rows), routing.experts.shape[-1]
+        room = devices * count // top_k * min(top_k, len(routing.load) // devices)
+        if self.capacity is not None:
+            room = min(room, math.ceil(self.capacity * count))
+        plan = plan_exchange(routing.load, owners, room)
+        arrived = send_rows(rows, plan.out, plan.back, owners, count, room)
+        done = self.experts(arrived, plan.group_sizes)
+        returned = send_rows(done, plan.back, plan.out, owners, room, count)
+        # A step that dropped a row must not count. This makes the loop skip it, and say why.
+        dropped = (plan.out.send_sizes != routing.load).any()
+        weights = jnp.where(dropped, jnp.nan, routing.weights)
+        return returned, routing._replace(weights=weights, overflow=plan.overflow)

@@ -166,6 +166,7 @@ def _mixer(config: NemotronHConfig, kind: str, rngs: nnx.Rngs) -> nnx.Module:
         SquaredRelu(hidden, config.shared_expert_size, use_bias=config.mlp_bias, **init),
         latent_size=config.latent_size,
         latent_bias=config.mlp_bias,
+        capacity=config.expert_capacity,
         std=std,
         rngs=rngs,
     )

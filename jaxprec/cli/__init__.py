@@ -8,6 +8,7 @@ import click
 from jaxprec import __version__
 from jaxprec.cli.doctor import doctor
 from jaxprec.cli.export import export
+from jaxprec.cli.plan import plan
 from jaxprec.cli.score import score
 from jaxprec.cli.train import train
 from jaxprec.errors import JaxprecError
@@ -25,7 +26,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[train, export, score, doctor])
+@click.group(cls=_Commands, commands=[train, plan, export, score, doctor])
 @click.version_option(__version__)
 def main() -> None:
     """Mixed-precision training for JAX and Flax that you can check."""

@@ -4,6 +4,8 @@ import click
 import jax
 
 from jaxprec.configs import find_recipe, recipe_names
+from jaxprec.errors import InputError
+from jaxprec.parallel.hosts import join_job
 
 
 @click.command(epilog=f"Built-in recipes: {', '.join(recipe_names())}.")
@@ -15,11 +17,31 @@ from jaxprec.configs import find_recipe, recipe_names
     metavar="N",
     help="Run on N simulated CPU devices, to try a mesh.",
 )
-def train(recipe: str, overrides: tuple[str, ...], cpu_devices: int | None) -> None:
+@click.option("--coordinator", metavar="HOST:PORT", help="Of process 0, in a job of several.")
+@click.option("--processes", type=click.IntRange(min=1), help="How many the job has.")
+@click.option("--process-id", type=int, help="This one's, from 0.")
+@click.option(
+    "--local-device", type=int, multiple=True, help="A GPU of this host to use.  [default: all]"
+)
+def train(
+    recipe: str,
+    overrides: tuple[str, ...],
+    cpu_devices: int | None,
+    coordinator: str | None,
+    processes: int | None,
+    process_id: int | None,
+    local_device: tuple[int, ...],
+) -> None:
     """Train from RECIPE, a built-in name or a YAML file. The same command again resumes."""
     if cpu_devices:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if coordinator is not None and processes is not None and process_id is not None:
+        join_job(coordinator, processes, process_id, list(local_device) or None)
+    elif (coordinator, processes, process_id, local_device) != (None, None, None, ()):
+        raise InputError(
+            "A job of several processes needs --coordinator, --processes and --process-id."
+        )
     # Imported here so that --help does not wait for orbax and grain.
     from jaxprec.models import _BUILT_IN
     from jaxprec.models.hf.load import Checkpoint

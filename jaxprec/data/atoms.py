@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxprec.data.atoms_options import EV_PER_UNIT, AtomsOptions
 from jaxprec.data.files import find_file
+from jaxprec.data.packing import Share, own_rows
 from jaxprec.errors import InputError, require_extra, suggest
 
 require_extra("graph", "ase")
@@ -32,12 +33,22 @@ class AtomsData:
 
     Args:
       rows: Devices times micro-batches.
+      share: As in `SequenceData`. Every process still sizes the whole batch.
     """
 
-    def __init__(self, options: AtomsOptions, *, batch_size: int, rows: int = 1, seed: int = 0):
+    def __init__(
+        self,
+        options: AtomsOptions,
+        *,
+        batch_size: int,
+        rows: int = 1,
+        seed: int = 0,
+        share: Share = (0, 1),
+    ):
         if rows < 1 or batch_size < 1 or batch_size % rows:
             raise InputError(f"batch_size must be a multiple of rows ({rows}), not {batch_size}.")
         self._options, self._batch_size, self._rows = options, batch_size, rows
+        self._own = own_rows(rows, share)
         self._frames = frames = self._read(options.path)
         digests = [_digest(frame) for frame in frames]
         self.fingerprint = hashlib.sha256(b"".join(digests)).hexdigest()[:16]
@@ -150,7 +161,7 @@ class AtomsData:
         sizes = math.ceil(room * usual_atoms), math.ceil(room * usual_edges), per_row
         padded = [
             self._with_labels(pad_graphs(own, *sizes), [self._frames[index] for index in row])
-            for own, row in zip(graphs, rows, strict=True)
+            for own, row in zip(graphs[self._own], rows[self._own], strict=True)
         ]
         return {name: np.stack([row[name] for row in padded]) for name in padded[0]}
 

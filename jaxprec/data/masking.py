@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxprec.data.packing import IGNORED, Row
+from jaxprec.data.packing import IGNORED, Row, Share
 from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
 
@@ -21,12 +21,14 @@ class Masker:
         self._mask_id, self._fraction = tokenizer.mask_id, fraction
         self._is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), list(tokenizer.special_ids))
 
-    def __call__(self, rows: Row, seed: Sequence[int]) -> Row:
+    def __call__(self, rows: Row, seed: Sequence[int], share: Share = (0, 1)) -> Row:
+        """A share of a batch gets the masks that it would get within the whole."""
         # RandomState's streams are the ones that NumPy promises never to change.
         ids, random = rows["input_ids"], np.random.RandomState(seed)
-        selected = self._is_ordinary[ids] & (random.random_sample(ids.shape) < self._fraction)
-        fate = random.random_sample(ids.shape)
-        others = random.choice(self._is_ordinary.nonzero()[0], ids.shape)
+        own, whole = share[0], (share[1], *ids.shape)
+        selected = self._is_ordinary[ids] & (random.random_sample(whole)[own] < self._fraction)
+        fate = random.random_sample(whole)[own]
+        others = random.choice(self._is_ordinary.nonzero()[0], whole)[own]
         corrupted = np.select([fate < 0.8, fate < 0.9], [self._mask_id, others], ids)
         return rows | {
             "input_ids": np.where(selected, corrupted, ids).astype(np.int32),

@@ -8,11 +8,21 @@ import numpy as np
 
 from jaxprec.data.split import Spans
 from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.errors import InputError
 
 IGNORED = -100
 """The label of a position that is not in the loss."""
 
 Row = dict[str, np.ndarray]
+Share = tuple[int, int]
+"""Which of how many equal parts of each batch a process reads."""
+
+
+def own_rows(rows: int, share: Share) -> slice:
+    index, count = share
+    if not 0 <= index < count or rows % count:
+        raise InputError(f"A batch of {rows} rows has no part {index} of {count} equal parts.")
+    return slice(rows // count * index, rows // count * (index + 1))
 
 
 class PackedRows:

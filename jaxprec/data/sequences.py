@@ -1,7 +1,8 @@
 """Batches for next-token or masked training, from a file."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +14,7 @@ from jaxprec.data.cache import Corpus, default_cache_dir, load_corpus
 from jaxprec.data.documents import Format, detect_format
 from jaxprec.data.files import find_file
 from jaxprec.data.masking import Masker
-from jaxprec.data.packing import PackedRows, Row
+from jaxprec.data.packing import PackedRows, Row, Share, own_rows
 from jaxprec.data.split import Spans, split_by_file, split_corpus
 from jaxprec.data.tokenizer import ByteTokenizer, ProteinTokenizer, Tokenizer
 from jaxprec.errors import InputError, check_choice
@@ -80,6 +81,7 @@ class SequenceData:
     Args:
       tokenizer: From `jaxprec.models.load_tokenizer`. None goes by `options.alphabet`.
       masked: Hide some tokens and label those, for `MaskedLM`. No window is cut between rows.
+      share: `(jax.process_index(), jax.process_count())` reads only this process's rows.
     """
 
     def __init__(
@@ -90,10 +92,12 @@ class SequenceData:
         seed: int = 0,
         tokenizer: Tokenizer | None = None,
         masked: bool = False,
+        share: Share = (0, 1),
     ):
         if batch_size < 1:
             raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
         self._options, self._batch_size, self._seed = options, batch_size, seed
+        self._share, self._own = share, own_rows(batch_size, share)
         self._tokenizer = tokenizer or default_tokenizer(options.alphabet)
         _check_alphabet(options.alphabet, self._tokenizer)
         self._mask = Masker(self._tokenizer, options.mask_fraction) if masked else None
@@ -103,7 +107,7 @@ class SequenceData:
         else:
             self._split = split_by_file(self._corpus, self._load(options.eval_path))
         rows = grain.MapDataset.source(self._rows(self._split.train, options.overlap, seed))
-        self._batches = rows.shuffle(seed).repeat().batch(batch_size, drop_remainder=True)
+        self._shuffled = rows.shuffle(seed).repeat()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -121,8 +125,8 @@ class SequenceData:
 
     def train_batch(self, step: int) -> Row:
         """The batch for `step`, from 0: a pure function of it and the seed."""
-        batch = self._batches[step]
-        return self._mask(batch, [self._seed, step]) if self._mask else batch
+        batch = self._batch(self._shuffled.__getitem__, step)
+        return self._mask(batch, [self._seed, step], self._share) if self._mask else batch
 
     def eval_batches(self, limit: int | None = None) -> Sequence[Row]:
         """Every held-out token once, or else `limit` batches of rows spread evenly over them."""
@@ -135,8 +139,13 @@ class SequenceData:
             index = index * len(rows) // count
             return self._mask(rows[index], [index]) if self._mask else rows[index]
 
-        padded = count + -count % self._batch_size
-        return grain.MapDataset.range(padded).map(row).batch(self._batch_size)
+        batches = grain.MapDataset.range(-(-count // self._batch_size))
+        return batches.map(functools.partial(self._batch, row))
+
+    def _batch(self, row: Callable[[int], Row], number: int) -> Row:
+        indices = range(number * self._batch_size, (number + 1) * self._batch_size)[self._own]
+        rows = [row(index) for index in indices]
+        return {name: np.stack([own[name] for own in rows]) for name in rows[0]}
 
     def describe(self) -> str:
         train, held_out, note = self._split

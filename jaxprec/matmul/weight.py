@@ -38,11 +38,13 @@ class Weight:
       value: This device's shard. The gradient arrives here, in this dtype.
       prepared: The shard quantized along rows and along columns, if that was done ahead.
       shard: None if every device holds the whole weight.
+      owners: The mesh axes over which each device keeps its own experts, which are never gathered.
     """
 
     value: Array
     prepared: tuple[Operand, Operand] | None = None
     shard: Shard | None = dataclasses.field(default=None, metadata={"static": True})
+    owners: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def dtype(self) -> Any:

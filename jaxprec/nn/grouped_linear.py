@@ -20,6 +20,9 @@ _LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
 class GroupedLinear(nnx.Module):
     """`grouped_dot` as a layer that a policy reaches, and that training shards. It has no bias."""
 
+    _is_routed = False
+    """Set by a parent that sends each row to the device that holds its group's kernel."""
+
     def __init__(
         self,
         groups: int,

@@ -1,7 +1,9 @@
 """A sequence of layers that a training step can scan."""
 
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -13,6 +15,7 @@ from jaxprec.errors import check_choice
 from jaxprec.ops.linear import PRODUCT_NAME
 
 Remat = Literal["none", "keep_matmuls", "full"]
+Call = Callable[[Any, Any], tuple[Any, Any]]
 _SAVED = {
     "keep_matmuls": jax.checkpoint_policies.save_only_these_names(PRODUCT_NAME),
     "full": jax.checkpoint_policies.nothing_saveable,
@@ -22,8 +25,8 @@ _SAVED = {
 class Stack(nnx.List):
     """Layers applied in turn, each as `layer(x, *shared)`.
 
-    Parameters are stored per layer. In a training step's working copy, each run of layers with
-    equal structure and precision is stacked and scanned, so it compiles once.
+    Parameters are stored per layer. In a training step's working copy, each repeating pattern of
+    layers, equal in structure and precision, is stacked and scanned, so it compiles once.
 
     Args:
       scan: Whether the step scans. Layers that are scanned must keep x's shape and dtype.
@@ -38,60 +41,70 @@ class Stack(nnx.List):
         self.remat = remat
 
     def __call__(self, x: Any, *shared: Any) -> Any:
-        return self._apply(lambda layer, x: (layer(x, *shared), None), x)[0]
+        return self._apply(self, lambda layer, x: (layer(x, *shared), None), x)[0]
 
     def with_side_outputs(self, x: Any, *shared: Any) -> tuple[Any, list[Any]]:
         """For layers that return `(x, side)`: the last x, and each layer's side output."""
-        return self._apply(lambda layer, x: layer(x, *shared), x)
+        return self._apply(self, lambda layer, x: layer(x, *shared), x)
 
-    def _apply(self, call: Callable[[Any, Any], tuple[Any, Any]], x: Any) -> tuple[Any, list[Any]]:
-        sides = []
-        for entry in self:
+    def _apply(
+        self, entries: Iterable, call: Call, x: Any, alone: bool = False
+    ) -> tuple[Any, list[Any]]:
+        sides: list[Any] = []
+        for entry in entries:
             if isinstance(entry, _Run):
-                x, side = self._trace(call, entry.layer, x, length=entry.length)
-                sides += _unstack(side, entry.length)
+                scan = functools.partial(_scanned, length=entry.length)
+                x, side = _purely(
+                    scan, lambda body, x: self._apply(body, call, x, len(body) == 1), entry.body, x
+                )
+                sides += itertools.chain(*_unstack(side, entry.length))
+                continue
+            if self.remat == "none":
+                x, side = call(entry, x)
             else:
-                x, side = call(entry, x) if self.remat == "none" else self._trace(call, entry, x)
-                sides.append(side)
+                # Alone in a scan, a layer needs no barrier to be computed again when it is due.
+                options: dict[str, Any] = {"policy": _SAVED[self.remat], "prevent_cse": not alone}
+                x, side = _purely(functools.partial(jax.checkpoint, **options), call, entry, x)
+            sides.append(side)
         return x, sides
 
-    def _trace(
-        self, call: Callable, layer: nnx.Module, x: Any, length: int | None = None
-    ) -> tuple[Any, Any]:
-        """`call(layer, x)` as a pure function, which remat and scan need."""
-        graphdef, (params, state) = nnx.graphdef(layer), nnx.state(layer, nnx.Param, ...)
 
-        def pure(x: Any, variables: tuple[nnx.State, nnx.State]) -> tuple[Any, Any]:
-            layer = nnx.merge(graphdef, *variables, copy=True)
-            x, side = call(layer, x)
-            return x, (side, nnx.state(layer, nnx.Not(nnx.Param)))
+def _scanned(fn: Callable, *, length: int) -> Callable:
+    return lambda x, variables: lax.scan(fn, x, variables, length=length)
 
-        if self.remat != "none":
-            pure = jax.checkpoint(pure, policy=_SAVED[self.remat], prevent_cse=length is None)
-        if length is None:
-            x, (side, state) = pure(x, (params, state))
-        else:
-            x, (side, state) = lax.scan(pure, x, (params, state), length=length)
-        nnx.update(layer, state)
-        return x, side
+
+def _purely(transform: Callable, call: Call, layer: nnx.Module, x: Any) -> tuple[Any, Any]:
+    """`call(layer, x)` as a pure function, which remat and scan need."""
+    graphdef, variables = nnx.graphdef(layer), nnx.state(layer, nnx.Param, ...)
+
+    def pure(x: Any, variables: tuple[nnx.State, nnx.State]) -> tuple[Any, Any]:
+        layer = nnx.merge(graphdef, *variables, copy=True)
+        x, side = call(layer, x)
+        return x, (side, nnx.state(layer, nnx.Not(nnx.Param)))
+
+    x, (side, state) = transform(pure)(x, variables)
+    nnx.update(layer, state)
+    return x, side
 
 
 class _Run(nnx.Module):
-    """Equal layers as one, with a leading axis on every variable."""
+    """Repeats of a sequence of layers as one, with a leading axis on every variable."""
 
-    def __init__(self, layers: Sequence[nnx.Module]):
-        states = [nnx.state(layer) for layer in layers]
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
-        self.layer = nnx.merge(nnx.graphdef(layers[0]), stacked)
-        self.length = len(layers)
+    def __init__(self, repeats: Sequence[list[nnx.Module]]):
+        bodies = [nnx.List(repeat) for repeat in repeats]
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(nnx.state, bodies))
+        self.body = nnx.merge(nnx.graphdef(bodies[0]), stacked)
+        self.length = len(repeats)
 
-    def layers(self) -> list[nnx.Module]:
-        graphdef, state = nnx.split(self.layer)
-        return [nnx.merge(graphdef, part) for part in _unstack(state, self.length)]
+    def entries(self) -> list[nnx.Module]:
+        graphdef, state = nnx.split(self.body)
+        return [
+            entry for part in _unstack(state, self.length) for entry in nnx.merge(graphdef, part)
+        ]
 
 
 def stack_runs(model: nnx.Module) -> None:
-    """Replace, in place, each run of equal layers in the model's stacks by one scanned layer."""
+    """Replace, in place, each repeating pattern of layers in the model's stacks by one scan."""
     # Stacking copies, which would untie a variable that a layer shares with anything else.
     tied = {
         path[:end]
@@ -102,15 +115,13 @@ def stack_runs(model: nnx.Module) -> None:
     for path, stack in _outermost_stacks(model):
         if stack.scan:
             alone = {index for index in range(len(stack)) if (*path, index) in tied}
-            runs = _equal_runs(list(stack), alone)
-            _refill(stack, [run[0] if len(run) == 1 else _Run(run) for run in runs])
+            _refill(stack, _rolled(list(stack), _kinds(list(stack), alone)))
 
 
 def unstack_runs(model: nnx.Module) -> None:
     """Undo `stack_runs`."""
     for _, stack in _outermost_stacks(model):
-        runs = [entry.layers() if isinstance(entry, _Run) else [entry] for entry in stack]
-        _refill(stack, [layer for run in runs for layer in run])
+        _refill(stack, _unrolled(stack))
 
 
 def _outermost_stacks(model: nnx.Module) -> list[tuple[tuple, Stack]]:
@@ -119,7 +130,9 @@ def _outermost_stacks(model: nnx.Module) -> list[tuple[tuple, Stack]]:
     return [(path, stack) for path, stack in stacks.items() if path not in nested]
 
 
-def _equal_runs(layers: list[nnx.Module], alone: Collection[int]) -> list[list[nnx.Module]]:
+def _kinds(layers: list[nnx.Module], alone: Collection[int]) -> list[int]:
+    """A number for each layer, which it shares with those that it can be stacked with."""
+
     def structure(index: int) -> Any:
         if index in alone:
             return index
@@ -127,8 +140,37 @@ def _equal_runs(layers: list[nnx.Module], alone: Collection[int]) -> list[list[n
         leaves, treedef = jax.tree.flatten(state)
         return graphdef, treedef, [jax.typeof(leaf) for leaf in leaves]
 
-    runs = itertools.groupby(range(len(layers)), structure)
-    return [[layers[index] for index in run] for _, run in runs]
+    structures = [structure(index) for index in range(len(layers))]
+    return [structures.index(own) for own in structures]
+
+
+def _rolled(layers: list[nnx.Module], kinds: list[int]) -> list[nnx.Module]:
+    """Take the repeat that saves the most layers first, and then look around and inside it."""
+    saved, start, period, repeats = max(
+        _repeats(kinds), key=lambda found: found[0], default=(0,) * 4
+    )
+    if not saved:
+        return layers
+    end, inner = start + period * repeats, kinds[start : start + period]
+    run = _Run([_rolled(layers[at : at + period], inner) for at in range(start, end, period)])
+    return [*_rolled(layers[:start], kinds[:start]), run, *_rolled(layers[end:], kinds[end:])]
+
+
+def _repeats(kinds: list[int]) -> Iterator[tuple[int, ...]]:
+    for period in range(1, len(kinds) // 2 + 1):
+        at = 0
+        for same, run in itertools.groupby(map(operator.eq, kinds, kinds[period:])):
+            length = len(list(run))
+            if same:
+                yield length // period * period, at, period, length // period + 1
+            at += length
+
+
+def _unrolled(entries: Iterable[nnx.Module]) -> list[nnx.Module]:
+    parts = [
+        _unrolled(entry.entries()) if isinstance(entry, _Run) else [entry] for entry in entries
+    ]
+    return list(itertools.chain(*parts))
 
 
 def _refill(stack: Stack, entries: list[nnx.Module]) -> None:

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxprec.errors import InputError
 from jaxprec.matmul.grouped import grouped_matmul
+from jaxprec.ops.flops import note_flops
 from jaxprec.ops.linear import backend_for
 from jaxprec.parallel.explicit import dims_of, with_output
 from jaxprec.policy import Matmul
@@ -47,6 +48,7 @@ def grouped_dot(
             "grouped_dot takes float rows, float kernels and integer sizes, "
             f"not {x.dtype}, {kernels.dtype} and {group_sizes.dtype}."
         )
+    note_flops(2 * x.size * kernels.shape[2], matmul)
     dtype = x.dtype if preferred_element_type is None else preferred_element_type
     product = functools.partial(grouped_matmul, backend=backend_for(matmul, x.dtype), dtype=dtype)
     return with_output(product, [dims_of(x)[0], ()], x, kernels, group_sizes)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import math
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax import Array, lax
 from jaxprec.errors import InputError
 from jaxprec.mxfp8 import te
 from jaxprec.ops import attention as tiled
+from jaxprec.ops.flops import note_flops
 from jaxprec.ops.kernels import announce, current_kernels, placement_obstacle
 from jaxprec.ops.packing import document_positions, document_starts
 
@@ -23,11 +25,13 @@ def attention(
     q: Array, k: Array, v: Array, segment_ids: Array | None, *, causal: bool, scale: float | None
 ) -> Array:
     """As `ops.attention.attention`, on the kernel that `use_kernels` chose."""
+    tiled.check_shapes(q, k)
+    pairs = math.prod(q.shape[:3]) * q.shape[1] / (2 if causal else 1)
+    note_flops(2 * pairs * (q.shape[-1] + v.shape[-1]))
     kernels = current_kernels()
     plain = functools.partial(tiled.attention, causal=causal, scale=scale)
     if kernels.attention == "tiled":
         return plain(q, k, v, segment_ids)
-    tiled.check_shapes(q, k)
     documents = min(kernels.max_documents, q.shape[1])
     reason = _shape_obstacle(q, v)
     if kernels.attention == "te":

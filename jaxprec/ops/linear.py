@@ -15,6 +15,7 @@ from jaxtyping import Float
 from jaxprec import matmul as mm
 from jaxprec.errors import InputError, check_choice
 from jaxprec.mxfp8.selection import current_backend
+from jaxprec.ops.flops import note_flops
 from jaxprec.ops.shapes import with_rank
 from jaxprec.policy import MATMULS, Matmul, wide_dtype
 
@@ -66,6 +67,7 @@ def split_linear(
     backend, ends = backend_for(matmul, dtype), list(itertools.accumulate(widths))[:-1]
     out_dtype = jnp.dtype(dtype if out_dtype is None else out_dtype)
     x = x.astype(dtype)
+    note_flops(2 * x.size * n_out, matmul)
     if isinstance(kernel, mm.Weight) or not mm.splits_by_hand(backend):
         rows = x.reshape(math.prod(x.shape[:-1]), n_in)
         segments = mm.split_matmul(rows, kernel, backend, out_dtype, widths, mean_factor)

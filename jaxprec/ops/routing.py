@@ -18,12 +18,14 @@ class Routing(NamedTuple):
     load: How many tokens each expert got.
     balance_loss: Each row's sequence balance loss, times its number of tokens, summed. An even
       spread gives 1 a token.
+    overflow: Rows that found no room on their expert's device.
     """
 
     experts: Int[Array, "B T k"]
     weights: Float[Array, "B T k"]
     load: Int[Array, " experts"]
     balance_loss: Float[Array, ""]
+    overflow: Int[Array, ""]
 
 
 def route(
@@ -37,6 +39,7 @@ def route(
     top_groups: int,
     normalize: bool,
     scale: float,
+    force_balance: bool = False,
 ) -> Routing:
     """DeepSeek-V3's routing: sigmoid scores, and a bias that moves the choice but no weight."""
     require_wide("A router's balancing bias", bias)
@@ -46,14 +49,19 @@ def route(
         scores = jax.nn.sigmoid(logits)
         ranks = lax.stop_gradient(scores + bias[None, None])
         experts = lax.top_k(_drop_groups(ranks, groups, top_groups), top_k)[1]
+        if force_balance:
+            experts = jnp.arange(experts.size, dtype=experts.dtype).reshape(experts.shape) % len(
+                bias
+            )
         weights = jnp.take_along_axis(scores, experts, axis=-1)
         weights = scale * (_shares(weights) if normalize else weights)
         experts = jnp.where(real[..., None], experts, len(bias))
         row_load = jax.nn.one_hot(experts, len(bias), dtype=jnp.int32).sum((1, 2), jnp.int32)
-        return Routing(experts, weights, row_load.sum(0), _balance_loss(scores, row_load, real))
+        balance_loss = _balance_loss(scores, row_load, real)
+        return Routing(experts, weights, row_load.sum(0), balance_loss, jnp.int32(0))
 
     per_token = [*dims_of(x)[:2], ()]
-    out = Routing._make([per_token, per_token, [()], []])
+    out = Routing._make([per_token, per_token, [()], [], []])
     return with_output(run, out, x, kernel, bias, real)
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxprec.ops.flops import note_flops
 from jaxprec.ops.packing import document_positions, document_starts
 from jaxprec.policy import require_wide, wide_dtype
 
@@ -50,6 +51,7 @@ def state_space_scan(
     require_wide("A state-space layer's time step", dt)
     require_wide("A state-space layer's decay rate", a)
     (batch, length, heads, width), groups = x.shape, b.shape[2]
+    note_flops(7 * x.size * b.shape[-1])
     chunks = -(-length // chunk_size)
     size = -(-length // chunks)
 

@@ -1,5 +1,7 @@
 """The training mesh, and what each axis splits."""
 
+import collections
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +15,7 @@ from jaxprec.errors import InputError
 AXES = ("data", "fsdp", "expert", "tensor")
 BATCH_AXES = ("data", "fsdp", "expert")
 WEIGHT_AXES = ("fsdp", "expert")
+_RACK = 72
 
 
 def make_mesh(
@@ -25,10 +28,12 @@ def make_mesh(
 ) -> Mesh:
     """A mesh for training. Batches split over all axes, weights over `fsdp` and `expert`.
 
+    Those two stay inside one NVLink domain, or failing that `expert` does, and `data` crosses them.
+
     Args:
       data: Replicas of the weights. None takes the devices that the other axes leave.
       fsdp: Shards of each weight and of its optimizer state.
-      expert: Further shards of each dense weight.
+      expert: Shares of the routed experts, and further shards of each dense weight.
       tensor: Must be 1; tensor parallelism is not implemented.
       devices: By default, all. If the axes need fewer, the first are used.
     """
@@ -42,20 +47,46 @@ def make_mesh(
             "Shard the weights with mesh.fsdp."
         )
     group = fsdp * expert
-    if data is None and len(devices) > group and len(devices) % group:
+    usable = _in_whole_groups(devices, group, expert)
+    # Only a rack, whose 72 devices few sizes divide, is left partly idle unasked.
+    in_racks = getattr(devices[0], "platform", "") == "gpu" and len(devices) % _RACK == 0
+    if data is None and len(devices) > group and len(devices) % group and not in_racks:
         raise InputError(
             f"mesh.fsdp x mesh.expert is {group}, which does not divide the {len(devices)} devices."
             " Choose a divisor, or set mesh.data to leave some devices idle."
         )
-    shape = (data or max(len(devices) // group, 1), fsdp, expert, tensor)
+    shape = (data or max(len(usable) // group, 1), fsdp, expert, tensor)
     if (needed := math.prod(shape)) > len(devices):
         raise InputError(
             f"The mesh data={shape[0]} fsdp={fsdp} expert={expert} needs {needed} devices, but "
             f"there are {len(devices)}. Shrink it, or try it on CPU with --cpu-devices {needed}."
         )
-    # Neighbours share the fastest links, so they get the inner axes, which carry the weights.
-    grid = np.array(devices[:needed]).reshape(shape)
+    if needed > len(usable):
+        raise InputError(
+            f"With mesh.data={data}, a group of {group} devices would straddle two NVLink domains. "
+            f"The most that fits is mesh.data={len(usable) // group}."
+        )
+    grid = np.array(usable[:needed]).reshape(shape)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def nvlink_domain(device: Any) -> int:
+    if device.platform != "gpu":
+        return 0
+    # Compile-only devices all claim slice 0, but have their domain, host and slot as `coords`.
+    coords = list(getattr(device, "coords", ()))
+    return getattr(device, "slice_index", 0) or (coords[0] if len(coords) == 3 else 0)
+
+
+def _in_whole_groups(devices: Sequence[Any], *sizes: int) -> list[Any]:
+    """The devices by domain, less any that would make a group straddle two.
+
+    The groups are of the first of `sizes` that a domain can hold.
+    """
+    ordered = sorted(devices, key=nvlink_domain)
+    domains = [list(members) for _, members in itertools.groupby(ordered, nvlink_domain)]
+    size = next((size for size in sizes if size <= max(map(len, domains))), 1)
+    return [device for members in domains for device in members[: len(members) // size * size]]
 
 
 def split_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> tuple[str, ...]:
@@ -77,6 +108,14 @@ def check_mesh(mesh: Mesh) -> None:
         raise InputError(
             f"Training needs a mesh with the Auto axes {AXES}, not {mesh}. "
             "Build it with jaxprec.train.make_mesh."
+        )
+    owners = collections.Counter(device.process_index for device in mesh.devices.flat)
+    if jax.process_count() > 1 and (
+        len(owners) < jax.process_count() or len(set(owners.values())) > 1
+    ):
+        raise InputError(
+            f"Every process must have as many of the mesh's {mesh.size} devices as the others. "
+            "Start processes for those devices only: for 64 of a rack's 72, on 16 of its trays."
         )
 
 

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxprec.optim.rounding import leaf_key, noise_key, round_stochastically
-from jaxprec.parallel.collectives import all_reduce
 from jaxprec.parallel.mesh import BATCH_AXES, split_axes
 from jaxprec.policy import wide_dtype
 from jaxprec.train.layout import Layout
@@ -61,14 +60,7 @@ def device_gradients(
             accumulate, start, (jnp.arange(microbatches), parts)
         )
 
-    replica_axes = tuple(axis for axis in batch_axes if axis not in layout.axes)
-    gradients = jax.tree.map(
-        lambda g, sharded: all_reduce(
-            g.astype(grad_dtype), replica_axes if sharded else batch_axes
-        ),
-        gradients,
-        work.are_sharded(),
-    )
+    gradients = work.finish_sums(gradients, batch_axes, grad_dtype)
     outputs = jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)).sum(0), outputs)
     loss, side = lax.psum(outputs, batch_axes)
     gradients, variables = work.per_layer(gradients, variables)

@@ -68,7 +68,7 @@ class CausalLM(_TokenPrediction):
         ]:
             parts["mtp_loss"] = jnp.stack(further).mean()
             loss += self.mtp_weight * parts["mtp_loss"]
-        return loss, parts | {"expert_load": side["expert_load"]}
+        return loss, parts | {name: side[name] for name in ("expert_load", "expert_overflow")}
 
     def evaluate(
         self, model: Any, batch: Batch, counts: Mapping[str, Array]

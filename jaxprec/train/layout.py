@@ -1,7 +1,7 @@
 """Where each array of a training run lives."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from flax import nnx
@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxprec import nn
+from jaxprec.errors import InputError
 from jaxprec.mxfp8.format import BLOCK
 from jaxprec.parallel.mesh import WEIGHT_AXES, check_mesh, count_devices, split_axes
 from jaxprec.train.state import tree_path
@@ -34,23 +35,48 @@ def weights(model: nnx.Module) -> Iterator[tuple[Path, WeightLayer, nnx.Variable
                 yield (*map(str, path), name), layer, variable
 
 
+class Cut(NamedTuple):
+    """Attributes:
+
+    dim: What `axes` split, counted from the end. A device gathers that before each use.
+    owners: The axes that share out a layer's experts.
+    """
+
+    dim: int | None
+    axes: tuple[str, ...]
+    owners: tuple[str, ...] = ()
+
+
 class Layout:
     """Kernels and embedding tables are cut over the weight axes; all else is replicated.
 
+    Routed experts are shared out over `expert`, and each is cut over `fsdp`.
+
     Attributes:
-      dims: For each weight that is cut, which dimension, counted from the end.
       uncut: The weights with no dimension that the devices divide.
     """
 
     def __init__(self, model: nnx.Module, mesh: Mesh):
         check_mesh(mesh)
         self.mesh = mesh
-        self.axes = split_axes(mesh, WEIGHT_AXES)
-        self._shapes = {path: variable.shape for path, _, variable in weights(model) if self.axes}
-        devices = count_devices(mesh, self.axes)
-        dims = {path: _dim_to_cut(shape, devices) for path, shape in self._shapes.items()}
-        self.dims = {path: dim for path, dim in dims.items() if dim is not None}
-        self.uncut = [path for path, dim in dims.items() if dim is None]
+        self._shapes = {path: variable.shape for path, _, variable in weights(model)}
+        self.cuts = {path: self._cut(path, layer) for path, layer, _ in weights(model)}
+        self.uncut = [path for path, cut in self.cuts.items() if cut.axes and cut.dim is None]
+
+    def _cut(self, path: Path, layer: WeightLayer) -> Cut:
+        shape, axes = self._shapes[path], split_axes(self.mesh, WEIGHT_AXES)
+        owners = split_axes(self.mesh, ["expert"] if getattr(layer, "_is_routed", False) else [])
+        if owners:
+            if shape[0] % (size := self.mesh.shape["expert"]):
+                divisors = [n for n in range(1, shape[0] + 1) if shape[0] % n == 0]
+                raise InputError(
+                    f"mesh.expert is {size}, which does not divide the {shape[0]} experts. The "
+                    f"nearest that does is {min(divisors, key=lambda n: abs(n - size))}."
+                )
+            shape, axes = shape[1:], split_axes(self.mesh, ["fsdp"])
+        return Cut(
+            _dim_to_cut(shape, count_devices(self.mesh, axes)) if axes else None, axes, owners
+        )
 
     def specs(self, tree: Any) -> Any:
         """For parameters, or for any tree that holds trees like them, as optimizer state does."""
@@ -58,9 +84,11 @@ class Layout:
         def spec(key_path: jax.tree_util.KeyPath, leaf: Any) -> P:
             path = tree_path(key_path)
             for owner in (path[start:] for start in range(len(path))):
-                if owner in self.dims and leaf.shape == self._shapes[owner]:
-                    dims = range(-leaf.ndim, 0)
-                    return P(*(self.axes if dim == self.dims[owner] else None for dim in dims))
+                if owner in self.cuts and leaf.shape == self._shapes[owner]:
+                    dim, axes, owners = self.cuts[owner]
+                    split = {-3: owners or None} | ({} if dim is None else {dim: axes})
+                    if any(split.values()):
+                        return P(*map(split.get, range(-leaf.ndim, 0)))
             return P()
 
         return jax.tree.map_with_path(spec, tree)

@@ -15,12 +15,13 @@ from jax.sharding import Mesh
 from jaxprec.convert import apply_policy
 from jaxprec.data.files import PathLike
 from jaxprec.errors import InputError
+from jaxprec.parallel.hosts import is_first_process, wait_for_all
 from jaxprec.parallel.mesh import make_mesh
 from jaxprec.policy import Policy
 from jaxprec.train.checkpoints import Checkpoints
 from jaxprec.train.meter import Meter
 from jaxprec.train.report import MetricsLog, Progress, say
-from jaxprec.train.run_folder import CHECKPOINTS, open_run_folder
+from jaxprec.train.run_folder import CHECKPOINTS, PROFILE, open_run_folder
 from jaxprec.train.state import TrainState
 from jaxprec.train.step import Steps
 from jaxprec.train.task import Batch, Task
@@ -45,13 +46,17 @@ def fit(
     max_skipped_steps: int = 10,
     schedule: Callable[[int], Any] | None = None,
     cuda_graphs: Sequence[str] | None = None,
+    flops_per_step: float | None = None,
+    profile_steps: tuple[int, int] | None = None,
+    save: bool = True,
 ) -> list[dict[str, float]]:
     """Train `model` in place up to step `steps`, resuming from `run_dir` if it has a checkpoint.
 
     The last step is always logged, evaluated and saved. Any `..._every` may be 0 for only then.
 
     Args:
-      batches: The global batch for a step, counted from 0. Resuming is exact if it is pure.
+      batches: The batch for a step, counted from 0. Resuming is exact if it is pure. In a job of
+        several processes, each gives its own equal share of the rows, here and in `eval_batches`.
       policy: Applied to the model, and gives the gradients' dtype. None leaves the model as it is,
         with FP32 gradients. The moments' dtype is the optimizer's own.
       mesh: From `make_mesh`. None splits each batch over all devices.
@@ -61,6 +66,9 @@ def fit(
         a row raise an error.
       schedule: The optimizer's learning rate for an update, to be logged.
       cuda_graphs: The kinds of operation to capture. None leaves that to XLA.
+      flops_per_step: The model's, to log `tflops_per_device`.
+      profile_steps: The first and the last step of a profiler trace, kept in `run_dir/profile`.
+      save: False writes no checkpoint at all.
 
     Returns:
       The records that this call added to `metrics.jsonl`.
@@ -70,6 +78,8 @@ def fit(
     _check_at_least(
         0, eval_every=eval_every, log_every=log_every, checkpoint_every=checkpoint_every
     )
+    if profile_steps and not 1 <= profile_steps[0] <= profile_steps[1]:
+        raise InputError(f"profile_steps must be a first and a last step, not {profile_steps}.")
     if policy is not None:
         apply_policy(model, policy)
     grad_dtype = jnp.float32 if policy is None else policy.grad_dtype
@@ -92,6 +102,7 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(open_run_folder(run_dir))
+        wait_for_all("the run folder")
         checkpoints = Checkpoints(folder / CHECKPOINTS, checkpoint_keep)
         stack.callback(checkpoints.close)
         start = checkpoints.latest_step or 0
@@ -107,14 +118,26 @@ def fit(
         # Compile first, so that it counts in no step's time.
         compiled.compile(state, first_batch)
         evaluate = _evaluator(compiled, task, eval_batches)
-        log = stack.enter_context(contextlib.closing(MetricsLog(folder, start)))
+        log = None
+        if is_first_process():
+            log = stack.enter_context(contextlib.closing(MetricsLog(folder, start)))
+        profiler = stack.enter_context(contextlib.ExitStack())
         progress = stack.enter_context(contextlib.closing(Progress(start, steps)))
         prefetched = stack.enter_context(contextlib.closing(_prefetch(batches, start, steps)))
-        meter, records = Meter(max_skipped_steps), []
+        meter, records = Meter(max_skipped_steps, mesh, flops_per_step), []
 
         for step, batch in enumerate(prefetched, start + 1):
-            state, metrics = compiled.train(state, compiled.place(batch))
+            if profile_steps and step == max(profile_steps[0], start + 1) <= profile_steps[1]:
+                meter.wait()
+                with meter.paused():
+                    profiler.enter_context(jax.profiler.trace(folder / PROFILE))
+            with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                state, metrics = compiled.train(state, compiled.place(batch))
             meter.add(step, metrics)
+            if profile_steps and step == profile_steps[1]:
+                meter.wait()
+                with meter.paused():
+                    profiler.close()
             progress.advance()
             evaluating = len(eval_batches) > 0 and due(step, eval_every)
             logging, saving = evaluating or due(step, log_every), due(step, checkpoint_every)
@@ -132,10 +155,11 @@ def fit(
                         record |= evaluate(state)
                     eval_loss = record["eval_loss"]
                 record = _with_roots(record)
-                log.write(record)
+                if log is not None:
+                    log.write(record)
                 progress.show(record, (steps - step) * record["seconds_per_step"])
                 records.append(record)
-            if saving or checkpoints.is_best(eval_loss):
+            if save and (saving or checkpoints.is_best(eval_loss)):
                 checkpoints.save(step, state, eval_loss)
         return records
 

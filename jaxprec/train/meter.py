@@ -5,14 +5,17 @@ import time
 from collections.abc import Iterator
 
 import jax
+from jax.sharding import Mesh
 
 from jaxprec.errors import TrainingError
+from jaxprec.train.report import say
 
 
 class Meter:
     """Reads each step's metrics a step late, so that the device never waits for the host."""
 
-    def __init__(self, max_skipped_steps: int):
+    def __init__(self, max_skipped_steps: int, mesh: Mesh, flops_per_step: float | None):
+        self._mesh, self._flops_per_step = mesh, flops_per_step
         self._max_skipped_steps = max_skipped_steps
         self._unread: tuple[int, dict[str, jax.Array]] | None = None
         self._latest: dict[str, float] = {}
@@ -29,7 +32,16 @@ class Meter:
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         self._tokens += values.pop("tokens")
         self._steps += 1
-        if (in_a_row := values.pop("skipped_in_a_row")) >= self._max_skipped_steps:
+        in_a_row = values.pop("skipped_in_a_row")
+        if overflow := values.get("expert_overflow"):
+            report = (
+                f"Step {step} was skipped: {overflow:,} rows found no room at their experts' "
+                "devices. Raise model.expert_capacity, or set it to null."
+            )
+            if in_a_row >= self._max_skipped_steps:
+                raise TrainingError(report)
+            say(report)
+        if in_a_row >= self._max_skipped_steps:
             raise TrainingError(
                 f"The loss or its gradient was not finite for {in_a_row} steps in a row, up to "
                 f"step {step} (loss {values['loss']:.4g}, gradient norm {values['grad_norm']:.4g})."
@@ -45,6 +57,13 @@ class Meter:
             "tokens_per_second": self._tokens / seconds,
             "seconds_per_step": seconds / self._steps,
         }
+        speed["tokens_per_second_per_device"] = speed["tokens_per_second"] / self._mesh.size
+        if self._flops_per_step:
+            rate = self._flops_per_step / speed["seconds_per_step"]
+            speed["tflops_per_device"] = rate / self._mesh.size / 1e12
+        # A CPU keeps no such count.
+        if stats := [found for d in self._mesh.local_devices if (found := d.memory_stats())]:
+            speed["peak_bytes_per_device"] = max(own["peak_bytes_in_use"] for own in stats)
         self._since, self._tokens, self._steps = now, 0.0, 0
         return self._latest | speed
 

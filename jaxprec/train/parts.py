@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 from flax import nnx
 
 from jaxprec import mxfp8
 from jaxprec.convert import apply_policy
 from jaxprec.errors import InputError
+from jaxprec.ops.flops import training_flops
 from jaxprec.ops.kernels import use_kernels
 from jaxprec.train.components import Classes, resolve
 from jaxprec.train.cuda_graphs import graph_options
@@ -34,6 +36,7 @@ class Parts:
 
     def __init__(self, recipe: Recipe, models: Classes, from_data: Mapping[str, Any] | None = None):
         self._recipe = recipe
+        from_data = {**(from_data or {}), **({"force_balance": True} if recipe.benchmark else {})}
         self._model = resolve("model", recipe.model or Component(), models, from_data)
         has_atoms = isinstance(recipe, AtomsRecipe)
         bidirectional = getattr(self._model.cls, "is_bidirectional", False)
@@ -70,6 +73,16 @@ class Parts:
         model = self._model.build(rngs=nnx.Rngs(self._recipe.seed))
         apply_policy(model, self.policy)
         return model
+
+    def flops_per_step(self) -> dict[str, float]:
+        """By kind of matmul, for batches of sequences with no padding."""
+
+        def loss(batch: dict[str, jax.Array]) -> jax.Array:
+            return self.task.loss(self.build_model(), batch, self.task.counts(batch))[0]
+
+        row = jax.ShapeDtypeStruct((1, self._recipe.data.seq_len), "int32")
+        flops = training_flops(loss, dict.fromkeys(["input_ids", "segment_ids", "labels"], row))
+        return {kind: count * self._recipe.train.batch_size for kind, count in flops.items()}
 
     @contextlib.contextmanager
     def kernels(self, device: Any) -> Iterator[None]:

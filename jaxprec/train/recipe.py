@@ -28,6 +28,8 @@ def load_recipe(
     values.setdefault("run_dir", f"runs/{path.name.partition('.')[0]}")
     for override in overrides:
         _apply(values, override)
+    if values.get("benchmark") is True and isinstance(values.get("data"), dict):
+        values["data"]["path"] = values["data"].get("path") or "unread"
     has_atoms = isinstance(values.get("data"), dict) and values["data"].get("format") == "extxyz"
     return validate(AtomsRecipe if has_atoms else Recipe, values)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
+from jaxprec.parallel.hosts import is_first_process
 from jaxprec.train.run_folder import METRICS, TENSORBOARD, replace_text
 
 Metrics = Mapping[str, float]
@@ -18,7 +19,7 @@ _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining}
 
 
 def say(message: str) -> None:
-    for line in message.splitlines():
+    for line in message.splitlines() if is_first_process() else ():
         tqdm.write(f"jaxprec: {line}", file=sys.stderr)
 
 
@@ -26,7 +27,7 @@ class Progress:
     """A bar on a terminal. In a log file, the same line once for each logged step."""
 
     def __init__(self, start: int, steps: int):
-        self._on_terminal = sys.stderr.isatty()
+        self._on_terminal = sys.stderr.isatty() and is_first_process()
         self._steps = steps
         self._bar = tqdm(
             initial=start,

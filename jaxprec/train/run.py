@@ -4,12 +4,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import optax
 from flax import nnx, traverse_util
 
 from jaxprec.data import SequenceData
+from jaxprec.data.synthetic import RandomTokens
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
+from jaxprec.parallel.hosts import is_first_process
 from jaxprec.parallel.mesh import (
     BATCH_AXES,
     check_batch_size,
@@ -19,7 +22,7 @@ from jaxprec.parallel.mesh import (
 )
 from jaxprec.train import run_folder
 from jaxprec.train.components import Classes
-from jaxprec.train.language import MaskedLM
+from jaxprec.train.language import CausalLM, MaskedLM
 from jaxprec.train.layout import init_sharded
 from jaxprec.train.loop import fit
 from jaxprec.train.parts import Parts
@@ -30,7 +33,7 @@ from jaxprec.train.schema import AtomsRecipe, Component, Recipe
 from jaxprec.train.state import split_model
 
 # These change how a model is computed, not what it computes.
-_FREE_MODEL_OPTIONS = ("remat", "scan_layers")
+_FREE_MODEL_OPTIONS = ("remat", "scan_layers", "expert_capacity")
 
 
 def run_recipe(
@@ -48,27 +51,38 @@ def run_recipe(
     check_batch_size(batch_size, mesh, recipe.train.microbatches)
     with parts.kernels(mesh.devices.flat[0]):
         data: Any
+        flops, share = None, (jax.process_index(), jax.process_count())
         if isinstance(recipe, AtomsRecipe):
             from jaxprec.data.atoms import AtomsData
 
             rows = count_devices(mesh, BATCH_AXES) * recipe.train.microbatches
-            data = AtomsData(recipe.data, batch_size=batch_size, rows=rows, seed=recipe.seed)
+            data = AtomsData(
+                recipe.data, batch_size=batch_size, rows=rows, seed=recipe.seed, share=share
+            )
             parts = Parts(recipe, models, data.model_options)
+        elif recipe.benchmark:
+            vocabulary = parts.resolved["model"].get("vocab_size", 256)
+            data = RandomTokens(batch_size // share[1], recipe.data.seq_len, vocabulary, share[0])
         else:
             reading: dict[str, Any] = {
                 "tokenizer": tokenizer,
                 "masked": isinstance(parts.task, MaskedLM),
             }
-            data = SequenceData(recipe.data, batch_size=batch_size, seed=recipe.seed, **reading)
+            data = SequenceData(
+                recipe.data, batch_size=batch_size, seed=recipe.seed, share=share, **reading
+            )
             _check_vocabulary(parts.resolved["model"], data)
+        if isinstance(parts.task, CausalLM | MaskedLM):
+            flops = sum(parts.flops_per_step().values())
         if source is None:
             model = init_sharded(parts.build_model, mesh)
         else:
             source.fill(model := nnx.eval_shape(parts.build_model), mesh)
         refuse_narrow(split_model(model)[0])
         with run_folder.open_run_folder(recipe.run_dir) as folder:
-            _record(folder, parts.resolved, data.fingerprint)
-            if source is not None:
+            if is_first_process():
+                _record(folder, parts.resolved, data.fingerprint)
+            if is_first_process() and source is not None:
                 source.provenance.write(folder / run_folder.ORIGIN)
             size = optax.tree.size(split_model(model)[0])
             say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
@@ -91,6 +105,9 @@ def run_recipe(
                 max_skipped_steps=recipe.train.max_skipped_steps,
                 schedule=parts.schedule,
                 cuda_graphs=recipe.kernels.cuda_graphs,
+                flops_per_step=flops,
+                profile_steps=recipe.log.profile_steps,
+                save=not recipe.benchmark,
             )
 
 

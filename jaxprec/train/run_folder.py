@@ -11,6 +11,7 @@ from flax import traverse_util
 
 from jaxprec.data.files import PathLike
 from jaxprec.errors import InputError
+from jaxprec.parallel.hosts import is_first_process
 
 FORMAT = 1
 MANIFEST = "run.json"
@@ -19,6 +20,7 @@ METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 ORIGIN = "origin"
+PROFILE = "profile"
 
 
 @contextlib.contextmanager
@@ -27,6 +29,9 @@ def open_run_folder(run_dir: PathLike) -> Iterator[Path]:
     if "://" in os.fspath(run_dir):
         raise InputError(f"run_dir must be a folder on a mounted file system, not {run_dir}.")
     folder = Path(run_dir).expanduser().resolve()
+    if not is_first_process():
+        yield folder
+        return
     lock = filelock.FileLock(folder / ".lock", timeout=0, is_singleton=True)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -97,11 +97,14 @@ class EvalSection(_Section):
 
 class LogSection(_Section):
     every: NonNegativeInt = 10
+    profile_steps: tuple[PositiveInt, PositiveInt] | None = None
 
 
 class Recipe(_Section):
     run_dir: Annotated[str, pydantic.Field(min_length=1)]
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
+    hardware: Literal["h100", "gb200", "gb300", "vrnvl72"] = "gb200"
+    benchmark: bool = False
     init_from: Annotated[str, pydantic.Field(min_length=1)] | None = None
     model: Component | None = None
     task: Component = Component()

@@ -87,13 +87,16 @@ class Steps:
         return self._start(*(jax.device_put(tree, self.layout.shardings(tree)) for tree in arrays))
 
     def place(self, batch: Batch) -> Batch:
+        """From this process's share of the rows."""
         sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
         if len(sizes) != 1 or () in sizes:
             raise InputError(
                 "Every array of a batch must have the batch as its first dimension, but the "
                 f"shapes are {jax.tree.map(jnp.shape, batch)}."
             )
-        check_batch_size(sizes.pop()[0], self.layout.mesh, self._microbatches)
+        check_batch_size(sizes.pop()[0] * jax.process_count(), self.layout.mesh, self._microbatches)
+        if jax.process_count() > 1:
+            return jax.make_array_from_process_local_data(self.batch_sharding, batch)
         return jax.device_put(batch, self.batch_sharding)
 
     def _initial_state(self, params: Tree, variables: Tree) -> TrainState:

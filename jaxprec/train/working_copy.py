@@ -1,5 +1,6 @@
 """The copy of a model that one device computes with for one step. It is never saved."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxprec import nn
 from jaxprec.matmul import Shard, Weight, prepare
 from jaxprec.nn.stack import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
+from jaxprec.parallel.collectives import Axes, all_reduce
 from jaxprec.policy import is_narrow
 from jaxprec.train.layout import Layout, WeightLayer, weights
 from jaxprec.train.state import Tree, split_model
@@ -32,10 +34,10 @@ class WorkingCopy:
     def __init__(self, model: nnx.Module, layout: Layout, grad_dtype: DTypeLike):
         """Takes over `model`, whose arrays are this device's shards."""
         for path, layer, variable in list(weights(model)):
-            shard = (
-                Shard(layout.dims[path], layout.axes, grad_dtype) if path in layout.dims else None
-            )
-            variable.set_value(_working_weight(layer, variable.get_value(), shard, grad_dtype))
+            dim, axes, owners = layout.cuts[path]
+            shard = None if dim is None else Shard(dim, axes, grad_dtype)
+            weight = _working_weight(layer, variable.get_value(), shard, grad_dtype)
+            variable.set_value(dataclasses.replace(weight, owners=owners))
         stack_runs(model)
         self._graphdef = nnx.graphdef(model)
         self._params, self.variables = nnx.state(model, nnx.Param, ...)
@@ -43,13 +45,20 @@ class WorkingCopy:
 
     def model(self, values: nnx.State, variables: nnx.State) -> nnx.Module:
         def put(leaf: Weight | Array, value: Array) -> Weight | Array:
-            return Weight(value, leaf.prepared, leaf.shard) if isinstance(leaf, Weight) else value
+            return dataclasses.replace(leaf, value=value) if isinstance(leaf, Weight) else value
 
         return nnx.merge(self._graphdef, self._map(put, values), variables, copy=True)
 
-    def are_sharded(self) -> nnx.State:
-        """For each of `values`, whether its gradient is already summed over the weight axes."""
-        return self._map(lambda leaf: isinstance(leaf, Weight) and leaf.shard is not None)
+    def finish_sums(self, gradients: nnx.State, batch_axes: Axes, dtype: DTypeLike) -> nnx.State:
+        """Add each gradient over the axes that its matmul has not, and round it to `dtype`."""
+
+        def finish(leaf: Weight | Array, gradient: Array) -> Array:
+            done: Axes = ()
+            if isinstance(leaf, Weight):
+                done = (*leaf.owners, *(leaf.shard.axes if leaf.shard else ()))
+            return all_reduce(gradient.astype(dtype), tuple(a for a in batch_axes if a not in done))
+
+        return self._map(finish, gradients)
 
     def per_layer(self, values: nnx.State, variables: nnx.State) -> tuple[Tree, Tree]:
         """Trees like `values` and `variables`, in the layout of the stored model."""

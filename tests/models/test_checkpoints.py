@@ -169,7 +169,7 @@ def test_multi_token_layers_go_out_and_come_back_onto_a_mesh(build, tmp_path):
     assert again.config.mtp_depth == 2
     chex.assert_trees_all_equal(arrays(again), arrays(model))
     experts = [x for x in jax.tree.leaves(nnx.state(again)) if x.ndim == 3]
-    assert {len(x.addressable_shards[0].data) for x in experts} == {2}
+    assert {(len(s := x.addressable_shards[0].data), x.size // s.size) for x in experts} == {(4, 4)}
 
 
 def test_multi_token_layers_may_be_absent_but_not_in_part(tmp_path):

@@ -128,7 +128,7 @@ def test_a_depth_sees_as_far_as_its_own_token_and_no_further(build):
 
 @both_models
 def test_meshes_microbatches_scanning_and_remat_change_no_gradient(build):
-    deeper = {"num_layers": 3} if build is tiny_deepseek else {"pattern": "MMEE"}
+    deeper = {"num_layers": 3} if build is tiny_deepseek else {"pattern": "MEME"}
     batch = dna_batch(0, rows=16)
     loss, gradients = loss_and_gradients(build(**deeper), batch)
     mesh = {"data": 2, "fsdp": 2, "expert": 2, "microbatches": 2}

@@ -56,7 +56,9 @@ def test_the_split_projections_gradients_are_the_plain_ones(backend, widths, fac
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
-def test_it_works_under_a_users_mesh(axis_type):
+def test_it_works_under_a_users_mesh(axis_type, monkeypatch):
+    monkeypatch.setenv("JAXPREC_MXFP8_BACKEND", "portable")
+
     def gradients():
         x, dy = normal(0, (128, 32), BF16), normal(1, (128, 32), BF16)
         return jax.jit(fused_gradients, static_argnums=3)(

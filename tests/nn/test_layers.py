@@ -7,6 +7,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
+from jaxprec.nn.stack import stack_runs, unstack_runs
 from support import (
     AXIS_TYPES,
     BF16,
@@ -116,3 +117,25 @@ def test_norms_round_once(name, dtype):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("pattern", "bodies"), [("ababcababc", 3), ("aaab", 2), ("abc", 3)])
+def test_a_repeating_pattern_is_traced_once_and_keeps_its_order(pattern, bodies):
+    traced = []
+
+    class Layer(nnx.Module):
+        def __init__(self, kind, number):
+            self.kind, self.number = kind, nnx.Param(jnp.float32(number))
+
+        def __call__(self, x):
+            traced.append(self.kind)
+            return 2 * x + self.number[...], x
+
+    stack = jp.nn.Stack([Layer(kind, n) for n, kind in enumerate(pattern)], remat="full")
+    expected, state = stack.with_side_outputs(jnp.float32(1)), nnx.state(stack)
+    stack_runs(stack)
+    traced.clear()
+    chex.assert_trees_all_equal(stack.with_side_outputs(jnp.float32(1)), expected)
+    assert len(traced) == bodies
+    unstack_runs(stack)
+    chex.assert_trees_all_equal(nnx.state(stack), state)

@@ -1,0 +1,70 @@
+"""`jaxprec plan`."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+import click
+import jax
+
+from jaxprec.configs import find_recipe, recipe_names
+from jaxprec.errors import InputError
+from jaxprec.plan.targets import TARGETS, has_gpu_compiler
+
+
+@click.command()
+@click.argument("recipe")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Compile RECIPE's step for its `hardware`, with no GPU, and report what it needs."""
+    from jaxprec.models import _BUILT_IN
+    from jaxprec.plan.estimate import count_devices_for, make_plan
+    from jaxprec.train.recipe import load_recipe
+
+    built_in = {name: find_recipe(name) for name in recipe_names()}
+    # No data is read, so a recipe need not name any.
+    loaded = load_recipe(find_recipe(recipe), ["data.path=unread", *overrides], built_in)
+    if loaded.init_from is not None:
+        raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
+    target, for_gpu = TARGETS[loaded.hardware], has_gpu_compiler()
+    jax.config.update("jax_platforms", "cpu")
+    # The GPU compiler, which loads later, would print a warning for each kernel.
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+    if not for_gpu and jax.config.jax_num_cpu_devices < (
+        count := count_devices_for(loaded, target)
+    ):
+        jax.config.update("jax_num_cpu_devices", count)
+    result = make_plan(loaded, _BUILT_IN, target, for_gpu=for_gpu)
+    click.echo(
+        json.dumps(dataclasses.asdict(result), indent=2) if as_json else _text(result, for_gpu)
+    )
+
+
+def _text(plan: Any, for_gpu: bool) -> str:
+    def row(label: str, size: float) -> str:
+        return f"  {label:<28}{size / 1e9:10.2f} GB"
+
+    memory, seconds = plan.memory, plan.step_seconds_at_least
+    axes = " ".join(f"{axis}={size}" for axis, size in plan.mesh.items() if size > 1)
+    verdict = "It fits in" if plan.fits else "It does NOT fit in"
+    lines = [
+        f"{plan.parameters:,} parameters on {plan.devices} x {plan.hardware} {axes}",
+        f"Compiled only, by {plan.compiler}"
+        + ("" if for_gpu else ". A GPU's memory will differ: install the `cuda` or `te` extra"),
+        "Memory on each device",
+        *(row(kind, memory[kind]) for kind in ("parameters", "optimizer", "temporaries")),
+        row("  of which gradients", memory["gradients"]),
+        row("  and the weights' copies", memory["working_copy"]),
+        row("peak", plan.peak_bytes_per_device),
+        f"{verdict} 90% of {plan.device_bytes / 1e9:.0f} GB",
+        "Sent by each device in a step",
+        *([row(axes, size) for axes, size in plan.wire_bytes.items()] or ["  nothing"]),
+        f"{plan.model_flops_per_step:.3g} model FLOPs a step",
+        f"Estimate: a step takes {seconds:.3g} s at least, so a device does "
+        f"{plan.tokens_per_step / plan.devices / seconds:,.0f} tokens a second at most",
+    ]
+    if uncut := plan.unsharded_weights:
+        lines.append(f"{len(uncut)} weight(s), such as {uncut[0]}, cannot be sharded evenly")
+    return "\n".join(lines)

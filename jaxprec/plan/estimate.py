@@ -1,0 +1,149 @@
+"""What a recipe's step needs, from compiling it with no weight allocated."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxprec import nn
+from jaxprec.errors import InputError
+from jaxprec.parallel.mesh import check_batch_size, make_mesh, nvlink_domain
+from jaxprec.plan.targets import Target, without_a_driver
+from jaxprec.plan.traffic import bytes_sent
+from jaxprec.policy import is_narrow
+from jaxprec.train.components import Classes
+from jaxprec.train.cuda_graphs import check_capturable
+from jaxprec.train.layout import weights
+from jaxprec.train.parts import Parts
+from jaxprec.train.schema import AtomsRecipe, Recipe
+from jaxprec.train.state import tree_path
+from jaxprec.train.step import Steps
+
+USABLE_MEMORY = 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Bytes are one device's.
+
+    Attributes:
+      memory: "parameters", "optimizer" and "temporaries" make up the peak. "gradients" and
+        "working_copy" are counted from shapes, and are among the temporaries.
+      wire_bytes: Sent in a step, by the mesh axes that they cross.
+      step_seconds_at_least: An estimate: the longer of arithmetic at peak rate and of traffic.
+    """
+
+    hardware: str
+    compiler: str
+    devices: int
+    mesh: dict[str, int]
+    parameters: int
+    tokens_per_step: int
+    memory: dict[str, int]
+    peak_bytes_per_device: int
+    device_bytes: int
+    fits: bool
+    wire_bytes: dict[str, int]
+    model_flops_per_step: float
+    step_seconds_at_least: float
+    unsharded_weights: list[str]
+
+
+def count_devices_for(recipe: Recipe, target: Target) -> int:
+    """With no `mesh.data`, as many replicas as one NVLink domain holds."""
+    group = recipe.mesh.fsdp * recipe.mesh.expert * recipe.mesh.tensor
+    return group * (recipe.mesh.data or max(target.domain // group, 1))
+
+
+def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool) -> Plan:
+    """Without `for_gpu`, the CPU compiler stands in, and JAX must have enough CPU devices."""
+    if isinstance(recipe, AtomsRecipe):
+        raise InputError(
+            "A plan needs a recipe of sequences: the shapes of graphs vary with the data."
+        )
+    count, axes = count_devices_for(recipe, target), recipe.mesh.model_dump()
+    axes["data"] = count // (axes["fsdp"] * axes["expert"] * axes["tensor"])
+    # Twice over, since a mesh may leave part of each domain idle.
+    mesh = make_mesh(**axes, devices=target.devices(2 * count) if for_gpu else None)
+    check_batch_size(recipe.train.batch_size, mesh, recipe.train.microbatches)
+    if not for_gpu:
+        precision = recipe.precision.model_copy(update={"backend": "portable"})
+        recipe = recipe.model_copy(
+            update={"precision": precision, "kernels": type(recipe.kernels)()}
+        )
+    parts, graphs = Parts(recipe, models), recipe.kernels.cuda_graphs
+    model = nnx.eval_shape(parts.build_model)
+    options: dict[str, Any] = {"microbatches": recipe.train.microbatches, "cuda_graphs": graphs}
+    steps = Steps(
+        model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype, **options
+    )
+    shape = recipe.train.batch_size, recipe.data.seq_len
+    rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=steps.batch_sharding)
+    batch, state = dict.fromkeys(["input_ids", "segment_ids", "labels"], rows), steps.abstract_state
+    with without_a_driver(mesh), parts.kernels(mesh.devices.flat[0]):
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            flops = parts.flops_per_step()
+        traced = steps.train.trace(state, batch)
+        check_capturable(graphs, traced.jaxpr)
+        usage: Any = traced.lower().compile().memory_analysis()
+
+    held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    peak = held + usage.temp_size_in_bytes
+    own = {tree_path(path): _shard_size(x) for path, x in jax.tree.leaves_with_path(state.params)}
+    sent = bytes_sent(traced.jaxpr, mesh.shape)
+    arithmetic = sum(
+        n / (target.fp8_flops if k == "mxfp8" else target.bf16_flops) for k, n in flops.items()
+    )
+    links = {target.nvlink: 0.0, target.network: 0.0}
+    for crossed, size in sent.items():
+        links[target.nvlink if _within_domain(mesh, crossed, target) else target.network] += size
+    return Plan(
+        hardware=target.name,
+        compiler=f"jax {jax.__version__}, XLA:{'GPU' if for_gpu else 'CPU'}",
+        devices=mesh.size,
+        mesh=dict(mesh.shape),
+        parameters=sum(x.size for x in jax.tree.leaves(state.params)),
+        tokens_per_step=math.prod(shape),
+        memory={
+            "parameters": _bytes(state.params),
+            "optimizer": _bytes(state.optimizer),
+            "temporaries": usage.temp_size_in_bytes,
+            "gradients": sum(own.values()) * jnp.dtype(parts.policy.grad_dtype).itemsize,
+            "working_copy": int(
+                sum(own[path] * _copy_bytes(layer) for path, layer, _ in weights(model))
+            ),
+        },
+        peak_bytes_per_device=peak,
+        device_bytes=int(target.memory),
+        fits=peak <= USABLE_MEMORY * target.memory,
+        wire_bytes={"+".join(crossed): int(size) for crossed, size in sent.items()},
+        model_flops_per_step=sum(flops.values()),
+        step_seconds_at_least=max(arithmetic / mesh.size, *(n / rate for rate, n in links.items())),
+        unsharded_weights=["/".join(path) for path in steps.layout.uncut],
+    )
+
+
+def _shard_size(x: Any) -> int:
+    return math.prod(x.sharding.shard_shape(x.shape))
+
+
+def _bytes(tree: Any) -> int:
+    return sum(_shard_size(x) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _copy_bytes(layer: Any) -> float:
+    """For each element: two MXFP8 layouts with their scales, or else a BF16 copy."""
+    if isinstance(layer, nn.Linear) and layer.matmul == "mxfp8":
+        return 2 * 33 / 32
+    return 2 if not isinstance(layer, nn.Embed) and is_narrow(layer.dtype) else 0
+
+
+def _within_domain(mesh: Mesh, axes: tuple[str, ...], target: Target) -> bool:
+    peers = mesh.devices[tuple(slice(None) if axis in axes else 0 for axis in mesh.axis_names)]
+    if peers.flat[0].platform == "cpu":
+        return peers.flat[-1].id - peers.flat[0].id < target.domain
+    return len({nvlink_domain(device) for device in peers.flat}) == 1

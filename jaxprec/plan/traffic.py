@@ -1,0 +1,45 @@
+"""The bytes that one device sends in a step, by the mesh axes that they cross."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+
+def bytes_sent(closed_jaxpr: Any, sizes: Mapping[str, int]) -> dict[tuple[str, ...], float]:
+    """With ring algorithms, and with experts evenly loaded."""
+    jaxpr = closed_jaxpr.jaxpr
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    totals: dict[tuple[str, ...], float] = collections.defaultdict(float)
+    _add(live, sizes, 1, totals)
+    return {axes: total for axes, total in totals.items() if total}
+
+
+def _add(jaxpr: Any, sizes: Mapping[str, int], times: int, totals: dict) -> None:
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        inner = list(core.jaxprs_in_params(params))
+        if platforms := params.get("branches_platforms"):
+            inner = [inner[platforms.index(None)]]
+        for body in inner:
+            _add(body, sizes, times * (params["length"] if name == "scan" else 1), totals)
+        if name not in _SHARE_SENT:
+            continue
+        named = params.get("axis_name", params.get("axes"))
+        axes = tuple(
+            axis for axis in sizes if axis in (named if isinstance(named, tuple) else [named])
+        )
+        operands = [v.aval.size * v.aval.dtype.itemsize for v in equation.invars]
+        # A ragged exchange moves the smaller of its two buffers; the other has room to spare.
+        size = min(operands[:2]) if name == "ragged_all_to_all" else sum(operands)
+        totals[axes] += times * size * _SHARE_SENT[name](math.prod(sizes[axis] for axis in axes))
+
+
+_SHARE_SENT = {
+    "all_gather": lambda n: n - 1,
+    **dict.fromkeys(["all_to_all", "ragged_all_to_all", "reduce_scatter"], lambda n: 1 - 1 / n),
+    **dict.fromkeys(["psum", "pmax"], lambda n: 2 - 2 / n),
+}
