@@ -37,22 +37,20 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
     ):
         jax.config.update("jax_num_cpu_devices", count)
     result = make_plan(loaded, _BUILT_IN, target, for_gpu=for_gpu)
-    click.echo(
-        json.dumps(dataclasses.asdict(result), indent=2) if as_json else _text(result, for_gpu)
-    )
+    click.echo(json.dumps(dataclasses.asdict(result), indent=2) if as_json else _text(result))
 
 
-def _text(plan: Any, for_gpu: bool) -> str:
+def _text(plan: Any) -> str:
     def row(label: str, size: float) -> str:
-        return f"  {label:<28}{size / 1e9:10.2f} GB"
+        scale, unit = (1e9, "GB") if size >= 1e8 else (1e6, "MB")
+        return f"  {label:<28}{size / scale:10.2f} {unit}"
 
     memory, seconds = plan.memory, plan.step_seconds_at_least
     axes = " ".join(f"{axis}={size}" for axis, size in plan.mesh.items() if size > 1)
     verdict = "It fits in" if plan.fits else "It does NOT fit in"
     lines = [
         f"{plan.parameters:,} parameters on {plan.devices} x {plan.hardware} {axes}",
-        f"Compiled only, by {plan.compiler}"
-        + ("" if for_gpu else ". A GPU's memory will differ: install the `cuda` or `te` extra"),
+        ". ".join([f"Compiled only, by {plan.compiler}", *plan.caveats]),
         "Memory on each device",
         *(row(kind, memory[kind]) for kind in ("parameters", "optimizer", "temporaries")),
         row("  of which gradients", memory["gradients"]),

@@ -11,6 +11,8 @@ from jax.sharding import Mesh
 
 from jaxprec import nn
 from jaxprec.errors import InputError
+from jaxprec.mxfp8 import te
+from jaxprec.mxfp8.selection import select
 from jaxprec.parallel.mesh import check_batch_size, make_mesh, nvlink_domain
 from jaxprec.plan.targets import Target, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
@@ -19,7 +21,7 @@ from jaxprec.train.components import Classes
 from jaxprec.train.cuda_graphs import check_capturable
 from jaxprec.train.layout import weights
 from jaxprec.train.parts import Parts
-from jaxprec.train.schema import AtomsRecipe, Recipe
+from jaxprec.train.schema import AtomsRecipe, KernelsSection, Recipe
 from jaxprec.train.state import tree_path
 from jaxprec.train.step import Steps
 
@@ -51,6 +53,7 @@ class Plan:
     model_flops_per_step: float
     step_seconds_at_least: float
     unsharded_weights: list[str]
+    caveats: list[str]
 
 
 def count_devices_for(recipe: Recipe, target: Target) -> int:
@@ -70,11 +73,7 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
     # Twice over, since a mesh may leave part of each domain idle.
     mesh = make_mesh(**axes, devices=target.devices(2 * count) if for_gpu else None)
     check_batch_size(recipe.train.batch_size, mesh, recipe.train.microbatches)
-    if not for_gpu:
-        precision = recipe.precision.model_copy(update={"backend": "portable"})
-        recipe = recipe.model_copy(
-            update={"precision": precision, "kernels": type(recipe.kernels)()}
-        )
+    recipe, caveats = _compilable(recipe, mesh)
     parts, graphs = Parts(recipe, models), recipe.kernels.cuda_graphs
     model = nnx.eval_shape(parts.build_model)
     options: dict[str, Any] = {"microbatches": recipe.train.microbatches, "cuda_graphs": graphs}
@@ -124,7 +123,25 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
         model_flops_per_step=sum(flops.values()),
         step_seconds_at_least=max(arithmetic / mesh.size, *(n / rate for rate, n in links.items())),
         unsharded_weights=["/".join(path) for path in steps.layout.uncut],
+        caveats=caveats,
     )
+
+
+def _compilable(recipe: Recipe, mesh: Mesh) -> tuple[Recipe, list[str]]:
+    """The recipe with stand-ins for the kernels that need a driver, and what each one changes."""
+    device, precision, kernels = mesh.devices.flat[0], recipe.precision, recipe.kernels
+    caveats = []
+    if device.platform == "cpu":
+        precision = precision.model_copy(update={"backend": "portable"})
+        kernels = KernelsSection()
+        caveats.append("A GPU's memory will differ: install the `cuda` or `te` extra")
+    elif kernels.attention == "cudnn" or (kernels.attention == "auto" and te.missing()):
+        kernels = kernels.model_copy(update={"attention": "tiled"})
+        caveats.append("cuDNN needs a driver, so attention was compiled as tiled, with no mask")
+    is_quantized = precision.policy().matmul == "mxfp8"
+    if is_quantized and mesh.size > 1 and select(precision.backend, device)[0] == "xla":
+        caveats.append("cuDNN needs a driver, so XLA compiled MXFP8 matmuls as BF16 ones")
+    return recipe.model_copy(update={"precision": precision, "kernels": kernels}), caveats
 
 
 def _shard_size(x: Any) -> int:
