@@ -140,7 +140,7 @@ def _compilable(recipe: Recipe, mesh: Mesh) -> tuple[Recipe, list[str]]:
         caveats.append("cuDNN needs a driver, so attention was compiled as tiled, with no mask")
     is_quantized = precision.policy().matmul == "mxfp8"
     if is_quantized and mesh.size > 1 and select(precision.backend, device)[0] == "xla":
-        caveats.append("cuDNN needs a driver, so XLA compiled MXFP8 matmuls as BF16 ones")
+        caveats.append("cuDNN needs a driver, so XLA compiled MXFP8 matmuls as ordinary ones")
     return recipe.model_copy(update={"precision": precision, "kernels": kernels}), caveats
 
 

@@ -51,7 +51,7 @@ def run_recipe(
     check_batch_size(batch_size, mesh, recipe.train.microbatches)
     with parts.kernels(mesh.devices.flat[0]):
         data: Any
-        flops, share = None, (jax.process_index(), jax.process_count())
+        share = jax.process_index(), jax.process_count()
         if isinstance(recipe, AtomsRecipe):
             from jaxprec.data.atoms import AtomsData
 
@@ -72,8 +72,6 @@ def run_recipe(
                 recipe.data, batch_size=batch_size, seed=recipe.seed, share=share, **reading
             )
             _check_vocabulary(parts.resolved["model"], data)
-        if isinstance(parts.task, CausalLM | MaskedLM):
-            flops = sum(parts.flops_per_step().values())
         if source is None:
             model = init_sharded(parts.build_model, mesh)
         else:
@@ -87,6 +85,8 @@ def run_recipe(
             size = optax.tree.size(split_model(model)[0])
             say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
             say(data.describe())
+            of_tokens = isinstance(parts.task, CausalLM | MaskedLM)
+            flops = sum(parts.flops_per_step().values()) if of_tokens else None
             return fit(
                 model,
                 parts.task,
