@@ -16,6 +16,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require", action="append", default=[], metavar="EXTRA", help="fail, not skip, without it"
     )
+    parser.addoption("--exhaustive", action="store_true", help="also the tests marked so")
 
 
 def pytest_configure(config):
@@ -26,7 +27,11 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 8)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
     # The longest single compilation goes first, so that no worker is left waiting for it.
     items.sort(key=lambda item: item.get_closest_marker("te") is None)
 

@@ -36,11 +36,13 @@ def test_importing_loads_nothing_heavy_and_changes_no_setting():
     assert set(added) <= {"jax", "jaxprec", "jaxtyping", "wadler_lindig"}
 
 
+@pytest.mark.whole_steps
 @pytest.mark.parametrize("module", modules_with_examples(), ids=lambda module: module.__name__)
 def test_docstring_examples(module):
     assert doctest.testmod(module).failed == 0
 
 
+@pytest.mark.whole_steps
 @pytest.mark.parametrize("page", ["README.md", "docs/precision.md", "docs/graphs.md"])
 def test_the_manuals_python_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -148,6 +148,7 @@ def test_a_second_job_on_the_same_folder_is_refused():
     assert result.stderr.startswith("Error: Another job is using")
 
 
+@pytest.mark.exhaustive
 def test_cpu_devices_makes_a_mesh_possible():
     arguments = ["quickstart", *SHORT, "mesh.data=2", "mesh.fsdp=2", "--cpu-devices", 4]
     result = in_a_process("-m", "jaxprec.cli", "train", *arguments)
@@ -167,9 +168,9 @@ def test_the_quickstart_beats_an_order_2_markov_model(tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "order_0"),
     [
-        ("text-tiny", 3.0269),
-        ("deepseek-v3-tiny", 3.0269),
-        ("nemotron-h-tiny", 3.0269),
+        pytest.param("text-tiny", 3.0269, marks=pytest.mark.exhaustive),
+        pytest.param("deepseek-v3-tiny", 3.0269, marks=pytest.mark.exhaustive),
+        pytest.param("nemotron-h-tiny", 3.0269, marks=pytest.mark.exhaustive),
         ("esm2-tiny", 2.8926),
     ],
 )

@@ -129,6 +129,7 @@ def test_the_model_works_under_a_users_mesh(build, axis_type):
         ("nemotron-3-ultra", pytest.approx(549.31e9, abs=5e6), 11.2e9),
     ],
 )
+@pytest.mark.whole_steps
 def test_the_published_sizes(recipe, size, predictors):
     parts = Parts(load_recipe(find_recipe(recipe), ["data.path=unused"]), models._BUILT_IN)
     params = nnx.to_pure_dict(nnx.state(nnx.eval_shape(parts.build_model), nnx.Param))

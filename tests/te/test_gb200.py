@@ -66,16 +66,19 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(
-    ("target", "backend", "kernels"),
-    [
-        ("gb200", "te", {"attention": "te", "norm": "cudnn"}),
-        ("gb200", "xla", {"attention": "tiled"}),
-        ("h100", "portable", {"attention": "tiled"}),
-    ],
-    ids=["te", "xla", "h100"],
-)
+def every_step():
+    """Each model on `te`, and the Llama on the others. The other six take minutes."""
+    for name in MODELS:
+        yield pytest.param(
+            name, "gb200", "te", {"attention": "te", "norm": "cudnn"}, id=f"te-{name}"
+        )
+        marks = [] if name == "llama" else [pytest.mark.exhaustive]
+        for target, backend in [("gb200", "xla"), ("h100", "portable")]:
+            case = name, target, backend, {"attention": "tiled"}
+            yield pytest.param(*case, id=f"{backend}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("name", "target", "backend", "kernels"), list(every_step()))
 @pytest.mark.filterwarnings("ignore:MXFP8 is emulated")
 def test_every_step_compiles_and_every_mxfp8_matmul_is_native(name, target, backend, kernels):
     model, mesh = MODELS[name](), train.make_mesh(devices=TARGETS[target].devices(1)[:1])

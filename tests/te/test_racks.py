@@ -56,7 +56,9 @@ def traffic(program):
     return found
 
 
-@pytest.mark.parametrize(("remat", "limit"), [("none", 4.1), ("full", 5.2)])
+@pytest.mark.parametrize(
+    ("remat", "limit"), [("none", 4.1), pytest.param("full", 5.2, marks=pytest.mark.exhaustive)]
+)
 def test_an_mxfp8_weight_travels_as_bytes_and_its_gradient_in_bf16(remat, limit):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_kv_heads": 2, "vocab_size": 2}
     model = tiny_llama("mxfp8", **sizes, num_layers=2, remat=remat)

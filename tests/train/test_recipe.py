@@ -104,6 +104,7 @@ def test_linear_and_stable_schedules(name, expected):
         ("15b", 15.1e9),
     ],
 )
+@pytest.mark.whole_steps
 def test_esm2s_sizes(name, size):
     model = nnx.eval_shape(Parts(built_in(f"esm2-{name}"), _BUILT_IN).build_model)
     assert sum(x.size for x in jax.tree.leaves(split_model(model)[0])) == pytest.approx(
