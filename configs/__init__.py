@@ -9,8 +9,12 @@ _FOLDER = Path(__file__).parent
 __all__: list[str] = []
 
 
+def built_in_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in _FOLDER.glob("*.yaml")}
+
+
 def recipe_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
+    return sorted(built_in_recipes())
 
 
 def find_recipe(name: str) -> Path:

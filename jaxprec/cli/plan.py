@@ -8,7 +8,7 @@ from typing import Any
 import click
 import jax
 
-from jaxprec.configs import find_recipe, recipe_names
+from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.errors import InputError
 from jaxprec.plan.targets import TARGETS, has_gpu_compiler
 
@@ -23,9 +23,8 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
     from jaxprec.plan.estimate import count_devices_for, make_plan
     from jaxprec.train.recipe import load_recipe
 
-    built_in = {name: find_recipe(name) for name in recipe_names()}
     # No data is read, so a recipe need not name any.
-    loaded = load_recipe(find_recipe(recipe), ["data.path=unread", *overrides], built_in)
+    loaded = load_recipe(find_recipe(recipe), ["data.path=unread", *overrides], built_in_recipes())
     if loaded.init_from is not None:
         raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
     target, for_gpu = TARGETS[loaded.hardware], has_gpu_compiler()

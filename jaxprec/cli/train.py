@@ -3,7 +3,7 @@
 import click
 import jax
 
-from jaxprec.configs import find_recipe, recipe_names
+from jaxprec.configs import built_in_recipes, find_recipe, recipe_names
 from jaxprec.errors import InputError
 from jaxprec.parallel.hosts import join_job
 
@@ -48,5 +48,6 @@ def train(
     from jaxprec.train.recipe import load_recipe
     from jaxprec.train.run import run_recipe
 
-    built_in = {name: find_recipe(name) for name in recipe_names()}
-    run_recipe(load_recipe(find_recipe(recipe), overrides, built_in), _BUILT_IN, Checkpoint)
+    run_recipe(
+        load_recipe(find_recipe(recipe), overrides, built_in_recipes()), _BUILT_IN, Checkpoint
+    )

@@ -18,7 +18,7 @@ from jaxprec.plan.targets import Target, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
 from jaxprec.policy import is_narrow
 from jaxprec.train.components import Classes
-from jaxprec.train.cuda_graphs import check_capturable
+from jaxprec.train.language import abstract_batch
 from jaxprec.train.layout import weights
 from jaxprec.train.parts import Parts
 from jaxprec.train.schema import AtomsRecipe, KernelsSection, Recipe
@@ -81,13 +81,11 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
         model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype, **options
     )
     shape = recipe.train.batch_size, recipe.data.seq_len
-    rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=steps.batch_sharding)
-    batch, state = dict.fromkeys(["input_ids", "segment_ids", "labels"], rows), steps.abstract_state
+    batch, state = abstract_batch(shape, steps.batch_sharding), steps.abstract_state
     with without_a_driver(mesh), parts.kernels(mesh.devices.flat[0]):
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             flops = parts.flops_per_step()
-        traced = steps.train.trace(state, batch)
-        check_capturable(graphs, traced.jaxpr)
+        traced = steps.trace(state, batch)
         usage: Any = traced.lower().compile().memory_analysis()
 
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes

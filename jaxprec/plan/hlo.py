@@ -11,7 +11,7 @@ import jax
 
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*?)\)(,.*|)$")
-_ARRAY = re.compile(r"(\w+)\[([\d,]*)\](?:\{[^}]*?(S\(5\))?\})?")
+_ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 _FREE = {
     "bitcast",
     "constant",
@@ -27,7 +27,6 @@ _FREE = {
 class Shape:
     dtype: str
     dims: tuple[int, ...]
-    on_host: bool = False
 
     @property
     def size(self) -> int:
@@ -50,8 +49,8 @@ class Instruction:
     @functools.cached_property
     def shapes(self) -> list[Shape]:
         return [
-            Shape(dtype, tuple(int(n) for n in dims.split(",") if n), bool(host))
-            for dtype, dims, host in _ARRAY.findall(self.result)
+            Shape(dtype, tuple(int(n) for n in dims.split(",") if n))
+            for dtype, dims in _ARRAY.findall(self.result)
         ]
 
     @property
@@ -62,10 +61,6 @@ class Instruction:
     def target(self) -> str:
         """A custom call's."""
         return self.find(r'custom_call_target="(.*?)"')
-
-    @property
-    def scope(self) -> str:
-        return self.find(r'op_name="(.*?)"')
 
     def find(self, pattern: str) -> str:
         found = re.search(pattern, self.attributes)

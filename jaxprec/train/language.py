@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,6 +11,12 @@ from jaxprec.errors import InputError
 from jaxprec.ops.loss import cross_entropy
 from jaxprec.ops.packing import look_ahead
 from jaxprec.train.task import Batch, Task, per
+
+
+def abstract_batch(shape: tuple[int, int], sharding: Any = None) -> Batch:
+    """A batch that these tasks take, as shapes alone."""
+    rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+    return dict.fromkeys(["input_ids", "segment_ids", "labels"], rows)
 
 
 class _TokenPrediction(Task):

@@ -116,7 +116,7 @@ def fit(
         say(f"resuming from step {start}" if start else f"starting a run in {folder}")
 
         # Compile first, so that it counts in no step's time.
-        compiled.compile(state, first_batch)
+        compiled.trace(state, first_batch).lower().compile()
         evaluate = _evaluator(compiled, task, eval_batches)
         log = None
         if is_first_process():

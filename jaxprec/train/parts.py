@@ -15,7 +15,7 @@ from jaxprec.ops.kernels import use_kernels
 from jaxprec.train.components import Classes, resolve
 from jaxprec.train.cuda_graphs import graph_options
 from jaxprec.train.forces import EnergyAndForces
-from jaxprec.train.language import CausalLM, MaskedLM
+from jaxprec.train.language import CausalLM, MaskedLM, abstract_batch
 from jaxprec.train.optimizer import make_optimizer, make_schedule
 from jaxprec.train.schema import AtomsRecipe, Component, Recipe
 from jaxprec.train.task import Task
@@ -80,8 +80,7 @@ class Parts:
         def loss(batch: dict[str, jax.Array]) -> jax.Array:
             return self.task.loss(self.build_model(), batch, self.task.counts(batch))[0]
 
-        row = jax.ShapeDtypeStruct((1, self._recipe.data.seq_len), "int32")
-        flops = training_flops(loss, dict.fromkeys(["input_ids", "segment_ids", "labels"], row))
+        flops = training_flops(loss, abstract_batch((1, self._recipe.data.seq_len)))
         return {kind: count * self._recipe.train.batch_size for kind, count in flops.items()}
 
     @contextlib.contextmanager

@@ -75,11 +75,11 @@ class Steps:
         )
         self.evaluate = jax.jit(self._evaluate)
 
-    def compile(self, state: TrainState, batch: Batch) -> jax.stages.Compiled:
-        """`train`, for arrays or their shapes."""
+    def trace(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
+        """`train`, for arrays or their shapes. Fails if the CUDA graphs cannot hold it."""
         traced = self.train.trace(state, batch)
         check_capturable(self._cuda_graphs, traced.jaxpr)
-        return traced.lower().compile()
+        return traced
 
     def start(self, model: nnx.Module) -> TrainState:
         """The state before the first step."""

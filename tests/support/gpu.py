@@ -3,7 +3,6 @@
 import collections
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -12,6 +11,7 @@ import jaxprec as jp
 from jaxprec import train
 from jaxprec.plan.hlo import Program
 from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.train.language import abstract_batch
 from jaxprec.train.step import Steps
 from support import BF16
 
@@ -55,14 +55,14 @@ def compile_step(
     steps = Steps(
         model, train.CausalLM(), optimizer or optax.sgd(0.1), mesh, grad_dtype=BF16, **options
     )
-    rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=steps.batch_sharding)
-    batch = dict.fromkeys(["input_ids", "segment_ids", "labels"], rows)
+    batch = abstract_batch(shape, steps.batch_sharding)
     with (
         without_a_driver(mesh),
         jp.mxfp8.use_backend(backend, device=device),
         jp.use_kernels(**kernels, device=device),
     ):
-        return (steps.train.trace if trace_only else steps.compile)(steps.abstract_state, batch)
+        traced = steps.trace(steps.abstract_state, batch)
+        return traced if trace_only else traced.lower().compile()
 
 
 def calls(program):
