@@ -62,6 +62,20 @@ precision:
   grad_dtype: bf16
   moment_dtype: bf16
 
+runtime:
+  xla:
+    # Start each gather early, and finish each reduction late, behind other layers' arithmetic.
+    xla_gpu_enable_latency_hiding_scheduler: true
+    # With it, scheduling takes many minutes.
+    xla_gpu_enable_analytical_sol_latency_estimator: false
+  environment:
+    XLA_PYTHON_CLIENT_MEM_FRACTION: 0.9
+    # NVLink between a rack's trays, which needs the second as well.
+    NCCL_MNNVL_ENABLE: 1
+    NCCL_CUMEM_ENABLE: 1
+    # Gradients are added on the GPUs, in FP32, so the switches' buffers would lie idle.
+    NCCL_NVLS_ENABLE: 0
+
 mesh:
   data: 4
   expert: 64

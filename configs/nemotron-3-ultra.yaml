@@ -1,10 +1,9 @@
 # Nemotron 3 Ultra: 549.31B parameters and 11.2B for multi-token prediction, on 256 GPUs.
-# Give it data with data.path=FILE.
+# Give it data with data.path=FILE. It needs no Transformer Engine, and fits GB200s by keeping BF16
+# moments and computing whole layers again. The nemotron3-ultra-* recipes add the original's settings.
 #
 # Where this departs from the original:
 # - Tokens are bytes, which leaves most of the vocabulary idle. init_from brings a real tokenizer.
-# - There is no tensor parallelism and no host offload; whole layers are computed again instead.
-# - Adam's moments are BF16. For the original's FP32: precision.moment_dtype=fp32.
 # - Routing is learned; the original's benchmarks force it to be even, as benchmark=true does.
 # - The lengths of the schedule's three phases are ours.
 
@@ -56,6 +55,20 @@ optimizer:
 
 precision:
   preset: mxfp8
+
+runtime:
+  xla:
+    # Start each gather early, and finish each reduction late, behind other layers' arithmetic.
+    xla_gpu_enable_latency_hiding_scheduler: true
+    # With it, scheduling takes many minutes.
+    xla_gpu_enable_analytical_sol_latency_estimator: false
+  environment:
+    XLA_PYTHON_CLIENT_MEM_FRACTION: 0.9
+    # NVLink between a rack's trays, which needs the second as well.
+    NCCL_MNNVL_ENABLE: 1
+    NCCL_CUMEM_ENABLE: 1
+    # Gradients are added on the GPUs, in FP32, so the switches' buffers would lie idle.
+    NCCL_NVLS_ENABLE: 0
 
 mesh:
   data: 4

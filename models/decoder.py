@@ -15,11 +15,17 @@ from jaxprec.models.layers import check_tokens, linear, zero_padding
 from jaxprec.models.moe import Router
 from jaxprec.ops.packing import look_ahead
 from jaxprec.ops.routing import Routing
+from jaxprec.parallel.tensor import whole_sequence
 
 
 class Decoder(nnx.Module):
-    """Subclasses make `embed` and `layers`, call `_add_head`, and define `features`."""
+    """Subclasses make `embed` and `layers`, call `_add_head`, and define `features`.
 
+    Under tensor parallelism they take a device's stretch of each sequence, and give their layers
+    the whole sequence's segment ids.
+    """
+
+    _splits_sequences = True
     embed: jp.nn.Embed
     layers: jp.nn.Stack
 
@@ -121,7 +127,8 @@ class SparseDecoder(Decoder):
         raise NotImplementedError
 
     def _through(self, owner: Any, x: Array, segment_ids: Array) -> tuple[Array, list]:
-        x, routings = self._run_layers(owner.layers, zero_padding(x, segment_ids), segment_ids)
+        x = zero_padding(x, segment_ids)
+        x, routings = self._run_layers(owner.layers, x, whole_sequence(segment_ids))
         return owner.norm(x), [pair for pair in enumerate(routings) if pair[1] is not None]
 
 

@@ -14,13 +14,14 @@ from jaxtyping import Float, Int
 import jaxprec as jp
 from jaxprec.errors import InputError
 from jaxprec.models.decoder import Predictor, SparseDecoder
-from jaxprec.models.layers import check_positive, embedding, linear
+from jaxprec.models.layers import check_positive, embedding, linear, share_out
 from jaxprec.models.mlp import SwiGLU
 from jaxprec.models.moe import MixtureOfExperts, RoutingConfig
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.packing import document_positions
 from jaxprec.ops.rope import RopeScaling, with_mscale, yarn_gain
 from jaxprec.ops.routing import Routing
+from jaxprec.parallel.tensor import tensor_size, whole_sequence
 
 # In the original, whatever the config's epsilon.
 _LATENT_NORM_EPS = 1e-6
@@ -108,13 +109,17 @@ class LatentAttention(nnx.Module):
         self.kv = linear(kv_rank, heads * (plain + value), std, rngs, use_bias=False)
         self.core = jp.nn.AttentionCore(scale=gain / math.sqrt(plain + rotary))
         self.out = linear(heads * value, features, out_std, rngs, use_bias=use_bias)
+        for first in (self.q, self.kv):
+            share_out(first, self.out, [first.out_features], {"attention heads": heads})
 
     @jax.named_scope("attention")
     def __call__(
         self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
     ) -> Float[Array, "B T hidden"]:
+        heads = self.heads // tensor_size()
+
         def by_head(v: Array) -> list[Array]:
-            return jnp.split(v.reshape(*v.shape[:2], self.heads, -1), [self.plain], axis=-1)
+            return jnp.split(v.reshape(*v.shape[:2], heads, -1), [self.plain], axis=-1)
 
         def rotate(v: Array) -> Array:
             return jp.apply_rope(v, rope, interleaved=self.interleaved)
@@ -124,10 +129,11 @@ class LatentAttention(nnx.Module):
         latent, k_rotary = jnp.split(self.kv_down(x), [self.kv_rank], axis=-1)
         k_plain, v = by_head(self.kv(self.kv_norm(latent)))
         # Shared in FP32, since its gradient is a sum over the heads.
-        k_rotary = jnp.repeat(rotate(k_rotary[:, :, None].astype(jnp.float32)), self.heads, axis=2)
+        k_rotary = whole_sequence(k_rotary.astype(jnp.float32))
+        k_rotary = jnp.repeat(rotate(k_rotary[:, :, None]), heads, axis=2)
         q = jnp.concatenate([q_plain, rotate(q_rotary)], axis=-1)
         k = jnp.concatenate([k_plain, k_rotary.astype(k_plain.dtype)], axis=-1)
-        return self.out(self.core(q, k, v, segment_ids).reshape(*x.shape[:2], -1))
+        return self.out(self.core(q, k, v, segment_ids).reshape(*q.shape[:2], -1))
 
 
 class Block(nnx.Module):
@@ -158,7 +164,12 @@ class DeepseekV3(SparseDecoder):
 
         def stack(sparse: list[bool]) -> jp.nn.Stack:
             blocks = [_block(config, has_experts, rngs) for has_experts in sparse]
-            return jp.nn.Stack(blocks, scan=config.scan_layers, remat=config.remat)
+            return jp.nn.Stack(
+                blocks,
+                scan=config.scan_layers,
+                remat=config.remat,
+                offload_above=config.offload_above,
+            )
 
         self.embed = embedding(config.vocab_size, hidden, config.embedding_init_std or std, rngs)
         self.layers = stack([index >= config.dense_layers for index in range(config.num_layers)])

@@ -17,11 +17,13 @@ from jaxprec.models.layers import (
     check_tokens,
     embedding,
     linear,
+    share_out,
     zero_padding,
 )
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.packing import document_counts, document_positions
 from jaxprec.ops.shapes import with_rank
+from jaxprec.parallel.tensor import own_tokens, whole_sequence
 
 # Training selects 15% of the residues, and masks 80% of those.
 _UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
@@ -68,6 +70,7 @@ class GeluMlp(nnx.Module):
     def __init__(self, features: int, inner: int, std: float, rngs: nnx.Rngs):
         self.up = linear(features, inner, std, rngs, use_bias=True)
         self.down = linear(inner, features, std, rngs, use_bias=True)
+        share_out(self.up, self.down, [inner], {"inner features of an MLP": inner})
 
     @jax.named_scope("mlp")
     def __call__(self, x: Float[Array, "B T hidden"]) -> Float[Array, "B T hidden"]:
@@ -100,6 +103,7 @@ class Head(nnx.Module):
 
 class Esm2(nnx.Module):
     is_bidirectional = True
+    _splits_sequences = True
 
     def __init__(self, config: Esm2Config, *, policy: jp.Policy | None = None, rngs: nnx.Rngs):
         self.config = config
@@ -142,13 +146,13 @@ class Esm2(nnx.Module):
     ) -> tuple[Float[Array, "B T hidden"], dict[str, Array]]:
         """The final hidden states, and the side outputs by name, of which ESM-2 has none."""
         input_ids, segment_ids = check_tokens(input_ids, segment_ids)
-        config = self.config
+        config, segments = self.config, whole_sequence(segment_ids)
         x = self.embed(input_ids)
         if config.token_dropout:
-            x = _drop_tokens(x, input_ids != config.mask_token_id, segment_ids)
+            x = _drop_tokens(x, whole_sequence(input_ids) != config.mask_token_id, segments)
         head_dim = config.hidden_size // config.num_heads
-        rope = jp.rope_table(document_positions(segment_ids), head_dim, config.rope_theta)
-        return self.norm(self.layers(zero_padding(x, segment_ids), rope, segment_ids)), {}
+        rope = jp.rope_table(document_positions(segments), head_dim, config.rope_theta)
+        return self.norm(self.layers(zero_padding(x, segment_ids), rope, segments)), {}
 
 
 def _drop_tokens(x: Array, kept: Array, segment_ids: Array) -> Array:
@@ -158,4 +162,4 @@ def _drop_tokens(x: Array, kept: Array, segment_ids: Array) -> Array:
         for flags in (jnp.ones_like(kept), kept)
     )
     gain = jnp.where(kept, _UNMASKED_IN_TRAINING * length / jnp.maximum(survivors, 1), 0)
-    return (x.astype(jnp.float32) * gain[..., None]).astype(x.dtype)
+    return (x.astype(jnp.float32) * own_tokens(gain)[..., None]).astype(x.dtype)

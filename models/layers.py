@@ -1,5 +1,6 @@
 """The parts that the transformer models share."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Float, Int
 
 import jaxprec as jp
 from jaxprec.errors import InputError
+from jaxprec.parallel.tensor import TensorSplit
 
 
 def linear(
@@ -18,6 +20,14 @@ def linear(
 ) -> jp.nn.Linear:
     init = nnx.initializers.normal(std)
     return jp.nn.Linear(n_in, n_out, use_bias=use_bias, kernel_init=init, rngs=rngs, **options)
+
+
+def share_out(
+    first: jp.nn.Linear, last: jp.nn.Linear, widths: Sequence[int], units: Mapping[str, int]
+) -> None:
+    """Let the `tensor` axis cut a block between two kernels. See `TensorSplit`."""
+    first._tensor_split = TensorSplit(-1, tuple(widths), tuple(units.items()))
+    last._tensor_split = TensorSplit(-2, (last.in_features,), ())
 
 
 def embedding(vocab_size: int, features: int, std: float, rngs: nnx.Rngs) -> jp.nn.Embed:
@@ -65,9 +75,11 @@ class Attention(nnx.Module):
         rngs: nnx.Rngs,
     ):
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
-        self.qkv = linear(features, (heads + 2 * kv_heads) * head_dim, std, rngs, use_bias=use_bias)
+        self.widths = tuple(count * head_dim for count in (heads, kv_heads, kv_heads))
+        self.qkv = linear(features, sum(self.widths), std, rngs, use_bias=use_bias)
         self.core = jp.nn.AttentionCore(causal=causal)
         self.out = linear(heads * head_dim, features, out_std, rngs, use_bias=use_bias)
+        share_out(self.qkv, self.out, self.widths, {"key and value heads": kv_heads})
 
     @jax.named_scope("attention")
     def __call__(
@@ -76,12 +88,12 @@ class Attention(nnx.Module):
         rope: jp.RopeTable | None,
         segment_ids: Int[Array, "B T"],
     ) -> Float[Array, "B T hidden"]:
-        widths = [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads)]
-        q, k, v = (y.reshape(*x.shape[:2], -1, self.head_dim) for y in self.qkv.split(x, widths))
+        projected = self.qkv.split(x, self.widths)
+        q, k, v = (y.reshape(*y.shape[:2], -1, self.head_dim) for y in projected)
         if rope is not None:
             q, k = jp.apply_rope(q, rope), jp.apply_rope(k, rope)
         mixed = self.core(q, k, v, segment_ids)
-        return self.out(mixed.reshape(*x.shape[:2], -1))
+        return self.out(mixed.reshape(*mixed.shape[:2], -1))
 
 
 class Block(nnx.Module):

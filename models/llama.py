@@ -24,6 +24,7 @@ from jaxprec.models.mlp import SwiGLU
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.packing import document_positions
 from jaxprec.ops.rope import RopeScaling
+from jaxprec.parallel.tensor import whole_sequence
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,10 +117,10 @@ class Llama(Decoder):
     ) -> tuple[Float[Array, "B T hidden"], dict[str, Array]]:
         """The final hidden states, and the side outputs by name, of which a Llama has none."""
         input_ids, segment_ids = check_tokens(input_ids, segment_ids)
-        config = self.config
+        config, x = self.config, zero_padding(self.embed(input_ids), segment_ids)
+        segment_ids = whole_sequence(segment_ids)
         positions = document_positions(segment_ids)
         rope = jp.rope_table(
             positions, config.head_width, config.rope_theta, scaling=config.rope_scaling
         )
-        x = zero_padding(self.embed(input_ids), segment_ids)
         return self.norm(self.layers(x, rope, segment_ids)), {}

@@ -10,10 +10,11 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxprec.models.layers import linear
+from jaxprec.models.layers import linear, share_out
 from jaxprec.ops.norm import normalize
 from jaxprec.ops.state_space import causal_convolution, state_space_scan
 from jaxprec.parallel.explicit import dims_of, with_output
+from jaxprec.parallel.tensor import own_share, tensor_size
 from jaxprec.policy import require_wide
 
 
@@ -33,8 +34,12 @@ class Mamba2Shape:
         return self.heads * self.head_dim
 
     @property
+    def xbc_widths(self) -> tuple[int, int, int]:
+        return self.inner, self.groups * self.state_size, self.groups * self.state_size
+
+    @property
     def convolved(self) -> int:
-        return self.inner + 2 * self.groups * self.state_size
+        return sum(self.xbc_widths)
 
 
 class StateSpace(nnx.Module):
@@ -70,11 +75,18 @@ class StateSpace(nnx.Module):
         self.norm_scale = nnx.Param(jnp.ones(shape.inner, jnp.float32))
 
     def __call__(self, projected: list[Array], segment_ids: Array) -> Float[Array, "B T inner"]:
-        params = {name: param[...] for name, param in nnx.state(self).items()}
+        shape, shares = self.shape, tensor_size()
+        params = {
+            name: own_share(x[...], shape.xbc_widths if name.startswith("conv") else x.shape)
+            for name, x in nnx.state(self).items()
+        }
+        shape = dataclasses.replace(
+            shape, heads=shape.heads // shares, groups=shape.groups // shares
+        )
         for name in ("a_log", "dt_bias"):
             require_wide(f"Mamba-2's {name}", params[name])
         # Its FP32 intermediates are many times the size of its input, so none is kept.
-        mix = jax.checkpoint(functools.partial(_mix, self.shape))
+        mix = jax.checkpoint(functools.partial(_mix, shape))
         return with_output(mix, [*dims_of(projected[0])[:2], ()], params, projected, segment_ids)
 
 
@@ -118,6 +130,8 @@ class Mamba2(nnx.Module):
         self.project = linear(features, sum(self.widths), std, rngs, use_bias=use_bias)
         self.core = core
         self.out = linear(shape.inner, features, out_std, rngs, use_bias=use_bias)
+        parts = shape.inner, *shape.xbc_widths, shape.heads
+        share_out(self.project, self.out, parts, {"Mamba groups": shape.groups})
 
     @jax.named_scope("mamba")
     def __call__(

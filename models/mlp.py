@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 import jaxprec as jp
-from jaxprec.models.layers import linear
+from jaxprec.models.layers import linear, share_out
 
 
 def _projection(
@@ -34,6 +34,8 @@ class SwiGLU(nnx.Module):
     ):
         self.gate_up = _projection(features, 2 * inner, std, experts, use_bias, rngs)
         self.down = _projection(inner, features, out_std, experts, use_bias, rngs)
+        if experts is None:
+            share_out(self.gate_up, self.down, [inner] * 2, {"inner features of an MLP": inner})
 
     @jax.named_scope("mlp")
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
@@ -59,6 +61,8 @@ class SquaredRelu(nnx.Module):
     ):
         self.up = _projection(features, inner, std, experts, use_bias, rngs)
         self.down = _projection(inner, features, out_std, experts, use_bias, rngs)
+        if experts is None:
+            share_out(self.up, self.down, [inner], {"inner features of an MLP": inner})
 
     @jax.named_scope("mlp")
     def __call__(self, x: Array, *group_sizes: Array) -> Array:

@@ -1,7 +1,6 @@
 """The dropless mixture of experts that DeepSeek-V3 and Nemotron-H share."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from jaxprec.errors import InputError
 from jaxprec.models.layers import linear
 from jaxprec.nn import GroupedLinear
-from jaxprec.ops.dispatch import combine, dispatch, sort_by_expert
+from jaxprec.ops.expert_parallel import connect, through_experts
 from jaxprec.ops.routing import Routing, rebalanced, route
 from jaxprec.parallel.collectives import Axes
-from jaxprec.parallel.exchange import plan_exchange, send_rows
+from jaxprec.parallel.tensor import own_tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,8 @@ class RoutingConfig:
       routed_scale: Multiplies the weights.
       expert_capacity: Under `mesh.expert`, the rows that a device has room for, over its even
         share. None leaves room for the worst case.
+      offload_above: With `remat: keep_matmuls`, an expert product of more elements than this waits
+        for the backward pass in host memory.
       force_balance: Deal tokens to experts in turn. For measuring speed only.
     """
 
@@ -41,6 +43,7 @@ class RoutingConfig:
     normalize_weights: bool = True
     routed_scale: float = 1.0
     expert_capacity: float | None = None
+    offload_above: int | None = None
     force_balance: bool = False
 
     def _check_routing(self) -> None:
@@ -106,6 +109,8 @@ class MixtureOfExperts(nnx.Module):
       experts: Called with the rows, sorted by expert, and each expert's number of them.
       shared: An MLP that every token passes through as well.
       latent_size: The width that tokens are projected to on their way to `experts`.
+      shard_latent: Whether those two projections are gathered for each use, as other kernels are.
+        Otherwise each device keeps a whole copy during a step.
       capacity: See `RoutingConfig.expert_capacity`.
     """
 
@@ -117,6 +122,7 @@ class MixtureOfExperts(nnx.Module):
         *,
         latent_size: int | None = None,
         latent_bias: bool = False,
+        shard_latent: bool = False,
         capacity: float | None = None,
         std: float,
         rngs: nnx.Rngs,
@@ -131,38 +137,25 @@ class MixtureOfExperts(nnx.Module):
             features = router.kernel.shape[0]
             self.to_latent = linear(features, latent_size, std, rngs, use_bias=latent_bias)
             self.from_latent = linear(latent_size, features, std, rngs, use_bias=latent_bias)
+            self.to_latent._is_gathered_once = not shard_latent
+            self.from_latent._is_gathered_once = not shard_latent
 
     @jax.named_scope("moe")
     def __call__(
         self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]
     ) -> tuple[Float[Array, "B T hidden"], Routing]:
-        routing = self.router(x, segment_ids)
-        order = sort_by_expert(routing.experts)
-        rows = dispatch(self.to_latent(x) if self.is_latent else x, order)
-        if owners := getattr(self.experts.down.kernel.get_value(), "owners", ()):
-            rows, routing = self._on_their_devices(rows, routing, owners)
-        else:
-            rows = self.experts(rows, routing.load)
-        y = combine(rows, routing.weights, order)
+        routing = self.router(x, own_tokens(segment_ids))
+        owners = getattr(self.experts.down.kernel.get_value(), "owners", ())
+        tokens = self.to_latent(x) if self.is_latent else x
+        y, overflow = through_experts(tokens, routing, self.experts, owners, self.capacity)
         if self.is_latent:
             y = self.from_latent(y).astype(y.dtype)
         if self.shared is not None:
             y += self.shared(x).astype(y.dtype)
-        return y, routing
+        return y, routing._replace(overflow=overflow)
 
-    @jax.named_scope("exchange")
-    def _on_their_devices(
-        self, rows: Array, routing: Routing, owners: Axes
-    ) -> tuple[Array, Routing]:
-        devices, count, top_k = jax.lax.axis_size(owners), len(rows), routing.experts.shape[-1]
-        room = devices * count // top_k * min(top_k, len(routing.load) // devices)
-        if self.capacity is not None:
-            room = min(room, math.ceil(self.capacity * count))
-        plan = plan_exchange(routing.load, owners, room)
-        arrived = send_rows(rows, plan.out, plan.back, owners, count, room)
-        done = self.experts(arrived, plan.group_sizes)
-        returned = send_rows(done, plan.back, plan.out, owners, room, count)
-        # A step that dropped a row must not count. This makes the loop skip it, and say why.
-        dropped = (plan.out.send_sizes != routing.load).any()
-        weights = jnp.where(dropped, jnp.nan, routing.weights)
-        return returned, routing._replace(weights=weights, overflow=plan.overflow)
+    def _connect(self, mesh: Mesh, owners: Axes, tokens: int) -> None:
+        """A step calls this before it is traced, with the tokens of a device's micro-batch."""
+        experts, _, width = self.experts.down.kernel.shape
+        sizes = {"width": width, "experts": experts, "top_k": dict(self.router.options)["top_k"]}
+        connect(mesh, owners, tokens=tokens, capacity=self.capacity, **sizes)

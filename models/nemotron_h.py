@@ -30,6 +30,7 @@ class NemotronHConfig(RoutingConfig):
     Attributes:
       pattern: A letter for each layer: M is Mamba-2, * attention, - an MLP and E experts.
       latent_size: The width that the routed experts work in. None means `hidden_size`.
+      shard_latent: See `MixtureOfExperts`.
       time_step_limit: Clamps Mamba's dt. None means no upper limit.
       time_step_min, time_step_max, time_step_floor: Only the initial dt.
       mtp_depth: How many further tokens are predicted, all by one block of `mtp_pattern`.
@@ -55,6 +56,7 @@ class NemotronHConfig(RoutingConfig):
     expert_size: int | None = None
     shared_expert_size: int | None = None
     latent_size: int | None = None
+    shard_latent: bool = False
     mtp_depth: int = 0
     mtp_pattern: str = "*E"
     norm_eps: float = 1e-5
@@ -129,7 +131,12 @@ class NemotronH(SparseDecoder):
 
         def stack(pattern: str) -> jp.nn.Stack:
             layers = [Layer(hidden, _mixer(config, kind, rngs), eps, rngs) for kind in pattern]
-            return jp.nn.Stack(layers, scan=config.scan_layers, remat=config.remat)
+            return jp.nn.Stack(
+                layers,
+                scan=config.scan_layers,
+                remat=config.remat,
+                offload_above=config.offload_above,
+            )
 
         self.embed = embedding(config.vocab_size, hidden, config.embedding_init_std or std, rngs)
         self.layers = stack(config.pattern)
@@ -166,6 +173,7 @@ def _mixer(config: NemotronHConfig, kind: str, rngs: nnx.Rngs) -> nnx.Module:
         SquaredRelu(hidden, config.shared_expert_size, use_bias=config.mlp_bias, **init),
         latent_size=config.latent_size,
         latent_bias=config.mlp_bias,
+        shard_latent=config.shard_latent,
         capacity=config.expert_capacity,
         std=std,
         rngs=rngs,

@@ -55,6 +55,7 @@ def _text(plan: Any) -> str:
         row("  of which gradients", memory["gradients"]),
         row("  and the weights' copies", memory["working_copy"]),
         row("peak", plan.peak_bytes_per_device),
+        *([row("and in host memory", host)] if (host := plan.host_bytes_per_device) else []),
         f"{verdict} 90% of {plan.device_bytes / 1e9:.0f} GB",
         "Sent by each device in a step",
         *([row(axes, size) for axes, size in plan.wire_bytes.items()] or ["  nothing"]),
@@ -62,6 +63,4 @@ def _text(plan: Any) -> str:
         f"Estimate: a step takes {seconds:.3g} s at least, so a device does "
         f"{plan.tokens_per_step / plan.devices / seconds:,.0f} tokens a second at most",
     ]
-    if uncut := plan.unsharded_weights:
-        lines.append(f"{len(uncut)} weight(s), such as {uncut[0]}, cannot be sharded evenly")
-    return "\n".join(lines)
+    return "\n".join([*lines, *plan.remarks])

@@ -36,18 +36,19 @@ def train(
     if cpu_devices:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
+    # Imported here so that --help does not wait for orbax and grain.
+    from jaxprec.models import _BUILT_IN
+    from jaxprec.models.hf.load import Checkpoint
+    from jaxprec.train.compiler import set_environment
+    from jaxprec.train.recipe import load_recipe
+    from jaxprec.train.run import run_recipe
+
+    loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes())
+    set_environment(loaded.runtime.environment)
     if coordinator is not None and processes is not None and process_id is not None:
         join_job(coordinator, processes, process_id, list(local_device) or None)
     elif (coordinator, processes, process_id, local_device) != (None, None, None, ()):
         raise InputError(
             "A job of several processes needs --coordinator, --processes and --process-id."
         )
-    # Imported here so that --help does not wait for orbax and grain.
-    from jaxprec.models import _BUILT_IN
-    from jaxprec.models.hf.load import Checkpoint
-    from jaxprec.train.recipe import load_recipe
-    from jaxprec.train.run import run_recipe
-
-    run_recipe(
-        load_recipe(find_recipe(recipe), overrides, built_in_recipes()), _BUILT_IN, Checkpoint
-    )
+    run_recipe(loaded, _BUILT_IN, Checkpoint)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
@@ -37,7 +37,8 @@ class _Call:
     mean_factor: float
 
     def gather(self, operand: Operand) -> Operand:
-        return self.shard.gather(operand) if self.shard else operand
+        block = self.backend.block if self.prepared else 1
+        return self.shard.gather(operand, block) if self.shard else operand
 
 
 def matmul(
@@ -68,7 +69,13 @@ def prepare(weight: Weight, backend: Backend) -> Weight:
     if weight.shard and weight.value.shape[weight.shard.dim] % backend.block:
         # A block would straddle two devices. Each use quantizes after its gather instead.
         return weight
-    return dataclasses.replace(weight, prepared=quantize_padded(backend, weight.value, stored=True))
+
+    def quantize(value: Array) -> tuple[Operand, Operand]:
+        if value.ndim > 2:  # Stacked layers.
+            return lax.map(quantize, value)
+        return quantize_padded(backend, value, stored=True)
+
+    return dataclasses.replace(weight, prepared=quantize(weight.value))
 
 
 def quantize_padded(

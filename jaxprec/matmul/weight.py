@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -20,12 +21,25 @@ class Shard:
     """The dimension that is cut, counted from the end so that layers can be stacked."""
     axes: tuple[str, ...]
     grad_dtype: DTypeLike
+    spare: int = 0
+    """The zeros at the end of that dimension, which make the shards equal."""
 
-    def gather(self, operand: Operand) -> Operand:
-        return jax.tree.map(lambda x: collectives.all_gather(x, self.axes, self.dim), operand)
+    def gather(self, operand: Operand, block: int = 1) -> Operand:
+        """The whole weight less its spare zeros, or a quantized one less its spare blocks."""
+        whole = jax.tree.map(lambda x: collectives.all_gather(x, self.axes, self.dim), operand)
+        if self.spare < block:
+            return whole
+        padded = max(x.shape[self.dim] for x in jax.tree.leaves(whole))
+        kept = padded - self.spare // block * block
+        return jax.tree.map(
+            lambda x: lax.slice_in_dim(x, 0, x.shape[self.dim] * kept // padded, axis=self.dim),
+            whole,
+        )
 
     def reduce(self, gradient: Array, dtype: DTypeLike) -> Array:
-        sent = gradient.astype(self.grad_dtype)
+        widths = [(0, 0)] * gradient.ndim
+        widths[self.dim] = (0, self.spare)
+        sent = jnp.pad(gradient.astype(self.grad_dtype), widths)
         return collectives.reduce_scatter(sent, self.axes, self.dim).astype(dtype)
 
 
@@ -55,7 +69,8 @@ class Weight:
         """The shape of the whole weight."""
         shape = list(self.value.shape)
         if self.shard:
-            shape[self.shard.dim] *= lax.axis_size(self.shard.axes)
+            dim, devices = self.shard.dim, lax.axis_size(self.shard.axes)
+            shape[dim] = shape[dim] * devices - self.shard.spare
         return tuple(shape)
 
     def whole(self, sent_as: DTypeLike) -> Array:

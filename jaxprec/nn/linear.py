@@ -11,6 +11,7 @@ from jax import Array
 from jaxprec.errors import check_choice
 from jaxprec.nn.flax_options import layer_dtype, refuse_unsupported
 from jaxprec.ops.linear import split_linear
+from jaxprec.parallel.tensor import TensorSplit, own_share, tensor_size, whole_sequence
 from jaxprec.policy import MATMULS, Matmul
 
 
@@ -27,6 +28,11 @@ class Linear(nnx.Linear):
       ((3, 7), 'bfloat16', 'float32')
     """
 
+    _tensor_split: TensorSplit | None = None
+    """Set by a block that can work on a share of its heads or inner features."""
+    _is_gathered_once = False
+    """Whether a step keeps the whole kernel on each device, or gathers it for each use."""
+
     def __init__(
         self,
         in_features: int,
@@ -42,7 +48,7 @@ class Linear(nnx.Linear):
         self.matmul = matmul
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        (y,) = self.split(inputs, self.kernel.get_value().shape[1:])
+        (y,) = self._project(inputs, self.kernel.get_value().shape[1:])
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
     def split(self, inputs: Array, widths: Sequence[int], *, mean_factor: float = 1) -> list[Array]:
@@ -51,14 +57,24 @@ class Linear(nnx.Linear):
         Args:
           mean_factor: Multiplies the kernel's gradient, and no other, within its GEMM.
         """
+        shares = tensor_size() if self._tensor_split and self._tensor_split.dim == -1 else 1
+        return self._project(inputs, [width // shares for width in widths], mean_factor)
+
+    def _project(self, inputs: Array, widths: Sequence[int], mean_factor: float = 1) -> list[Array]:
         inputs, kernel = jnp.asarray(inputs), self.kernel.get_value()
+        dtype, split = layer_dtype(self.dtype, inputs, kernel), self._tensor_split
+        bias = None if self.bias is None else self.bias[...]
+        if split and split.dim == -1:
+            inputs = whole_sequence(inputs.astype(dtype))
+            bias = None if bias is None else own_share(bias, split.widths)
         return split_linear(
             inputs,
             kernel,
-            None if self.bias is None else self.bias[...],
+            bias,
             widths,
-            dtype=layer_dtype(self.dtype, inputs, kernel),
+            dtype=dtype,
             matmul=self.matmul,
             out_dtype=self.preferred_element_type,
             mean_factor=mean_factor,
+            is_partial=bool(split and split.dim == -2),
         )

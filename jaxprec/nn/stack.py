@@ -4,22 +4,41 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxprec.errors import check_choice
-from jaxprec.ops.linear import PRODUCT_NAME
+from jaxprec.errors import InputError, check_choice
+from jaxprec.ops.flops import repeated
+from jaxprec.ops.linear import EXPERT_PRODUCT_NAME, PRODUCT_NAME
 
 Remat = Literal["none", "keep_matmuls", "full"]
 Call = Callable[[Any, Any], tuple[Any, Any]]
-_SAVED = {
-    "keep_matmuls": jax.checkpoint_policies.save_only_these_names(PRODUCT_NAME),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
+
+
+@functools.cache
+def _remat_policy(remat: Remat, offload_above: int | None) -> Callable:
+    policies = jax.checkpoint_policies
+    if remat == "full":
+        return policies.nothing_saveable
+    keep = policies.save_only_these_names(PRODUCT_NAME, EXPERT_PRODUCT_NAME)
+    if offload_above is None:
+        return keep
+    offload = policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[PRODUCT_NAME],
+        names_which_can_be_offloaded=[EXPERT_PRODUCT_NAME],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+    def by_size(primitive: Any, *operands: Any, **params: Any) -> Any:
+        is_large = any(getattr(x, "size", 0) > offload_above for x in operands)
+        return (offload if is_large else keep)(primitive, *operands, **params)
+
+    return by_size
 
 
 class Stack(nnx.List):
@@ -32,13 +51,27 @@ class Stack(nnx.List):
       scan: Whether the step scans. Layers that are scanned must keep x's shape and dtype.
       remat: What each layer computes again in the backward pass instead of keeping it: nothing
         ("none"), all but its dense products ("keep_matmuls"), or everything ("full").
+      offload_above: A kept product of experts with more elements than this waits in host memory.
     """
 
-    def __init__(self, layers: Iterable[nnx.Module], *, scan: bool = True, remat: Remat = "none"):
-        check_choice("remat", remat, ("none", *_SAVED))
+    def __init__(
+        self,
+        layers: Iterable[nnx.Module],
+        *,
+        scan: bool = True,
+        remat: Remat = "none",
+        offload_above: int | None = None,
+    ):
+        check_choice("remat", remat, get_args(Remat))
+        if offload_above is not None and remat != "keep_matmuls":
+            raise InputError(
+                f'offload_above moves what remat="keep_matmuls" keeps, but remat is {remat!r}. '
+                "Change that, or set offload_above to null."
+            )
         super().__init__(layers)
         self.scan = scan
         self.remat = remat
+        self.offload_above = offload_above
 
     def __call__(self, x: Any, *shared: Any) -> Any:
         return self._apply(self, lambda layer, x: (layer(x, *shared), None), x)[0]
@@ -63,14 +96,15 @@ class Stack(nnx.List):
                 x, side = call(entry, x)
             else:
                 # Alone in a scan, a layer needs no barrier to be computed again when it is due.
-                options: dict[str, Any] = {"policy": _SAVED[self.remat], "prevent_cse": not alone}
+                policy = _remat_policy(self.remat, self.offload_above)
+                options: dict[str, Any] = {"policy": policy, "prevent_cse": not alone}
                 x, side = _purely(functools.partial(jax.checkpoint, **options), call, entry, x)
             sides.append(side)
         return x, sides
 
 
 def _scanned(fn: Callable, *, length: int) -> Callable:
-    return lambda x, variables: lax.scan(fn, x, variables, length=length)
+    return repeated(length)(lambda x, variables: lax.scan(fn, x, variables, length=length))
 
 
 def _purely(transform: Callable, call: Call, layer: nnx.Module, x: Any) -> tuple[Any, Any]:

@@ -1,8 +1,9 @@
 """Model FLOPs, counted as Megatron does: three forward passes, whatever is computed again."""
 
 import collections
+import contextlib
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,11 +11,22 @@ import jax
 _tally: contextvars.ContextVar[dict[str, float] | None] = contextvars.ContextVar(
     "tally", default=None
 )
+_times = contextvars.ContextVar("times", default=1)
 
 
 def note_flops(forward: float, matmul: str = "native") -> None:
     if (tally := _tally.get()) is not None:
-        tally[matmul] += 3 * forward
+        tally[matmul] += 3 * forward * _times.get()
+
+
+@contextlib.contextmanager
+def repeated(times: int) -> Iterator[None]:
+    """For the body of a loop, which Python calls once."""
+    token = _times.set(_times.get() * times)
+    try:
+        yield
+    finally:
+        _times.reset(token)
 
 
 def training_flops(forward: Callable, *args: Any) -> dict[str, float]:

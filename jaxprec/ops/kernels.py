@@ -1,4 +1,4 @@
-"""Choosing the attention and norm kernels."""
+"""Choosing the kernels for attention, norms and the experts' exchange."""
 
 import contextlib
 import functools
@@ -16,6 +16,7 @@ from jaxprec.parallel.mesh import split_axes
 
 Attention = Literal["auto", "te", "cudnn", "tiled"]
 Norm = Literal["xla", "cudnn"]
+Exchange = Literal["xla", "nccl"]
 
 
 class Kernels(NamedTuple):
@@ -23,6 +24,7 @@ class Kernels(NamedTuple):
     is_forced: bool
     norm: str
     max_documents: int
+    exchange: str
 
 
 # Part of jit's cache key, so that a change traces again.
@@ -35,6 +37,7 @@ def use_kernels(
     attention: Attention = "auto",
     norm: Norm = "xla",
     max_documents: int = 128,
+    exchange: Exchange = "xla",
     device: Any = None,
 ) -> Iterator[None]:
     """Choose the kernels of the layers traced inside, or fail if they cannot run.
@@ -44,14 +47,16 @@ def use_kernels(
         first that fits the device and the call.
       norm: "cudnn" runs norms through Transformer Engine, which rounds their scales to BF16.
       max_documents: The most in a row that "te" is compiled for. A fuller batch runs as "tiled".
+      exchange: How tokens reach experts on other devices: by XLA's ragged all-to-all, or by NCCL
+        EP through Transformer Engine.
       device: The device to choose for; JAX's first by default. It may be a compile-only one.
     """
-    with _chosen(_select(attention, norm, max_documents, device or jax.devices()[0])):
+    with _chosen(_select(attention, norm, max_documents, exchange, device or jax.devices()[0])):
         yield
 
 
 def current_kernels() -> Kernels:
-    return _chosen.value or _select("auto", "xla", 128, jax.devices()[0])
+    return _chosen.value or _select("auto", "xla", 128, "xla", jax.devices()[0])
 
 
 def obstacle(kernel: str, device: Any) -> str | None:
@@ -61,19 +66,24 @@ def obstacle(kernel: str, device: Any) -> str | None:
     return te.missing() if kernel == "te" else None
 
 
-def _select(attention: str, norm: str, max_documents: int, device: Any) -> Kernels:
+def _select(attention: str, norm: str, max_documents: int, exchange: str, device: Any) -> Kernels:
     check_choice("attention kernel", attention, get_args(Attention))
     check_choice("norm kernel", norm, get_args(Norm))
+    check_choice("exchange", exchange, get_args(Exchange))
+    if exchange == "nccl":
+        too_old = f"it needs an NVIDIA GPU, Hopper or later, not {device.device_kind}"
+        if reason := too_old if gpu_generation(device) < 9 else te.missing():
+            raise InputError(f'The exchange "nccl" cannot run: {reason}. Choose "xla".')
     if max_documents < 1:
         raise InputError(f"max_documents must be 1 or more, not {max_documents}.")
     if norm == "cudnn" and (reason := obstacle("te", device)):
         raise InputError(f'The norm kernel "cudnn" cannot run: {reason}. Choose "xla".')
     if attention == "auto":
         best = next(name for name in get_args(Attention)[1:] if not obstacle(name, device))
-        return Kernels(best, False, norm, max_documents)
+        return Kernels(best, False, norm, max_documents, exchange)
     if reason := obstacle(attention, device):
         raise InputError(f'The attention kernel {attention!r} cannot run: {reason}. Choose "auto".')
-    return Kernels(attention, True, norm, max_documents)
+    return Kernels(attention, True, norm, max_documents, exchange)
 
 
 def placement_obstacle(x: Array) -> str | None:

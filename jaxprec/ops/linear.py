@@ -17,10 +17,12 @@ from jaxprec.errors import InputError, check_choice
 from jaxprec.mxfp8.selection import current_backend
 from jaxprec.ops.flops import note_flops
 from jaxprec.ops.shapes import with_rank
+from jaxprec.parallel.tensor import sum_to_owners
 from jaxprec.policy import MATMULS, Matmul, wide_dtype
 
 PRODUCT_NAME = "jaxprec_matmul"
 """What a remat policy calls the products, whatever the back end."""
+EXPERT_PRODUCT_NAME = "jaxprec_grouped_matmul"
 
 
 def backend_for(matmul: Matmul, dtype: DTypeLike) -> mm.Backend:
@@ -55,8 +57,14 @@ def split_linear(
     matmul: Matmul = "native",
     out_dtype: DTypeLike | None = None,
     mean_factor: float = 1,
+    is_partial: bool = False,
 ) -> list[Array]:
-    """`linear`'s result in segments. `mean_factor` multiplies the kernel's gradient only."""
+    """`linear`'s result in segments.
+
+    Args:
+      mean_factor: Multiplies the kernel's gradient only.
+      is_partial: Whether tensor parallelism, where there is any, shares out the kernel's rows.
+    """
     n_in, n_out = kernel.shape
     if x.shape[-1:] != (n_in,):
         raise InputError(f"This layer takes {n_in} features, but its input has shape {x.shape}.")
@@ -78,6 +86,8 @@ def split_linear(
             kernel = fixed + (kernel - fixed) * mean_factor
         y = mm.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())), backend, out_dtype)
         segments = jnp.split(y, ends, axis=-1) if ends else [y]
+    if is_partial:
+        segments = [sum_to_owners(y) for y in segments]
     segments = checkpoint_name(segments, PRODUCT_NAME)
     if bias is None:
         return segments

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from jaxprec.parallel.tensor import own_tokens, whole_sequence
+
 
 def document_starts(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
     """For each token, the index of its document's first token."""
@@ -29,11 +31,15 @@ def document_counts(flags: Bool[Array, "B T"], segment_ids: Int[Array, "B T"]) -
 def look_ahead(
     values: Array, segment_ids: Int[Array, "B T"], distance: int
 ) -> tuple[Array, Int[Array, "B T"]]:
-    """Each token's value `distance` tokens on, and segment ids that are 0 where there is none."""
+    """Each token's value `distance` tokens on, and segment ids that are 0 where there is none.
+
+    Unlike the functions above, it takes and gives a device's own stretch of each sequence.
+    """
+    values, segment_ids = whole_sequence(values), whole_sequence(segment_ids)
 
     def shift(x: Array) -> Array:
         spare = [(0, 0), (0, distance)] + [(0, 0)] * (x.ndim - 2)
         return jnp.pad(x, spare)[:, distance:]
 
     same_document = shift(document_positions(segment_ids)) >= distance
-    return shift(values), jnp.where(same_document, segment_ids, 0)
+    return own_tokens(shift(values)), own_tokens(jnp.where(same_document, segment_ids, 0))

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from jaxprec.parallel.explicit import dims_of, with_output
+from jaxprec.parallel.tensor import sum_over_sequence
 from jaxprec.policy import require_wide
 
 
@@ -57,7 +58,7 @@ def route(
         weights = scale * (_shares(weights) if normalize else weights)
         experts = jnp.where(real[..., None], experts, len(bias))
         row_load = jax.nn.one_hot(experts, len(bias), dtype=jnp.int32).sum((1, 2), jnp.int32)
-        balance_loss = _balance_loss(scores, row_load, real)
+        balance_loss = _balance_loss(scores, sum_over_sequence(row_load), real)
         return Routing(experts, weights, row_load.sum(0), balance_loss, jnp.int32(0))
 
     per_token = [*dims_of(x)[:2], ()]

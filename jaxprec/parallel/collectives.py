@@ -30,14 +30,18 @@ def all_gather(shard: Array, axes: Axes, dim: int) -> Array:
     return _send(lambda x: lax.all_gather(x, axes, axis=dim % shard.ndim, tiled=True), shard)
 
 
+def all_to_all(x: Array, axes: Axes, split: int, join: int) -> Array:
+    """Deal the parts of dimension `split` to the devices, and join what arrives along `join`."""
+    return _send(lambda x: lax.all_to_all(x, axes, split % x.ndim, join % x.ndim, tiled=True), x)
+
+
 def reduce_scatter(x: Array, axes: Axes, dim: int) -> Array:
     """This device's shard along `dim` of the sum over `axes`, in FP32."""
     if not is_narrow(x.dtype):
         return lax.psum_scatter(x, axes, scatter_dimension=dim % x.ndim, tiled=True)
     dim, size = dim % x.ndim, lax.axis_size(axes)
     parts = x.reshape(*x.shape[:dim], size, x.shape[dim] // size, *x.shape[dim + 1 :])
-    parts = jnp.moveaxis(parts, dim, 0)
-    received = _send(lambda bits: lax.all_to_all(bits, axes, 0, 0, tiled=True), parts)
+    received = all_to_all(jnp.moveaxis(parts, dim, 0), axes, 0, 0)
     return received.astype(wide_dtype(x.dtype)).sum(0)
 
 

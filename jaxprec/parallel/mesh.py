@@ -13,8 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from jaxprec.errors import InputError
 
 AXES = ("data", "fsdp", "expert", "tensor")
-BATCH_AXES = ("data", "fsdp", "expert")
-WEIGHT_AXES = ("fsdp", "expert")
+WEIGHT_AXES = AXES[1:]
 _RACK = 72
 
 
@@ -26,40 +25,37 @@ def make_mesh(
     tensor: int = 1,
     devices: Sequence[Any] | None = None,
 ) -> Mesh:
-    """A mesh for training. Batches split over all axes, weights over `fsdp` and `expert`.
+    """A mesh for training. Batches split over all axes, and weights over all but `data`.
 
-    Those two stay inside one NVLink domain, or failing that `expert` does, and `data` crosses them.
+    Only `data` crosses NVLink domains, unless the others need more than one. Then `fsdp` does too.
 
     Args:
       data: Replicas of the weights. None takes the devices that the other axes leave.
       fsdp: Shards of each weight and of its optimizer state.
       expert: Shares of the routed experts, and further shards of each dense weight.
-      tensor: Must be 1; tensor parallelism is not implemented.
+      tensor: Shares of each block's heads or inner features, and between blocks of each sequence.
       devices: By default, all. If the axes need fewer, the first are used.
     """
     devices = jax.devices() if devices is None else list(devices)
     for axis, size in zip(AXES, (1 if data is None else data, fsdp, expert, tensor), strict=True):
         if size < 1:
             raise InputError(f"mesh.{axis} must be 1 or more, not {size}.")
-    if tensor != 1:
-        raise InputError(
-            f"mesh.tensor must be 1, not {tensor}: tensor parallelism is not implemented. "
-            "Shard the weights with mesh.fsdp."
-        )
-    group = fsdp * expert
-    usable = _in_whole_groups(devices, group, expert)
+    group = fsdp * expert * tensor
+    usable = _in_whole_groups(devices, group, expert * tensor, tensor)
     # Only a rack, whose 72 devices few sizes divide, is left partly idle unasked.
     in_racks = getattr(devices[0], "platform", "") == "gpu" and len(devices) % _RACK == 0
     if data is None and len(devices) > group and len(devices) % group and not in_racks:
         raise InputError(
-            f"mesh.fsdp x mesh.expert is {group}, which does not divide the {len(devices)} devices."
-            " Choose a divisor, or set mesh.data to leave some devices idle."
+            f"mesh.fsdp x mesh.expert x mesh.tensor is {group}, which does not divide the "
+            f"{len(devices)} devices. Make it {nearest_divisor(len(devices), group)}, or set "
+            f"mesh.data={len(devices) // group} to leave some devices idle."
         )
     shape = (data or max(len(usable) // group, 1), fsdp, expert, tensor)
     if (needed := math.prod(shape)) > len(devices):
         raise InputError(
-            f"The mesh data={shape[0]} fsdp={fsdp} expert={expert} needs {needed} devices, but "
-            f"there are {len(devices)}. Shrink it, or try it on CPU with --cpu-devices {needed}."
+            f"The mesh data={shape[0]} fsdp={fsdp} expert={expert} tensor={tensor} needs {needed} "
+            f"devices, but there are {len(devices)}. Shrink it to {_shrunk(shape, len(devices))}, "
+            f"or try it on CPU with --cpu-devices {needed}."
         )
     if needed > len(usable):
         raise InputError(
@@ -68,6 +64,23 @@ def make_mesh(
         )
     grid = np.array(usable[:needed]).reshape(shape)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def _shrunk(shape: Sequence[int], devices: int) -> str:
+    """The largest mesh that fits, with a divisor of each size. The later axes are kept first."""
+    fits = (s for s in itertools.product(*map(_divisors, shape)) if math.prod(s) <= devices)
+    best = max(fits, key=lambda sizes: (math.prod(sizes), sizes[::-1]))
+    return " ".join(
+        f"mesh.{a}={n}" for a, n, old in zip(AXES, best, shape, strict=True) if n != old
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def nearest_divisor(number: int, wanted: int) -> int:
+    return min(_divisors(number), key=lambda n: abs(n - wanted))
 
 
 def nvlink_domain(device: Any) -> int:
@@ -119,8 +132,7 @@ def check_mesh(mesh: Mesh) -> None:
         )
 
 
-def check_batch_size(batch_size: int, mesh: Mesh, microbatches: int) -> None:
-    shards = count_devices(mesh, BATCH_AXES)
+def check_batch_size(batch_size: int, shards: int, microbatches: int) -> None:
     unit = shards * microbatches
     if batch_size % unit:
         below = batch_size // unit * unit

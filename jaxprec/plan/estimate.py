@@ -6,20 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxprec import nn
 from jaxprec.errors import InputError
 from jaxprec.mxfp8 import te
 from jaxprec.mxfp8.selection import select
-from jaxprec.parallel.mesh import check_batch_size, make_mesh, nvlink_domain
+from jaxprec.parallel.mesh import count_devices, make_mesh, nvlink_domain
 from jaxprec.plan.targets import Target, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
 from jaxprec.policy import is_narrow
 from jaxprec.train.components import Classes
+from jaxprec.train.cuts import weights
 from jaxprec.train.language import abstract_batch
-from jaxprec.train.layout import weights
 from jaxprec.train.parts import Parts
 from jaxprec.train.schema import AtomsRecipe, KernelsSection, Recipe
 from jaxprec.train.state import tree_path
@@ -47,13 +46,14 @@ class Plan:
     tokens_per_step: int
     memory: dict[str, int]
     peak_bytes_per_device: int
+    host_bytes_per_device: int
     device_bytes: int
     fits: bool
     wire_bytes: dict[str, int]
     model_flops_per_step: float
     step_seconds_at_least: float
-    unsharded_weights: list[str]
     caveats: list[str]
+    remarks: list[str]
 
 
 def count_devices_for(recipe: Recipe, target: Target) -> int:
@@ -72,15 +72,14 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
     axes["data"] = count // (axes["fsdp"] * axes["expert"] * axes["tensor"])
     # Twice over, since a mesh may leave part of each domain idle.
     mesh = make_mesh(**axes, devices=target.devices(2 * count) if for_gpu else None)
-    check_batch_size(recipe.train.batch_size, mesh, recipe.train.microbatches)
     recipe, caveats = _compilable(recipe, mesh)
-    parts, graphs = Parts(recipe, models), recipe.kernels.cuda_graphs
-    model = nnx.eval_shape(parts.build_model)
-    options: dict[str, Any] = {"microbatches": recipe.train.microbatches, "cuda_graphs": graphs}
+    parts = Parts(recipe, models)
+    model, options = parts.abstract_model, parts.step_options
     steps = Steps(
         model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype, **options
     )
     shape = recipe.train.batch_size, recipe.data.seq_len
+    steps.layout.check_batch(*shape, recipe.train.microbatches)
     batch, state = abstract_batch(shape, steps.batch_sharding), steps.abstract_state
     with without_a_driver(mesh), parts.kernels(mesh.devices.flat[0]):
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
@@ -90,7 +89,9 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
 
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     peak = held + usage.temp_size_in_bytes
+    cuts = steps.layout.cuts
     own = {tree_path(path): _shard_size(x) for path, x in jax.tree.leaves_with_path(state.params)}
+    own |= {path: own[path] * count_devices(mesh, cut.once) for path, cut in cuts.items()}
     sent = bytes_sent(traced.jaxpr, mesh.shape)
     arithmetic = sum(
         n / (target.fp8_flops if k == "mxfp8" else target.bf16_flops) for k, n in flops.items()
@@ -103,7 +104,7 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
         compiler=f"jax {jax.__version__}, XLA:{'GPU' if for_gpu else 'CPU'}",
         devices=mesh.size,
         mesh=dict(mesh.shape),
-        parameters=sum(x.size for x in jax.tree.leaves(state.params)),
+        parameters=sum(x.size for x in jax.tree.leaves(state.params)) - steps.layout.padding,
         tokens_per_step=math.prod(shape),
         memory={
             "parameters": _bytes(state.params),
@@ -115,13 +116,14 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
             ),
         },
         peak_bytes_per_device=peak,
+        host_bytes_per_device=usage.host_temp_size_in_bytes,
         device_bytes=int(target.memory),
         fits=peak <= USABLE_MEMORY * target.memory,
         wire_bytes={"+".join(crossed): int(size) for crossed, size in sent.items()},
         model_flops_per_step=sum(flops.values()),
         step_seconds_at_least=max(arithmetic / mesh.size, *(n / rate for rate, n in links.items())),
-        unsharded_weights=["/".join(path) for path in steps.layout.uncut],
         caveats=caveats,
+        remarks=list(steps.layout.remarks()),
     )
 
 
@@ -136,6 +138,9 @@ def _compilable(recipe: Recipe, mesh: Mesh) -> tuple[Recipe, list[str]]:
     elif kernels.attention == "cudnn" or (kernels.attention == "auto" and te.missing()):
         kernels = kernels.model_copy(update={"attention": "tiled"})
         caveats.append("cuDNN needs a driver, so attention was compiled as tiled, with no mask")
+    if te.missing() and (kernels.norm, kernels.exchange) != ("xla", "xla"):
+        kernels = kernels.model_copy(update={"norm": "xla", "exchange": "xla"})
+        caveats.append("Without the `te` extra, norms and the exchange were compiled as XLA's")
     is_quantized = precision.policy().matmul == "mxfp8"
     if is_quantized and mesh.size > 1 and select(precision.backend, device)[0] == "xla":
         caveats.append("cuDNN needs a driver, so XLA compiled MXFP8 matmuls as ordinary ones")

@@ -96,6 +96,8 @@ def without_a_driver(mesh: Mesh) -> Iterator[None]:
             capability = int(device.compute_capability.replace(".", ""))
             for module, name, answer in _answers(capability):
                 stack.enter_context(mock.patch.object(module, name, lambda *_, _a=answer, **__: _a))
+            # The communicator that a trace sets up here is not a real one.
+            stack.enter_context(mock.patch.object(_extension("ep"), "_ep_config", None))
         yield
 
 
@@ -111,10 +113,18 @@ def _answers(capability: int) -> Iterator[tuple[Any, str, Any]]:
         "get_fused_attn_fwd_workspace_sizes": scratch,
         "get_fused_attn_bwd_workspace_sizes": scratch,
         "get_fused_attn_backend": (native.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen, ""),
+        "use_nccl_comm_from_xla": True,
+        "run_borrowed_comm_bootstrap": None,
+        "set_ep_bootstrap_params": None,
+        "release_ep_resources": None,
+        "ep_handle_mem_size": 1,
     }
-    parts = ("attention", "gemm", "misc", "normalization", "quantization")
-    modules = [importlib.import_module(f"transformer_engine.jax.cpp_extensions.{p}") for p in parts]
-    for module in (native, *modules):
+    parts = ("attention", "ep", "gemm", "misc", "normalization", "quantization")
+    for module in (native, *map(_extension, parts)):
         yield from (
             (module, name, answer) for name, answer in answers.items() if name in vars(module)
         )
+
+
+def _extension(name: str) -> Any:
+    return importlib.import_module(f"transformer_engine.jax.cpp_extensions.{name}")

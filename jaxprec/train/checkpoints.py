@@ -1,6 +1,8 @@
 """Asynchronous orbax checkpoints: the newest few, and the best."""
 
+import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,20 @@ from jaxprec.train.report import say
 from jaxprec.train.state import TrainState, Tree, tree_path
 
 Leaves = dict[tuple[str, ...], Any]
+_UNPADDED = "unpadded_shapes"
 
 
 class Checkpoints:
-    """On disk a state is nested dicts of arrays, named by path. No Python class is stored."""
+    """On disk a state is nested dicts of arrays, named by path. No Python class is stored.
 
-    def __init__(self, folder: Path, keep: int):
+    An array that its mesh padded is stored so, with its own shape in the step's metadata.
+
+    Args:
+      trim: Takes the padding off a state.
+    """
+
+    def __init__(self, folder: Path, keep: int, trim: Callable[[TrainState], TrainState]):
+        self._trim = trim
         policies = ocp.checkpoint_managers
         best = policies.BestN(
             get_metric_fn=_eval_loss, reverse=True, n=1, keep_checkpoints_without_metrics=False
@@ -49,8 +59,14 @@ class Checkpoints:
         metrics = {}
         if eval_loss is not None and math.isfinite(eval_loss):
             metrics, self._best_loss = {"eval_loss": eval_loss}, min(eval_loss, self._best_loss)
-        tree = traverse_util.unflatten_dict(_leaves(_keys_to_bits(state)))
-        self._manager.save(step, args=ocp.args.StandardSave(tree), metrics=metrics, force=True)
+        arrays = _leaves(bits := _keys_to_bits(state))
+        own = _leaves(jax.eval_shape(self._trim, bits))
+        padded = {
+            "/".join(at): list(x.shape) for at, x in own.items() if x.shape != arrays[at].shape
+        }
+        args = ocp.args.StandardSave(traverse_util.unflatten_dict(arrays))
+        metadata = {_UNPADDED: padded}
+        self._manager.save(step, args=args, metrics=metrics, force=True, custom_metadata=metadata)
         self.latest_step = step
 
     def restore(self, like: TrainState) -> TrainState:
@@ -60,13 +76,16 @@ class Checkpoints:
         wanted, placed = _leaves(bits), _leaves(like)
         try:
             stored = _leaves(self._manager.item_metadata(self.latest_step).tree)
-            _check_fit(stored, wanted, where)
+            _check_fit(_unpadded(stored, where), _leaves(jax.eval_shape(self._trim, bits)), where)
             # Read in the stored dtypes: orbax would cast to the template's without a word.
             template = {
-                path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed[path].sharding)
+                path: jax.ShapeDtypeStruct(
+                    wanted[path].shape, x.dtype, sharding=placed[path].sharding
+                )
                 for path, x in stored.items()
             }
-            args = ocp.args.StandardRestore(traverse_util.unflatten_dict(template))
+            # Not strict, so that one mesh's padding is cut off and another's is added.
+            args = ocp.args.StandardRestore(traverse_util.unflatten_dict(template), strict=False)
             arrays = _leaves(self._manager.restore(self.latest_step, args=args))
         except InputError:
             raise
@@ -97,7 +116,8 @@ def read_model(where: Path, params: Tree, variables: Tree) -> tuple[Tree, Tree]:
     try:
         with ocp.PyTreeCheckpointer() as reader:
             stored = _leaves(reader.metadata(where / "default").item_metadata.tree)
-            _check_fit({path: x for path, x in stored.items() if path[0] in like}, wanted, where)
+            stored = {path: x for path, x in stored.items() if path[0] in like}
+            _check_fit(_unpadded(stored, where), wanted, where)
             template = traverse_util.unflatten_dict(wanted)
             on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), template)
             args = ocp.args.PyTreeRestore(template, restore_args=on_host, partial_restore=True)
@@ -106,8 +126,18 @@ def read_model(where: Path, params: Tree, variables: Tree) -> tuple[Tree, Tree]:
         raise
     except Exception as error:
         raise _unreadable(where, error, "Choose another step.") from error
-    tree = jax.tree.unflatten(jax.tree.structure(like), [arrays[path] for path in wanted])
+    leaves = [arrays[path][tuple(map(slice, x.shape))] for path, x in wanted.items()]
+    tree = jax.tree.unflatten(jax.tree.structure(like), leaves)
     return tree["params"], tree["variables"]
+
+
+def _unpadded(stored: Leaves, where: Any) -> Leaves:
+    metadata = json.loads((where / "_CHECKPOINT_METADATA").read_text()).get("custom_metadata")
+    shapes = (metadata or {}).get(_UNPADDED, {})
+    return {
+        path: jax.ShapeDtypeStruct(shapes.get("/".join(path), x.shape), x.dtype)
+        for path, x in stored.items()
+    }
 
 
 def _unreadable(where: Any, error: Exception, fix: str) -> InputError:

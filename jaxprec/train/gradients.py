@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxprec.optim.rounding import leaf_key, noise_key, round_stochastically
-from jaxprec.parallel.mesh import BATCH_AXES, split_axes
+from jaxprec.parallel.mesh import AXES, split_axes
 from jaxprec.policy import wide_dtype
 from jaxprec.train.layout import Layout
 from jaxprec.train.state import Tree, split_model
@@ -31,10 +31,10 @@ def device_gradients(
     microbatches: int,
 ) -> tuple[Tree, Tree, Array, Any]:
     """The whole batch's gradients, the model's new variables, the loss and the side outputs."""
-    batch_axes = split_axes(layout.mesh, BATCH_AXES)
-    device = lax.axis_index(batch_axes) if batch_axes else jnp.int32(0)
+    axes = split_axes(layout.mesh, AXES)
+    device = lax.axis_index(axes) if axes else jnp.int32(0)
     _, before = split_model(model)
-    if batch_axes:
+    if axes:
         _separate_random_streams(model, device)
     work = WorkingCopy(model, layout, grad_dtype)
 
@@ -60,12 +60,12 @@ def device_gradients(
             accumulate, start, (jnp.arange(microbatches), parts)
         )
 
-    gradients = work.finish_sums(gradients, batch_axes, grad_dtype)
+    gradients = work.finish_sums(gradients)
     outputs = jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)).sum(0), outputs)
-    loss, side = lax.psum(outputs, batch_axes)
+    loss, side = lax.psum(outputs, axes)
     gradients, variables = work.per_layer(gradients, variables)
-    if batch_axes:
-        variables = jax.tree.map(functools.partial(_reconcile, axes=batch_axes), before, variables)
+    if axes:
+        variables = jax.tree.map(functools.partial(_reconcile, axes=axes), before, variables)
     return gradients, variables, loss, side
 
 

@@ -22,6 +22,8 @@ def abstract_batch(shape: tuple[int, int], sharding: Any = None) -> Batch:
 class _TokenPrediction(Task):
     """Mean cross-entropy of `model(input_ids, segment_ids)` over the labels that are 0 or more."""
 
+    _splits_sequences = True
+
     def counts(self, batch: Batch) -> Mapping[str, Array]:
         real = batch["segment_ids"] != 0
         return {"tokens": real.sum(), "targets": (real & (batch["labels"] >= 0)).sum()}

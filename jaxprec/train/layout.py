@@ -1,119 +1,123 @@
 """Where each array of a training run lives."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxprec import nn
 from jaxprec.errors import InputError
-from jaxprec.mxfp8.format import BLOCK
-from jaxprec.parallel.mesh import WEIGHT_AXES, check_mesh, count_devices, split_axes
-from jaxprec.train.state import tree_path
+from jaxprec.parallel.mesh import AXES, check_batch_size, check_mesh, count_devices, split_axes
+from jaxprec.train.cuts import Cut, cut_parameters
+from jaxprec.train.state import Tree, split_model, tree_path
 
 Model = TypeVar("Model", bound=nnx.Module)
-Path = tuple[str, ...]
-WeightLayer = nn.Linear | nn.GroupedLinear | nn.Embed
-
-
-def weights(model: nnx.Module) -> Iterator[tuple[Path, WeightLayer, nnx.Variable]]:
-    """Each kernel and embedding table, with its layer. One that two layers own is left out."""
-    shared = {path for paths in nnx.find_duplicates(model, only=nnx.Param) for path in paths}
-    owners = {id(node) for path, node in nnx.iter_graph(model) if path in shared}
-    for path, layer in nnx.iter_modules(model):
-        if isinstance(layer, WeightLayer):
-            name = "embedding" if isinstance(layer, nn.Embed) else "kernel"
-            variable = getattr(layer, name)
-            if (
-                isinstance(variable, nnx.Param)
-                and variable.ndim == (3 if isinstance(layer, nn.GroupedLinear) else 2)
-                and id(variable) not in owners
-            ):
-                yield (*map(str, path), name), layer, variable
-
-
-class Cut(NamedTuple):
-    """Attributes:
-
-    dim: What `axes` split, counted from the end. A device gathers that before each use.
-    owners: The axes that share out a layer's experts.
-    """
-
-    dim: int | None
-    axes: tuple[str, ...]
-    owners: tuple[str, ...] = ()
 
 
 class Layout:
-    """Kernels and embedding tables are cut over the weight axes; all else is replicated.
+    """The methods take parameters, or any tree that holds trees like them, as optimizer state does.
 
-    Routed experts are shared out over `expert`, and each is cut over `fsdp`.
+    Args:
+      task: With the model, it decides what the `tensor` axis does. If either needs whole sequences
+        (or graphs) on a device, that axis splits the rows and the weights as `fsdp` does.
+      over_data: Whether stored parameters, and so the optimizer's state, are cut over `data` too.
 
     Attributes:
-      uncut: The weights with no dimension that the devices divide.
+      row_axes, sequence_axes: Those that cut a batch's first dimension, and its second.
+      arrival_axes: Those that cut its rows as the processes bring them.
     """
 
-    def __init__(self, model: nnx.Module, mesh: Mesh):
+    def __init__(self, model: nnx.Module, mesh: Mesh, task: Any = None, *, over_data: bool = False):
         check_mesh(mesh)
         self.mesh = mesh
-        self._shapes = {path: variable.shape for path, _, variable in weights(model)}
-        self.cuts = {path: self._cut(path, layer) for path, layer, _ in weights(model)}
-        self.uncut = [path for path, cut in self.cuts.items() if cut.axes and cut.dim is None]
-
-    def _cut(self, path: Path, layer: WeightLayer) -> Cut:
-        shape, axes = self._shapes[path], split_axes(self.mesh, WEIGHT_AXES)
-        owners = split_axes(self.mesh, ["expert"] if getattr(layer, "_is_routed", False) else [])
-        if owners:
-            if shape[0] % (size := self.mesh.shape["expert"]):
-                divisors = [n for n in range(1, shape[0] + 1) if shape[0] % n == 0]
-                raise InputError(
-                    f"mesh.expert is {size}, which does not divide the {shape[0]} experts. The "
-                    f"nearest that does is {min(divisors, key=lambda n: abs(n - size))}."
-                )
-            shape, axes = shape[1:], split_axes(self.mesh, ["fsdp"])
-        return Cut(
-            _dim_to_cut(shape, count_devices(self.mesh, axes)) if axes else None, axes, owners
+        self.sequence_axes = split_axes(mesh, ["tensor"] if _splits_sequences(model, task) else [])
+        self.row_axes = tuple(a for a in split_axes(mesh, AXES) if a not in self.sequence_axes)
+        # Each process brings rows of its own, even if it then works on a stretch of another's.
+        groups = mesh.devices.reshape(-1, mesh.shape["tensor"])
+        spans = any(len({device.process_index for device in peers}) > 1 for peers in groups)
+        self.arrival_axes = split_axes(mesh, AXES) if spans else self.row_axes
+        self.cuts = cut_parameters(
+            model, mesh, tensor_parallel=bool(self.sequence_axes), over_data=over_data
         )
 
+    @property
+    def padding(self) -> int:
+        """The zeros that are stored after the parameters, so that their shards are equal."""
+        return sum(math.prod(cut.stored_shape) - math.prod(cut.shape) for cut in self.cuts.values())
+
+    def remarks(self) -> Iterator[str]:
+        if self.padding:
+            yield f"{self.padding:,} zeros pad the weights that the mesh does not divide"
+        if "tensor" in self.row_axes:
+            yield "this model or task needs whole rows, so mesh.tensor acts as mesh.fsdp does"
+
+    def check_batch(self, rows: int, length: int, microbatches: int) -> None:
+        check_batch_size(rows, count_devices(self.mesh, self.row_axes), microbatches)
+        check_batch_size(rows, count_devices(self.mesh, self.arrival_axes), 1)
+        if length % (size := count_devices(self.mesh, self.sequence_axes)):
+            raise InputError(
+                f"mesh.tensor is {size}, which does not divide rows of {length} tokens. Set "
+                f"data.seq_len to a multiple of it, such as {-(-length // size) * size}."
+            )
+
     def specs(self, tree: Any) -> Any:
-        """For parameters, or for any tree that holds trees like them, as optimizer state does."""
-
-        def spec(key_path: jax.tree_util.KeyPath, leaf: Any) -> P:
-            path = tree_path(key_path)
-            for owner in (path[start:] for start in range(len(path))):
-                if owner in self.cuts and leaf.shape == self._shapes[owner]:
-                    dim, axes, owners = self.cuts[owner]
-                    split = {-3: owners or None} | ({} if dim is None else {dim: axes})
-                    if any(split.values()):
-                        return P(*map(split.get, range(-leaf.ndim, 0)))
-            return P()
-
-        return jax.tree.map_with_path(spec, tree)
+        """A parameter that still needs padding has no even shards, and is replicated."""
+        return self._map(
+            lambda cut, x: cut.spec if cut and x.shape == cut.stored_shape else P(), tree
+        )
 
     def shardings(self, tree: Any) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
 
+    def pad(self, tree: Any) -> Any:
+        return self._map(lambda cut, x: cut.pad(x) if cut and x.shape == cut.shape else x, tree)
 
-def _dim_to_cut(shape: tuple[int, ...], devices: int) -> int | None:
-    if len(shape) == 3 and shape[0] % devices == 0:
-        return -3  # Whole experts.
-    # Shards of whole blocks can be quantized where they lie, and travel as bytes.
-    fits = (
-        dim for unit in (BLOCK * devices, devices) for dim in (-1, -2) if shape[dim] % unit == 0
-    )
-    return next(fits, None)
+    def trim(self, tree: Any) -> Any:
+        return self._map(
+            lambda cut, x: cut.trim(x) if cut and x.shape == cut.stored_shape else x, tree
+        )
+
+    def _map(self, fn: Callable[[Cut | None, Any], Any], tree: Any) -> Any:
+        def visit(key_path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+            path = tree_path(key_path)
+            cuts = (self.cuts.get(path[start:]) for start in range(len(path)))
+            fits = (cut for cut in cuts if cut and leaf.shape in (cut.shape, cut.stored_shape))
+            return fn(next(fits, None), leaf)
+
+        return jax.tree.map_with_path(visit, tree)
+
+
+def _splits_sequences(model: nnx.Module, task: Any) -> bool:
+    parts = [model] if task is None else [model, task]
+    everything = [*parts, *(module for _, module in nnx.iter_modules(model))]
+    # Someone else's layer or loss may look across tokens, and would see only a stretch of them.
+    ours = (type(x) is nnx.List or type(x).__module__.startswith("jaxprec.") for x in everything)
+    return all(getattr(part, "_splits_sequences", False) for part in parts) and all(ours)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """A model that may be too large to exist in any form but a run's own.
+
+    Attributes:
+      model: Abstract.
+      make: Its parameters and its other variables, padded and sharded as a layout stores them.
+    """
+
+    model: nnx.Module
+    make: Callable[[Layout], tuple[Tree, Tree]]
 
 
 def init_sharded(build: Callable[[], Model], mesh: Mesh) -> Model:
-    """Call `build` so that each device makes only its own shards of the model's weights."""
+    """Call `build` so that each device makes only its own shards of the model's weights.
+
+    A weight that the mesh does not divide is replicated here; `fit` pads and shards it.
+    """
     model = nnx.eval_shape(build)
-
-    def initialise() -> Any:
-        return nnx.to_pure_dict(nnx.state(build()))
-
-    shardings = Layout(model, mesh).shardings(nnx.to_pure_dict(nnx.state(model)))
-    nnx.update(model, jax.jit(initialise, out_shardings=shardings)())
+    shardings = Layout(model, mesh).shardings(split_model(model))
+    nnx.update(model, *jax.jit(lambda: split_model(build()), out_shardings=shardings)())
     return model

@@ -1,7 +1,7 @@
 """The training loop. It knows nothing of DNA, text or any model."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -19,6 +19,7 @@ from jaxprec.parallel.hosts import is_first_process, wait_for_all
 from jaxprec.parallel.mesh import make_mesh
 from jaxprec.policy import Policy
 from jaxprec.train.checkpoints import Checkpoints
+from jaxprec.train.layout import Blueprint
 from jaxprec.train.meter import Meter
 from jaxprec.train.report import MetricsLog, Progress, say
 from jaxprec.train.run_folder import CHECKPOINTS, PROFILE, open_run_folder
@@ -28,7 +29,7 @@ from jaxprec.train.task import Batch, Task
 
 
 def fit(
-    model: nnx.Module,
+    model: nnx.Module | Blueprint,
     task: Task,
     optimizer: optax.GradientTransformation,
     batches: Callable[[int], Batch],
@@ -46,6 +47,8 @@ def fit(
     max_skipped_steps: int = 10,
     schedule: Callable[[int], Any] | None = None,
     cuda_graphs: Sequence[str] | None = None,
+    distributed_optimizer: bool = False,
+    xla_options: Mapping[str, Any] | None = None,
     flops_per_step: float | None = None,
     profile_steps: tuple[int, int] | None = None,
     save: bool = True,
@@ -66,6 +69,8 @@ def fit(
         a row raise an error.
       schedule: The optimizer's learning rate for an update, to be logged.
       cuda_graphs: The kinds of operation to capture. None leaves that to XLA.
+      distributed_optimizer: Cut FP32 parameters and the optimizer's state over `data` as well.
+      xla_options: The step's `compiler_options`.
       flops_per_step: The model's, to log `tflops_per_device`.
       profile_steps: The first and the last step of a profiler trace, kept in `run_dir/profile`.
       save: False writes no checkpoint at all.
@@ -80,22 +85,28 @@ def fit(
     )
     if profile_steps and not 1 <= profile_steps[0] <= profile_steps[1]:
         raise InputError(f"profile_steps must be a first and a last step, not {profile_steps}.")
+    module = model.model if isinstance(model, Blueprint) else model
     if policy is not None:
-        apply_policy(model, policy)
+        apply_policy(module, policy)
     grad_dtype = jnp.float32 if policy is None else policy.grad_dtype
     mesh = make_mesh() if mesh is None else mesh
     compiled = Steps(
-        model,
+        module,
         task,
         optimizer,
         mesh,
         grad_dtype=grad_dtype,
         microbatches=microbatches,
         cuda_graphs=cuda_graphs,
+        distributed_optimizer=distributed_optimizer,
+        xla_options=xla_options,
     )
     first_batch = compiled.place(batches(0))
-    if uncut := compiled.layout.uncut:
-        say(f"{len(uncut)} weight(s), such as {'/'.join(uncut[0])}, cannot be sharded evenly")
+    say("\n".join(compiled.layout.remarks()))
+
+    def give_back(state: TrainState) -> None:
+        if module is model:
+            nnx.update(module, compiled.unpadded(state.params), state.variables)
 
     def due(step: int, every: int) -> bool:
         return step == steps or (every > 0 and step % every == 0)
@@ -103,13 +114,13 @@ def fit(
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(open_run_folder(run_dir))
         wait_for_all("the run folder")
-        checkpoints = Checkpoints(folder / CHECKPOINTS, checkpoint_keep)
+        checkpoints = Checkpoints(folder / CHECKPOINTS, checkpoint_keep, compiled.layout.trim)
         stack.callback(checkpoints.close)
         start = checkpoints.latest_step or 0
         state = checkpoints.restore(compiled.abstract_state) if start else compiled.start(model)
         # Each step donates the arrays before it, so the model must always get the newest back.
-        stack.callback(lambda: nnx.update(model, state.params, state.variables))
-        nnx.update(model, state.params, state.variables)
+        stack.callback(lambda: give_back(state))
+        give_back(state)
         if start >= steps:
             say(f"{folder} is already at step {start}; ask for more steps to go on")
             return []

@@ -1,6 +1,7 @@
 """The model, task, policy and optimizer that a recipe describes."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,14 +11,17 @@ from flax import nnx
 from jaxprec import mxfp8
 from jaxprec.convert import apply_policy
 from jaxprec.errors import InputError
+from jaxprec.nn.stack import stack_runs
 from jaxprec.ops.flops import training_flops
 from jaxprec.ops.kernels import use_kernels
 from jaxprec.train.components import Classes, resolve
 from jaxprec.train.cuda_graphs import graph_options
 from jaxprec.train.forces import EnergyAndForces
 from jaxprec.train.language import CausalLM, MaskedLM, abstract_batch
+from jaxprec.train.layout import Layout
 from jaxprec.train.optimizer import make_optimizer, make_schedule
 from jaxprec.train.schema import AtomsRecipe, Component, Recipe
+from jaxprec.train.state import Tree, split_model
 from jaxprec.train.task import Task
 
 _TASKS: Classes = {
@@ -74,13 +78,38 @@ class Parts:
         apply_policy(model, self.policy)
         return model
 
+    @functools.cached_property
+    def abstract_model(self) -> nnx.Module:
+        return nnx.eval_shape(self.build_model)
+
+    def initialise(self, layout: Layout) -> tuple[Tree, Tree]:
+        """The model's arrays, of which each device makes only its own shards."""
+        shapes = jax.eval_shape(layout.pad, split_model(self.abstract_model))
+        make = jax.jit(
+            lambda: layout.pad(split_model(self.build_model())),
+            out_shardings=layout.shardings(shapes),
+        )
+        return make()
+
+    @property
+    def step_options(self) -> dict[str, Any]:
+        """Those that `Steps` and `fit` share."""
+        return {
+            "microbatches": self._recipe.train.microbatches,
+            "cuda_graphs": self._recipe.kernels.cuda_graphs,
+            "distributed_optimizer": self._recipe.optimizer.distributed,
+            "xla_options": self._recipe.runtime.xla,
+        }
+
     def flops_per_step(self) -> dict[str, float]:
         """By kind of matmul, for batches of sequences with no padding."""
+        graphdef, state = nnx.split(self.abstract_model)
 
-        def loss(batch: dict[str, jax.Array]) -> jax.Array:
-            return self.task.loss(self.build_model(), batch, self.task.counts(batch))[0]
+        def loss(state: nnx.State, batch: dict[str, jax.Array]) -> jax.Array:
+            stack_runs(copy := nnx.merge(graphdef, state, copy=True))
+            return self.task.loss(copy, batch, self.task.counts(batch))[0]
 
-        flops = training_flops(loss, abstract_batch((1, self._recipe.data.seq_len)))
+        flops = training_flops(loss, state, abstract_batch((1, self._recipe.data.seq_len)))
         return {kind: count * self._recipe.train.batch_size for kind, count in flops.items()}
 
     @contextlib.contextmanager

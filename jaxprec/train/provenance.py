@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from flax import nnx
-from jax.sharding import Mesh
 
 from jaxprec.data.files import read_json
 from jaxprec.data.tokenizer import FILES, Tokenizer, tokenizer_from
 from jaxprec.errors import InputError
+from jaxprec.train.layout import Layout
+from jaxprec.train.state import Tree
 
 COMPANION_FILES = (*FILES, "chat_template.jinja", "generation_config.json")
 _OPTIONS, _TENSORS = "options.json", "carried.safetensors"
@@ -68,5 +69,5 @@ class Pretrained(Protocol):
     @property
     def provenance(self) -> Provenance: ...
 
-    def fill(self, model: nnx.Module, mesh: Mesh | None) -> None:
-        """Put its weights into an abstract model of that architecture."""
+    def read(self, model: nnx.Module, layout: Layout) -> tuple[Tree, Tree]:
+        """Its values for an abstract model of that architecture, as `layout` stores them."""

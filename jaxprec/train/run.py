@@ -1,29 +1,23 @@
 """Training from a recipe: build its parts, record it, and hand over to the loop."""
 
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import optax
-from flax import nnx, traverse_util
+from flax import traverse_util
 
 from jaxprec.data import SequenceData
 from jaxprec.data.synthetic import RandomTokens
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.hosts import is_first_process
-from jaxprec.parallel.mesh import (
-    BATCH_AXES,
-    check_batch_size,
-    count_devices,
-    describe_mesh,
-    make_mesh,
-)
+from jaxprec.parallel.mesh import check_batch_size, describe_mesh, make_mesh
 from jaxprec.train import run_folder
 from jaxprec.train.components import Classes
 from jaxprec.train.language import CausalLM, MaskedLM
-from jaxprec.train.layout import init_sharded
+from jaxprec.train.layout import Blueprint, Layout
 from jaxprec.train.loop import fit
 from jaxprec.train.parts import Parts
 from jaxprec.train.provenance import Pretrained, Provenance
@@ -33,7 +27,7 @@ from jaxprec.train.schema import AtomsRecipe, Component, Recipe
 from jaxprec.train.state import split_model
 
 # These change how a model is computed, not what it computes.
-_FREE_MODEL_OPTIONS = ("remat", "scan_layers", "expert_capacity")
+_FREE_MODEL_OPTIONS = ("remat", "scan_layers", "expert_capacity", "offload_above", "shard_latent")
 
 
 def run_recipe(
@@ -48,14 +42,18 @@ def run_recipe(
         if section.get("name") not in models:
             raise InputError(f"{recipe.run_dir} records an unknown model, {section.get('name')!r}.")
     parts, batch_size = Parts(recipe, models), recipe.train.batch_size
-    check_batch_size(batch_size, mesh, recipe.train.microbatches)
     with parts.kernels(mesh.devices.flat[0]):
         data: Any
+        if not isinstance(recipe, AtomsRecipe):
+            # Before the data is read, which can take hours.
+            layout = Layout(parts.abstract_model, mesh, parts.task)
+            layout.check_batch(batch_size, recipe.data.seq_len, recipe.train.microbatches)
         share = jax.process_index(), jax.process_count()
         if isinstance(recipe, AtomsRecipe):
             from jaxprec.data.atoms import AtomsData
 
-            rows = count_devices(mesh, BATCH_AXES) * recipe.train.microbatches
+            check_batch_size(batch_size, mesh.size, recipe.train.microbatches)
+            rows = mesh.size * recipe.train.microbatches
             data = AtomsData(
                 recipe.data, batch_size=batch_size, rows=rows, seed=recipe.seed, share=share
             )
@@ -72,23 +70,21 @@ def run_recipe(
                 recipe.data, batch_size=batch_size, seed=recipe.seed, share=share, **reading
             )
             _check_vocabulary(parts.resolved["model"], data)
-        if source is None:
-            model = init_sharded(parts.build_model, mesh)
-        else:
-            source.fill(model := nnx.eval_shape(parts.build_model), mesh)
+        model = parts.abstract_model
+        make = parts.initialise if source is None else functools.partial(source.read, model)
         refuse_narrow(split_model(model)[0])
         with run_folder.open_run_folder(recipe.run_dir) as folder:
             if is_first_process():
                 _record(folder, parts.resolved, data.fingerprint)
             if is_first_process() and source is not None:
                 source.provenance.write(folder / run_folder.ORIGIN)
-            size = optax.tree.size(split_model(model)[0])
+            size = sum(x.size for x in jax.tree.leaves(split_model(model)[0]))
             say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
             say(data.describe())
             of_tokens = isinstance(parts.task, CausalLM | MaskedLM)
             flops = sum(parts.flops_per_step().values()) if of_tokens else None
             return fit(
-                model,
+                Blueprint(model, make),
                 parts.task,
                 parts.optimizer,
                 data.train_batch,
@@ -96,7 +92,6 @@ def run_recipe(
                 run_dir=folder,
                 policy=parts.policy,
                 mesh=mesh,
-                microbatches=recipe.train.microbatches,
                 eval_batches=data.eval_batches(recipe.eval.batches),
                 eval_every=recipe.eval.every,
                 log_every=recipe.log.every,
@@ -104,10 +99,10 @@ def run_recipe(
                 checkpoint_keep=recipe.checkpoint.keep,
                 max_skipped_steps=recipe.train.max_skipped_steps,
                 schedule=parts.schedule,
-                cuda_graphs=recipe.kernels.cuda_graphs,
                 flops_per_step=flops,
                 profile_steps=recipe.log.profile_steps,
                 save=not recipe.benchmark,
+                **parts.step_options,
             )
 
 

@@ -6,7 +6,7 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxprec.data import AtomsOptions, SequenceOptions
-from jaxprec.ops.kernels import Attention, Norm
+from jaxprec.ops.kernels import Attention, Exchange, Norm
 from jaxprec.optim.adam import Rounding
 from jaxprec.policy import Matmul, Policy
 
@@ -49,6 +49,7 @@ class OptimizerSection(_Section):
     decay_vectors: bool = False
     clip_norm: PositiveFloat | None = 1.0
     rounding: Rounding = "stochastic"
+    distributed: bool = False
 
 
 class PrecisionSection(_Section):
@@ -75,7 +76,20 @@ class KernelsSection(_Section):
     attention: Attention = "auto"
     max_documents: PositiveInt = 128
     norm: Norm = "xla"
+    exchange: Exchange = "xla"
     cuda_graphs: tuple[str, ...] | None = None
+
+
+class RuntimeSection(_Section):
+    """Null takes out an entry that a recipe inherits."""
+
+    xla: dict[str, bool | int | float | str | None] = pydantic.Field(default_factory=dict)
+    environment: dict[str, int | float | str | None] = pydantic.Field(default_factory=dict)
+
+    @pydantic.field_validator("xla", "environment")
+    @classmethod
+    def _without_nulls(cls, entries: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in entries.items() if value is not None}
 
 
 class MeshSection(_Section):
@@ -113,6 +127,7 @@ class Recipe(_Section):
     optimizer: OptimizerSection
     precision: PrecisionSection = PrecisionSection()
     kernels: KernelsSection = KernelsSection()
+    runtime: RuntimeSection = RuntimeSection()
     mesh: MeshSection = MeshSection()
     checkpoint: CheckpointSection = CheckpointSection()
     eval: EvalSection = EvalSection()

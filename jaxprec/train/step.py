@@ -14,11 +14,13 @@ from jax.typing import DTypeLike
 
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
-from jaxprec.parallel.mesh import BATCH_AXES, check_batch_size, split_axes
+from jaxprec.parallel.mesh import AXES, split_axes
+from jaxprec.parallel.tensor import split_sequences
 from jaxprec.policy import wide_dtype
-from jaxprec.train.cuda_graphs import check_capturable, graph_options
+from jaxprec.train.compiler import compiler_options
+from jaxprec.train.cuda_graphs import check_capturable
 from jaxprec.train.gradients import device_gradients, split_rows
-from jaxprec.train.layout import Layout
+from jaxprec.train.layout import Blueprint, Layout
 from jaxprec.train.state import TrainState, Tree, split_model
 from jaxprec.train.task import Batch, Task
 from jaxprec.train.working_copy import WorkingCopy
@@ -46,12 +48,12 @@ class Steps:
         grad_dtype: DTypeLike,
         microbatches: int = 1,
         cuda_graphs: Sequence[str] | None = None,
+        distributed_optimizer: bool = False,
+        xla_options: Mapping[str, Any] | None = None,
     ):
         self._task, self._optimizer = task, optimizer
         self._grad_dtype, self._microbatches = grad_dtype, microbatches
-        self.layout = Layout(model, mesh)
-        self._batch_axes = split_axes(mesh, BATCH_AXES)
-        self._rows = P(self._batch_axes or None)
+        self.layout = Layout(model, mesh, task, over_data=distributed_optimizer)
         self._template = nnx.eval_shape(lambda model: model, model)
 
         params, variables = split_model(self._template)
@@ -63,28 +65,49 @@ class Steps:
             shapes,
             shardings,
         )
-        self.batch_sharding = NamedSharding(mesh, self._rows)
+        self.batch_sharding = NamedSharding(mesh, P(self.layout.arrival_axes or None))
         replicated = NamedSharding(mesh, P())
-        self._start = jax.jit(self._initial_state, out_shardings=shardings)
+        self._start = jax.jit(self._initial_state, out_shardings=shardings, donate_argnums=(0, 1))
         self._cuda_graphs = cuda_graphs
         self.train = jax.jit(
             self._train,
             out_shardings=(shardings, replicated),
             donate_argnums=0,
-            compiler_options=graph_options(cuda_graphs, mesh.devices.flat[0]),
+            compiler_options=compiler_options(cuda_graphs, xla_options, mesh.devices.flat[0]),
         )
         self.evaluate = jax.jit(self._evaluate)
 
     def trace(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
         """`train`, for arrays or their shapes. Fails if the CUDA graphs cannot hold it."""
+        rows, length, *_ = (*jax.tree.leaves(batch)[0].shape, 1)
+        mesh = self.layout.mesh
+        owners = next((cut.owners for cut in self.layout.cuts.values() if cut.owners), ())
+        for _, module in nnx.iter_modules(self._template):
+            if hasattr(module, "_connect"):
+                module._connect(mesh, owners, rows * length // mesh.size // self._microbatches)
         traced = self.train.trace(state, batch)
         check_capturable(self._cuda_graphs, traced.jaxpr)
         return traced
 
-    def start(self, model: nnx.Module) -> TrainState:
+    def start(self, model: nnx.Module | Blueprint) -> TrainState:
         """The state before the first step."""
+        if isinstance(model, Blueprint):
+            return self._start(*model.make(self.layout))
         arrays = split_model(model)
-        return self._start(*(jax.device_put(tree, self.layout.shardings(tree)) for tree in arrays))
+        placed = jax.device_put(arrays, self.layout.shardings(arrays))
+        # Steps donate the state, and the caller may still hold the model's arrays.
+        shardings = self.layout.shardings(jax.eval_shape(self.layout.pad, arrays))
+        copy = jax.jit(
+            lambda x: jax.tree.map(jnp.copy, self.layout.pad(x)), out_shardings=shardings
+        )
+        return self._start(*copy(placed))
+
+    def unpadded(self, params: Tree) -> Tree:
+        """As a model holds them. Those that were padded are replicated."""
+        if not self.layout.padding:
+            return params
+        shardings = self.layout.shardings(jax.eval_shape(self.layout.trim, params))
+        return jax.jit(self.layout.trim, out_shardings=shardings)(params)
 
     def place(self, batch: Batch) -> Batch:
         """From this process's share of the rows."""
@@ -94,14 +117,14 @@ class Steps:
                 "Every array of a batch must have the batch as its first dimension, but the "
                 f"shapes are {jax.tree.map(jnp.shape, batch)}."
             )
-        check_batch_size(sizes.pop()[0] * jax.process_count(), self.layout.mesh, self._microbatches)
+        for rows, length, *_ in {(*jnp.shape(leaf), 1) for leaf in jax.tree.leaves(batch)}:
+            self.layout.check_batch(rows * jax.process_count(), length, self._microbatches)
         if jax.process_count() > 1:
             return jax.make_array_from_process_local_data(self.batch_sharding, batch)
         return jax.device_put(batch, self.batch_sharding)
 
     def _initial_state(self, params: Tree, variables: Tree) -> TrainState:
-        # Steps donate the state, and the caller may still hold the model's arrays.
-        params, variables = jax.tree.map(jnp.copy, (params, variables))
+        params = self.layout.pad(params)
         counters = (jnp.zeros((), jnp.int32) for _ in range(3))
         return TrainState(params, variables, self._optimizer.init(params), *counters)
 
@@ -111,11 +134,14 @@ class Steps:
         return model
 
     def _per_device(self, fn: Any, params: Tree, batch: Batch, *rest: Any, out_specs: Any) -> Any:
-        in_specs = (self.layout.specs(params), self._rows, *(P() for _ in rest))
+        layout = self.layout
+        tokens = P(layout.row_axes or None, *layout.sequence_axes)
+        in_specs = (layout.specs(params), tokens, *(P() for _ in rest))
         # Transformer Engine's primitives cannot carry the types that `check_vma` adds.
-        return jax.shard_map(
-            fn, mesh=self.layout.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )(params, batch, *rest)
+        with split_sequences(layout.sequence_axes):
+            return jax.shard_map(
+                fn, mesh=layout.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+            )(params, batch, *rest)
 
     def gradients(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> tuple:
         """See `device_gradients`."""
@@ -148,7 +174,7 @@ class Steps:
             norm = optax.tree.norm(gradients)
             updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
             params = optax.apply_updates(state.params, updates)
-        model = self._model(params, variables)
+        model = self._model(self.layout.trim(params), variables)
         logged = {**side, **(self._task.after_step(model, side) or {})}
         _, variables = split_model(model)
 
@@ -177,7 +203,7 @@ class Steps:
                 )
 
             shares = lax.map(shares_of, split_rows(rows, self._microbatches))
-            return lax.psum(jax.tree.map(jnp.sum, shares), self._batch_axes)
+            return lax.psum(jax.tree.map(jnp.sum, shares), split_axes(self.layout.mesh, AXES))
 
         rest = state.variables, counts
         return self._per_device(on_device, state.params, batch, *rest, out_specs=P())

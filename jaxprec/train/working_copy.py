@@ -11,13 +11,53 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxprec import nn
-from jaxprec.matmul import Shard, Weight, prepare
+from jaxprec.matmul import Backend, Shard, Weight, prepare
 from jaxprec.nn.stack import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
-from jaxprec.parallel.collectives import Axes, all_reduce
+from jaxprec.parallel.collectives import all_gather, all_reduce, reduce_scatter
+from jaxprec.parallel.mesh import AXES, split_axes
 from jaxprec.policy import is_narrow
-from jaxprec.train.layout import Layout, WeightLayer, weights
+from jaxprec.train.cuts import Cut, WeightLayer, weights
+from jaxprec.train.layout import Layout
 from jaxprec.train.state import Tree, split_model
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """A device's shard of a parameter. Layers stack only if all but `value` are equal."""
+
+    value: Array
+    cut: Cut = dataclasses.field(metadata={"static": True})
+    is_weight: bool = dataclasses.field(default=False, metadata={"static": True})
+    backend: Backend | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def to_working(self, grad_dtype: DTypeLike) -> Weight | Array:
+        value, cut = self.value, self.cut
+        if cut.once:
+            value = all_gather(value, cut.once, cut.dim)
+        if cut.split:
+            value = cut.split.regroup(value, cut.regrouped)
+        if cut.each_use:
+            spare = cut.padded - cut.shape[cut.dim]
+            shard = Shard(cut.dim, cut.each_use, grad_dtype, spare)
+        else:
+            value, shard = cut.trim(value), None
+        if not self.is_weight:
+            return value
+        weight = Weight(value, shard=shard, owners=cut.owners)
+        return prepare(weight, self.backend) if self.backend else weight
+
+    def to_stored(self, gradient: Array) -> Array:
+        """The transpose of `to_working`."""
+        cut = self.cut
+        if not cut.each_use:
+            gradient = cut.pad(gradient)
+        if cut.split:
+            gradient = cut.split.undo_regroup(gradient, cut.regrouped)
+        if cut.once:
+            gradient = reduce_scatter(gradient, cut.once, cut.dim).astype(gradient.dtype)
+        return gradient
 
 
 class WorkingCopy:
@@ -33,32 +73,37 @@ class WorkingCopy:
 
     def __init__(self, model: nnx.Module, layout: Layout, grad_dtype: DTypeLike):
         """Takes over `model`, whose arrays are this device's shards."""
-        for path, layer, variable in list(weights(model)):
-            dim, axes, owners = layout.cuts[path]
-            shard = None if dim is None else Shard(dim, axes, grad_dtype)
-            weight = _working_weight(layer, variable.get_value(), shard, grad_dtype)
-            variable.set_value(dataclasses.replace(weight, owners=owners))
+        self._axes, self._grad_dtype = split_axes(layout.mesh, AXES), grad_dtype
+        layers = {path: layer for path, layer, _ in weights(model)}
+        for names, variable in list(nnx.iter_graph(model)):
+            if cut := layout.cuts.get(path := tuple(map(str, names))):
+                variable.set_value(_stored(layers.get(path), variable.get_value(), cut, grad_dtype))
+        # Stacked first, so that what follows is compiled once for each run of layers.
         stack_runs(model)
         self._graphdef = nnx.graphdef(model)
-        self._params, self.variables = nnx.state(model, nnx.Param, ...)
-        self.values = self._map(lambda leaf: leaf.value if isinstance(leaf, Weight) else leaf)
+        self._stored, self.variables = nnx.state(model, nnx.Param, ...)
+        self._params = _map(
+            lambda x: x.to_working(grad_dtype) if isinstance(x, _Stored) else x, self._stored
+        )
+        self.values = _map(lambda x: x.value if isinstance(x, Weight) else x, self._params)
 
     def model(self, values: nnx.State, variables: nnx.State) -> nnx.Module:
         def put(leaf: Weight | Array, value: Array) -> Weight | Array:
             return dataclasses.replace(leaf, value=value) if isinstance(leaf, Weight) else value
 
-        return nnx.merge(self._graphdef, self._map(put, values), variables, copy=True)
+        return nnx.merge(self._graphdef, _map(put, self._params, values), variables, copy=True)
 
-    def finish_sums(self, gradients: nnx.State, batch_axes: Axes, dtype: DTypeLike) -> nnx.State:
-        """Add each gradient over the axes that its matmul has not, and round it to `dtype`."""
+    def finish_sums(self, gradients: nnx.State) -> nnx.State:
+        """Round each gradient, cut it as its parameter is, and add it over the remaining axes."""
 
-        def finish(leaf: Weight | Array, gradient: Array) -> Array:
-            done: Axes = ()
-            if isinstance(leaf, Weight):
-                done = (*leaf.owners, *(leaf.shard.axes if leaf.shard else ()))
-            return all_reduce(gradient.astype(dtype), tuple(a for a in batch_axes if a not in done))
+        def finish(leaf: _Stored | Array, gradient: Array) -> Array:
+            gradient = gradient.astype(self._grad_dtype)
+            if not isinstance(leaf, _Stored):
+                return all_reduce(gradient, self._axes)
+            rest = tuple(a for a in self._axes if a not in leaf.cut.axes + leaf.cut.owners)
+            return all_reduce(leaf.to_stored(gradient), rest)
 
-        return self._map(finish, gradients)
+        return _map(finish, self._stored, gradients)
 
     def per_layer(self, values: nnx.State, variables: nnx.State) -> tuple[Tree, Tree]:
         """Trees like `values` and `variables`, in the layout of the stored model."""
@@ -66,20 +111,17 @@ class WorkingCopy:
         unstack_runs(model)
         return split_model(model)
 
-    def _map(self, fn: Callable[..., Any], *trees: nnx.State) -> nnx.State:
-        return jax.tree.map(fn, self._params, *trees, is_leaf=lambda leaf: isinstance(leaf, Weight))
+
+def _map(fn: Callable[..., Any], *trees: nnx.State) -> nnx.State:
+    return jax.tree.map(fn, *trees, is_leaf=lambda leaf: isinstance(leaf, _Stored | Weight))
 
 
-def _working_weight(
-    layer: WeightLayer, value: Array, shard: Shard | None, grad_dtype: DTypeLike
-) -> Weight:
-    if isinstance(layer, nn.Embed):
-        return Weight(value, shard=shard)
+def _stored(layer: WeightLayer | None, value: Array, cut: Cut, grad_dtype: DTypeLike) -> _Stored:
+    if layer is None or isinstance(layer, nn.Embed):
+        return _Stored(value, cut, is_weight=layer is not None)
     dtype = jnp.dtype(value.dtype if layer.dtype is None else layer.dtype)
     if is_narrow(dtype) and is_narrow(grad_dtype):
         value = value.astype(dtype)
-    weight = Weight(value, shard=shard)
     # The grouped matmul quantizes each expert as it comes to it.
-    if layer.matmul == "native" or isinstance(layer, nn.GroupedLinear):
-        return weight
-    return prepare(weight, backend_for(layer.matmul, dtype))
+    ahead = layer.matmul != "native" and isinstance(layer, nn.Linear)
+    return _Stored(value, cut, True, backend_for(layer.matmul, dtype) if ahead else None)

@@ -11,9 +11,8 @@ import numpy as np
 import pydantic
 import safetensors.numpy
 from flax import nnx
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh
 
-from jaxprec.convert import path_name
 from jaxprec.data.files import PathLike, read_json
 from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
@@ -23,6 +22,7 @@ from jaxprec.models.hf.tensors import list_tensors
 from jaxprec.policy import Policy
 from jaxprec.train.layout import Layout
 from jaxprec.train.provenance import Provenance
+from jaxprec.train.state import Tree, split_model, tree_path
 
 
 def from_pretrained(
@@ -37,7 +37,8 @@ def from_pretrained(
     source = Checkpoint(folder_or_hub_name)
     build = source.architecture.model
     model = nnx.eval_shape(lambda: build(source.config, policy=policy, rngs=nnx.Rngs(0)))
-    source.fill(model, mesh)
+    layout = None if mesh is None else Layout(model, mesh)
+    nnx.update(model, *source.read(model, layout, pad=False))
     model.provenance = source.provenance
     return model
 
@@ -68,37 +69,42 @@ class Checkpoint:
         fields = pydantic.TypeAdapter(type(self.config)).dump_python(self.config, mode="json")
         return {"name": self.architecture.name, **fields}
 
-    def fill(self, model: nnx.Module, mesh: Mesh | None) -> None:
-        state = nnx.state(model)
-        variables = {path_name(path): variable for path, variable in nnx.to_flat_state(state)}
-        shardings = {}
-        if mesh is not None:
-            tree = Layout(model, mesh).shardings(nnx.to_pure_dict(state))
-            shardings = {path_name(p): s for p, s in nnx.traversals.flatten_mapping(tree).items()}
-        wanted = list(self.architecture.tensors(self.config))
-        self._check_tensors(wanted, variables)
+    def read(
+        self, model: nnx.Module, layout: Layout | None, *, pad: bool = True
+    ) -> tuple[Tree, Tree]:
+        trees = placed = split_model(model)
+        if layout is not None:
+            shapes = jax.eval_shape(layout.pad, trees) if pad else trees
+            placed = jax.tree.map(
+                lambda x, s: x.update(sharding=s), shapes, layout.shardings(shapes)
+            )
+        own, like = (
+            {_name(at): x for at, x in jax.tree.leaves_with_path(t)} for t in (trees, placed)
+        )
+        wanted = {stored.path: stored for stored in self.architecture.tensors(self.config)}
+        self._check_tensors(list(wanted.values()), own)
         self._check_derived()
-        for stored in wanted:
-            variable = variables[stored.path]
-            variable.set_value(self._place(stored, variable, shardings.get(stored.path)))
-        nnx.update(model, state)
+        arrays = [self._place(wanted[name], like[name]) for name in own]
+        return jax.tree.unflatten(jax.tree.structure(trees), arrays)
 
-    def _place(self, stored: Stored, like: nnx.Variable, sharding: Sharding | None) -> jax.Array:
-        def read(stored: Stored) -> np.ndarray:
-            return stored.join([self._entries[n].read().astype(like.dtype) for n in stored.names])
+    def _place(self, stored: Stored, like: jax.ShapeDtypeStruct) -> jax.Array:
+        def read(stored: Stored, shape: tuple[int, ...]) -> np.ndarray:
+            x = stored.join([self._entries[n].read().astype(like.dtype) for n in stored.names])
+            spare = [(0, padded - size) for size, padded in zip(x.shape, shape, strict=True)]
+            return x if x.shape == shape else np.pad(x, spare)
 
         def experts(index: tuple[slice, ...]) -> np.ndarray:
             numbers = range(like.shape[0])[index[0]]
-            return np.stack([read(stored.expert(number))[index[1:]] for number in numbers])
+            return np.stack([read(stored.expert(n), like.shape[1:])[index[1:]] for n in numbers])
 
         if not stored.per_expert:
-            return jax.device_put(read(stored), sharding)
-        if sharding is None:
+            return jax.device_put(read(stored, like.shape), like.sharding)
+        if like.sharding is None:
             return jax.device_put(experts((slice(None),)))
         # A layer's experts can be tens of gigabytes, so the host holds one device's at a time.
-        places = sharding.addressable_devices_indices_map(like.shape).items()
+        places = like.sharding.addressable_devices_indices_map(like.shape).items()
         shards = [jax.device_put(experts(index or ()), device) for device, index in places]
-        return jax.make_array_from_single_device_arrays(like.shape, sharding, shards)
+        return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
 
     def _drop_absent_predictors(self) -> None:
         """transformers saves none, and leaves their number in the config."""
@@ -112,7 +118,7 @@ class Checkpoint:
             )
             self.config = dataclasses.replace(self.config, mtp_depth=0)
 
-    def _check_tensors(self, wanted: list[Stored], variables: Mapping[str, nnx.Variable]) -> None:
+    def _check_tensors(self, wanted: list[Stored], variables: Mapping[str, Any]) -> None:
         architecture, entries = self.architecture, self._entries
         shapes = {
             name: shape
@@ -158,3 +164,8 @@ class Checkpoint:
 
 def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    """Of a leaf of the parameters and the other variables, as a pair."""
+    return "/".join(tree_path(path)[1:])

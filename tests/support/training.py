@@ -10,6 +10,7 @@ from flax import nnx
 import jaxprec as jp
 from jaxprec import models
 from jaxprec.models import Llama, LlamaConfig
+from jaxprec.parallel.mesh import AXES
 from jaxprec.train import CausalLM, make_mesh
 from jaxprec.train.step import Steps
 
@@ -48,14 +49,14 @@ def tiny_llama(policy="fp32", **changes):
 
 
 def tiny_deepseek(policy="fp32", **changes):
-    return _random(models.DeepseekV3, models.DeepseekV3Config(**DEEPSEEK | changes), policy)
+    return randomised(models.DeepseekV3, models.DeepseekV3Config(**DEEPSEEK | changes), policy)
 
 
 def tiny_nemotron(policy="fp32", **changes):
-    return _random(models.NemotronH, models.NemotronHConfig(**NEMOTRON | changes), policy)
+    return randomised(models.NemotronH, models.NemotronHConfig(**NEMOTRON | changes), policy)
 
 
-def _random(cls, config, policy):
+def randomised(cls, config, policy):
     """Every variable random, biases and norms too, and without compiling an initialiser."""
     policy = jp.Policy.named(policy) if isinstance(policy, str) else policy
     model = nnx.eval_shape(lambda: cls(config, policy=policy, rngs=nnx.Rngs(0)))
@@ -84,14 +85,15 @@ def loss_and_gradients(model, batch):
     return nnx.value_and_grad(lambda model: task.loss(model, batch, task.counts(batch))[0])(model)
 
 
-def make_steps(model, grad_dtype="float32", *, task=None, optimizer=None, microbatches=1, **axes):
+def make_steps(model, grad_dtype="float32", *, task=None, optimizer=None, **options):
+    axes = {"data": 1} | {axis: options.pop(axis) for axis in AXES if axis in options}
     return Steps(
         model,
         task or CausalLM(),
         optimizer or optax.sgd(0.1),
-        make_mesh(**{"data": 1} | axes),
+        make_mesh(**axes),
         grad_dtype=np.dtype(grad_dtype),
-        microbatches=microbatches,
+        **options,
     )
 
 
@@ -100,7 +102,7 @@ def step_gradients(model, batch, grad_dtype="float32", **options):
     steps = make_steps(model, grad_dtype, **options)
     arguments = steps.start(model), steps.place(batch), CausalLM().counts(batch)
     gradients, _, loss, _ = jax.device_get(jax.jit(steps.gradients)(*arguments))
-    return loss, gradients
+    return loss, jax.device_get(steps.layout.trim(gradients))
 
 
 def read_metrics(run_dir):

@@ -1,0 +1,14 @@
+# DeepSeek-V3 on 64 GPUs of one GB300 rack. For a GB200 rack: hardware=gb200.
+# The original needs four racks; deepseek-v3 says where else this departs from it.
+
+extends: deepseek-v3
+hardware: gb300
+
+train:
+  microbatches: 64
+
+kernels:
+  exchange: nccl
+
+mesh:
+  data: 1

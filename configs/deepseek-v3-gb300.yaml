@@ -1,0 +1,24 @@
+# DeepSeek-V3 after Megatron-Bridge's performance recipe for 256 GB300s, in four racks. Give it data
+# with data.path=FILE, or set benchmark=true.
+#
+# Where this departs from the original, besides what deepseek-v3 lists:
+# - The original is a pipeline of 2 stages with EP 32. This is GTP 64 x DP 4, with EP 64.
+# - The original computes nothing again. This keeps the matmuls' products and computes the rest.
+# - Attention's core is BF16, not FP8, and the exchange is NCCL EP, not HybridEP.
+# - CUDA graphs leave out collectives and the expert kernels; the original captures the whole step.
+
+extends: deepseek-v3
+hardware: gb300
+
+model:
+  remat: keep_matmuls
+
+optimizer:
+  distributed: true
+
+precision:
+  overrides: {head: mxfp8}
+
+kernels:
+  exchange: nccl
+  cuda_graphs: [fusion, cublas, cublaslt, cudnn]

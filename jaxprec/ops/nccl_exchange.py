@@ -1,0 +1,152 @@
+"""Tokens to their experts' devices and back by NCCL EP, through Transformer Engine.
+
+Its public functions take arrays of the whole mesh. A step runs on one device's arrays, so this
+binds the primitives beneath them.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
+
+from jaxprec.errors import InputError
+from jaxprec.mxfp8 import te
+from jaxprec.ops.linear import PRODUCT_NAME
+from jaxprec.ops.routing import Routing
+from jaxprec.parallel.collectives import Axes, reduce_scatter
+from jaxprec.parallel.mesh import count_devices
+
+_SLAB = 128
+"""Each expert's rows arrive padded to a multiple of this."""
+_MOST_TOKENS, _MOST_EXPERTS_PER_TOKEN = 8192, 32
+_OTHER = 'Or set kernels.exchange="xla".'
+
+
+def connect(
+    mesh: Mesh, owners: Axes, *, tokens: int, width: int, top_k: int, experts: int, room: int
+) -> None:
+    """Make the process's one communicator, unless it already has these sizes."""
+    if tokens > _MOST_TOKENS:
+        raise InputError(
+            f"NCCL EP sends at most {_MOST_TOKENS} tokens from a device at once, not {tokens}. "
+            f"Make train.microbatches {-(-tokens // _MOST_TOKENS)} times as large. {_OTHER}"
+        )
+    if top_k > _MOST_EXPERTS_PER_TOKEN or width % 8:
+        raise InputError(
+            f"NCCL EP takes up to {_MOST_EXPERTS_PER_TOKEN} experts a token and a width that 8 "
+            f"divides, not {top_k} and {width}. Change the model. {_OTHER}"
+        )
+    size = count_devices(mesh, owners)
+    wanted = {
+        "num_experts": experts,
+        "max_tokens_per_rank": _rounded_up(tokens, 64),
+        "recv_capacity_per_rank": _rounded_up(room + experts // size * (_SLAB - 1), _SLAB),
+        "hidden_dim": width,
+    }
+    public, sharding = _module("ep"), _module("sharding")
+    if (old := _module("cpp_extensions.ep")._ep_config) is not None:
+        same = wanted | {"world_size": mesh.size, "ep_size": size}
+        if all(getattr(old, name) == value for name, value in same.items()):
+            return
+        public.ep_finalize()
+    positions = [mesh.axis_names.index(axis) for axis in owners]
+    grid = np.moveaxis(mesh.devices, positions, range(-len(owners), 0)).reshape(-1, size)
+    resource = sharding.MeshResource(dp_resource="replicas", ep_resource="owners")
+    groups = Mesh(grid, ("replicas", "owners"))
+    with jax.set_mesh(groups), sharding.global_shard_guard(resource):
+        # Without dropping, an overflow would kill the job. We report it, and skip the step.
+        public.ep_bootstrap(mesh.size, jax.process_index(), **wanted, drop_on_overflow=True)
+
+
+def through_experts(
+    x: Array, routing: Routing, experts: Callable[[Array, Array], Array], owners: Axes
+) -> tuple[Array, Array]:
+    """As `expert_parallel.through_experts`."""
+    if x.dtype != jnp.bfloat16:
+        raise InputError(f"NCCL EP sends BF16, not {x.dtype}. Use a narrow preset. {_OTHER}")
+    count, top_k = len(routing.load), routing.experts.shape[-1]
+    chosen, weights = (v.reshape(-1, top_k) for v in (routing.experts, routing.weights))
+    # Padding must name experts too. It goes round them as zeros, with no weight.
+    real = chosen < count
+    in_turn = jnp.arange(chosen.size, dtype=jnp.int32).reshape(chosen.shape) % count
+    chosen, weights = jnp.where(real, chosen, in_turn), jnp.where(real, weights, 0)
+    tokens = jnp.where(real[:, :1], x.reshape(len(chosen), -1), 0)
+
+    room = _room()
+    arriving = reduce_scatter(jnp.bincount(chosen.ravel(), length=count), owners, 0)
+    slabs = _rounded_up(arriving, _SLAB)
+    starts, slot = jnp.cumsum(slabs) - slabs, jnp.arange(room, dtype=slabs.dtype)[:, None]
+    # The kernels need not write the other slots, forward or backward.
+    used = ((starts[None] <= slot) & (slot < (starts + arriving)[None])).any(1, keepdims=True)
+    overflow = arriving.sum() - used.sum()
+
+    # Kept, so that rows which are sent again for the backward pass land in the same slots.
+    handle = checkpoint_name(_call("Prepare", top_k, chosen, is_outer=False)[2], PRODUCT_NAME)
+    rows, row_weights, handle = _dispatch(chosen.shape, handle, chosen, tokens, weights)
+    done = experts(jnp.where(used, rows[0], 0), slabs)
+    weighted = done.astype(weights.dtype) * jnp.where(used, row_weights[0, :, None], 0)
+    y = _combine(chosen.shape, handle, jnp.where(used, weighted.astype(x.dtype), 0)[None])
+    y = checkpoint_name(y, PRODUCT_NAME).astype(weights.dtype).reshape(x.shape)
+    return lax.select(overflow > 0, y * jnp.nan, y), overflow
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _dispatch(shape: tuple[int, int], *operands: Array) -> tuple[Array, ...]:
+    options = {"recv_capacity_per_rank": _room(), "is_outer": False}
+    return tuple(_call("Dispatch", shape[1], *operands, **options))
+
+
+def _dispatch_forward(shape: tuple[int, int], *operands: Array) -> tuple[tuple, Array]:
+    results = _dispatch(shape, *operands)
+    return results, results[2]
+
+
+def _dispatch_backward(shape: tuple[int, int], handle: Array, gradients: tuple) -> tuple:
+    options = {"out_leading_shape": shape[:1], "out_partition_spec": None}
+    return None, None, *_call("DispatchBwd", shape[1], handle, *gradients[:2], **options)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _combine(shape: tuple[int, int], handle: Array, rows: Array) -> Array:
+    options = {"out_leading_shape": shape[:1], "out_partition_spec": None}
+    return _call("Combine", shape[1], handle, rows, **options)
+
+
+def _combine_backward(shape: tuple[int, int], handle: Array, gradient: Array) -> tuple:
+    options = {"recv_capacity_per_rank": _room(), "is_outer": False}
+    return None, _call("CombineBwd", shape[1], handle, gradient, **options)
+
+
+_dispatch.defvjp(_dispatch_forward, _dispatch_backward)
+_combine.defvjp(
+    lambda shape, handle, rows: (_combine(shape, handle, rows), handle), _combine_backward
+)
+
+
+def _call(name: str, top_k: int, *operands: Array, **options: Any) -> Any:
+    theirs = _module("cpp_extensions.ep")
+    layer = vars(theirs.EpLayerConfig(top_k, _SLAB))
+    primitive = getattr(theirs, f"Ep{name}Primitive").inner_primitive
+    # On XLA's stream for collectives, or two devices could wait for each other in different ones.
+    bind = theirs._on_collective_stream(primitive.bind)
+    return bind(*operands, **layer, **options, resource_axes=None)
+
+
+def _room() -> int:
+    return _module("cpp_extensions.ep").get_ep_config().recv_capacity_per_rank
+
+
+def _module(name: str) -> Any:
+    te.load()
+    return importlib.import_module(f"transformer_engine.jax.{name}")
+
+
+def _rounded_up(size: Any, unit: int) -> Any:
+    return (size + unit - 1) // unit * unit

@@ -1,0 +1,38 @@
+"""What a run tells XLA, NCCL and Transformer Engine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxprec.errors import InputError
+from jaxprec.train.cuda_graphs import graph_options
+
+_PREFIXES = ("NCCL_", "NVTE_", "XLA_", "CUDA_")
+
+
+def compiler_options(
+    cuda_graphs: Sequence[str] | None, xla_options: Mapping[str, Any] | None, device: Any
+) -> dict[str, Any]:
+    """For `jax.jit`. A misspelt option fails here, not after the model has been traced."""
+    if options := dict(xla_options or {}):
+        try:
+            jax.jit(lambda: 0, compiler_options=options).lower().compile()
+        except jax.errors.JaxRuntimeError as error:
+            raise InputError(
+                f"XLA refuses runtime.xla: {error}. Correct that option, or set it to null."
+            ) from None
+    return options | graph_options(cuda_graphs, device)
+
+
+def set_environment(variables: Mapping[str, Any]) -> None:
+    """Call it before JAX starts. A variable that is already set is left as it is."""
+    for name in variables:
+        if not name.startswith(_PREFIXES):
+            raise InputError(
+                f"runtime.environment takes names that begin with {', '.join(_PREFIXES)}, not "
+                f"{name}. Set that one in the shell."
+            )
+    for name, value in variables.items():
+        os.environ.setdefault(name, str(value))

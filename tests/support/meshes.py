@@ -1,0 +1,57 @@
+"""Models whose heads, groups and experts 2 and 3 both divide, checked against one device."""
+
+import functools
+
+import jax
+import numpy as np
+
+from jaxprec import models, train
+from support import relative_error
+from support.training import dna_batch, randomised, step_gradients, tiny_deepseek, tiny_nemotron
+
+DENSE = {"hidden_size": 48, "intermediate_size": 72, "num_layers": 2, "num_heads": 6}
+ROUTING = {"num_heads": 6, "num_experts": 12}
+MODELS = {
+    "llama": functools.partial(
+        randomised, models.Llama, models.LlamaConfig(**DENSE, attention_bias=True, mlp_bias=True)
+    ),
+    "esm2": functools.partial(
+        randomised, models.Esm2, models.Esm2Config(**DENSE, vocab_size=90, mask_token_id=ord("A"))
+    ),
+    "deepseek": functools.partial(tiny_deepseek, **ROUTING, expert_size=24),
+    "nemotron": functools.partial(
+        tiny_nemotron,
+        **ROUTING,
+        num_kv_heads=6,
+        mamba_heads=12,
+        mamba_groups=6,
+        shared_expert_size=42,
+    ),
+}
+
+
+BATCH = dna_batch(0, rows=36)
+
+
+@functools.cache
+def _result(name, preset, **options):
+    task = train.MaskedLM() if name == "esm2" else train.CausalLM()
+    dtype = "float32" if preset == "fp32" else "bfloat16"
+    return step_gradients(MODELS[name](preset), BATCH, dtype, task=task, **options)
+
+
+def check_against_one_device(name, preset, **options):
+    """Returns the gradients' error: over one device's in a narrow preset."""
+    exact, spread = _result(name, "fp32"), _result(name, preset, **options)
+    error = relative_error(spread[1], exact[1])
+    if preset == "fp32":
+        worst = max(jax.tree.leaves(jax.tree.map(lambda a, b: np.abs(a - b).max(), spread, exact)))
+        assert worst < 1e-5
+        assert error < 1e-5
+        return error
+    alone = _result(name, preset)
+    ratio = error / relative_error(alone[1], exact[1])
+    assert ratio < 2
+    # One number's error can be near zero by chance, so the loss gets a floor of one rounding.
+    assert abs(spread[0] - exact[0]) < max(2 * abs(alone[0] - exact[0]), exact[0] * 2**-9)
+    return ratio
