@@ -68,6 +68,8 @@ runtime:
     xla_gpu_enable_latency_hiding_scheduler: true
     # With it, scheduling takes many minutes.
     xla_gpu_enable_analytical_sol_latency_estimator: false
+    # cuBLAS takes the few matmuls that are not Transformer Engine's, with nothing to compile.
+    xla_gpu_enable_triton_gemm: false
   environment:
     XLA_PYTHON_CLIENT_MEM_FRACTION: 0.9
     # NVLink between a rack's trays, which needs the second as well.

@@ -116,7 +116,11 @@ def _backward(
     call: _Call, residuals: tuple[Operand, Operand], dy: list[Array]
 ) -> tuple[Array, Array, None]:
     backend, shard, (k, n) = call.backend, call.shard, call.w_shape
-    x_columns, w_rows = residuals[0], call.gather(residuals[1])
+    x_columns, kept = residuals
+    if shard and not call.prepared:
+        # Or XLA would see the forward pass's gather again, and keep its result until now.
+        kept = lax.optimization_barrier(kept)
+    w_rows = call.gather(kept)
     if shard and not call.prepared:
         w_rows, _ = quantize_padded(backend, w_rows, columns=False)
     dy_rows, dy_columns = _quantize_segments(backend, dy)

@@ -8,10 +8,12 @@ from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
 from jaxprec.errors import InputError, check_choice
+from jaxprec.matmul import Weight
 from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import EXPERT_PRODUCT_NAME, PRODUCT_NAME
 
@@ -22,8 +24,8 @@ Call = Callable[[Any, Any], tuple[Any, Any]]
 @functools.cache
 def _remat_policy(remat: Remat, offload_above: int | None) -> Callable:
     policies = jax.checkpoint_policies
-    if remat == "full":
-        return policies.nothing_saveable
+    if remat != "keep_matmuls":
+        return policies.nothing_saveable if remat == "full" else policies.everything_saveable
     keep = policies.save_only_these_names(PRODUCT_NAME, EXPERT_PRODUCT_NAME)
     if offload_above is None:
         return keep
@@ -80,27 +82,47 @@ class Stack(nnx.List):
         """For layers that return `(x, side)`: the last x, and each layer's side output."""
         return self._apply(self, lambda layer, x: layer(x, *shared), x)
 
-    def _apply(
-        self, entries: Iterable, call: Call, x: Any, alone: bool = False
-    ) -> tuple[Any, list[Any]]:
+    def _apply(self, entries: Sequence, call: Call, x: Any) -> tuple[Any, list[Any]]:
         sides: list[Any] = []
-        for entry in entries:
+        # Outside a scan, nothing else stops XLA from gathering every layer's weights at once.
+        paced = entries is self and len(self) > 1 and any(map(_gathers_weights, self))
+        for index, entry in enumerate(entries):
+            if paced and index + 1 < len(entries):
+                x = _hold_back(entries[index + 1], until=x)
             if isinstance(entry, _Run):
                 scan = functools.partial(_scanned, length=entry.length)
-                x, side = _purely(
-                    scan, lambda body, x: self._apply(body, call, x, len(body) == 1), entry.body, x
-                )
+                x, side = _purely(scan, lambda body, x: self._apply(body, call, x), entry.body, x)
                 sides += itertools.chain(*_unstack(side, entry.length))
                 continue
-            if self.remat == "none":
+            if self.remat == "none" and not paced:
                 x, side = call(entry, x)
             else:
                 # Alone in a scan, a layer needs no barrier to be computed again when it is due.
+                # That barrier also holds back the gathers of its backward pass.
+                alone = entries is not self and len(entries) == 1
                 policy = _remat_policy(self.remat, self.offload_above)
                 options: dict[str, Any] = {"policy": policy, "prevent_cse": not alone}
                 x, side = _purely(functools.partial(jax.checkpoint, **options), call, entry, x)
             sides.append(side)
         return x, sides
+
+
+def _gathers_weights(layer: nnx.Module) -> bool:
+    values = (v.get_value() for _, v in nnx.iter_graph(layer) if isinstance(v, nnx.Param))
+    return any(isinstance(value, Weight) and value.shard for value in values)
+
+
+def _hold_back(layer: nnx.Module, until: Any) -> Any:
+    """Let nothing read `layer`'s parameters before `until`, the input of the one before, exists.
+
+    In the backward pass it works the other way: their gradients are reduced before that of `until`
+    is used.
+    """
+    if isinstance(layer, _Run):
+        return until
+    until, params = lax.optimization_barrier((until, nnx.state(layer, nnx.Param)))
+    nnx.update(layer, params)
+    return until
 
 
 def _scanned(fn: Callable, *, length: int) -> Callable:
@@ -132,9 +154,14 @@ class _Run(nnx.Module):
 
     def entries(self) -> list[nnx.Module]:
         graphdef, state = nnx.split(self.body)
-        return [
-            entry for part in _unstack(state, self.length) for entry in nnx.merge(graphdef, part)
-        ]
+        # XLA would bake a plain index into the kernels that read each layer, and share none.
+        indices = [lax.optimization_barrier(np.uint32(index)) for index in range(self.length)]
+        parts = [jax.tree.map(lambda x, at=at: _pick(x, at), state) for at in indices]
+        return [entry for part in parts for entry in nnx.merge(graphdef, part)]
+
+
+def _pick(stacked: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
 
 
 def stack_runs(model: nnx.Module) -> None:

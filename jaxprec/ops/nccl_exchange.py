@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
@@ -94,7 +94,7 @@ def through_experts(
     weighted = done.astype(weights.dtype) * jnp.where(used, row_weights[0, :, None], 0)
     y = _combine(chosen.shape, handle, jnp.where(used, weighted.astype(x.dtype), 0)[None])
     y = checkpoint_name(y, PRODUCT_NAME).astype(weights.dtype).reshape(x.shape)
-    return lax.select(overflow > 0, y * jnp.nan, y), overflow
+    return jnp.where(overflow > 0, jnp.nan, y), overflow
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,7 +1,8 @@
 """Adam with both moments in BF16 over FP32 parameters."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxprec.errors import InputError, PrecisionError, check_choice
-from jaxprec.optim.rounding import leaf_key, noise_key, round_stochastically
+from jaxprec.optim.rounding import Noise, redrawn, round_stochastically
 from jaxprec.policy import is_narrow, wide_dtype
 
 Rounding = Literal["stochastic", "nearest"]
@@ -62,43 +63,28 @@ def scale_by_adam(
         mu, nu = (optax.tree.zeros_like(params, dtype) for dtype in (mu_dtype, nu_dtype))
         return optax.ScaleByAdamState(count=jnp.zeros((), jnp.int32), mu=mu, nu=nu)
 
-    def update_leaf(
-        path: Any, g: Array, mu: Array, nu: Array, count: Array, key: Array
-    ) -> tuple[Array, ...]:
-        wide = wide_dtype(g.dtype)
-        g, t = g.astype(wide), count.astype(wide)
-        m = b1 * mu.astype(wide) + (1 - b1) * g
-        v = b2 * nu.astype(wide) + (1 - b2) * g * g
-        if rounding == "stochastic" and _BF16 in (mu.dtype, nu.dtype):
-            mu = _store(m, mu.dtype, leaf_key(key, path, "mu"))
-            nu = _store(v, nu.dtype, leaf_key(key, path, "nu"))
-            # XLA:CPU would otherwise copy the old moments to compute the update from them. On a
-            # GPU the barrier would split one kernel in two.
-            mu, nu = lax.platform_dependent(
-                (mu, nu), cpu=lax.optimization_barrier, default=lambda moments: moments
-            )
-            m, v = mu.astype(wide), nu.astype(wide)
-        else:
-            mu, nu = m.astype(mu.dtype), v.astype(nu.dtype)
-        if nesterov:
-            m = b1 * m / (1 - b1 ** (t + 1)) + (1 - b1) * g / (1 - b1**t)
-        else:
-            m = m * (1 / (1 - b1**t))
-        return m / (jnp.sqrt(v * (1 / (1 - b2**t)) + eps_root) + eps), mu, nu
-
     def update(
         updates: optax.Updates, state: optax.ScaleByAdamState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, optax.ScaleByAdamState]:
         refuse_narrow(params)
         count = optax.safe_increment(state.count)
-        key = noise_key(seed, count)
+        noise = Noise(seed, count)
         leaves = jax.tree.leaves_with_path(updates)
         structure: Any = jax.tree.structure(updates)
         moments = (structure.flatten_up_to(tree) for tree in (state.mu, state.nu))
-        results = [
-            update_leaf(path, g, mu, nu, count, key)
-            for (path, g), mu, nu in zip(leaves, *moments, strict=True)
-        ]
+
+        @functools.cache
+        def rates(wide: jnp.dtype) -> _Rates:
+            t = count.astype(wide)
+            ahead = (b1 / (1 - b1 ** (t + 1)), (1 - b1) / (1 - b1**t)) if nesterov else None
+            debias = 1 / (1 - b1**t), 1 / (1 - b2**t)
+            return _Rates(b1, 1 - b1, b2, 1 - b2, *debias, eps, eps_root, ahead)
+
+        results = []
+        for (path, g), mu, nu in zip(leaves, *moments, strict=True):
+            is_noisy = rounding == "stochastic" and _BF16 in (mu.dtype, nu.dtype)
+            bits = noise.bits(jnp.shape(g), path, "moments") if is_noisy else None
+            results.append(_update_leaf(g, mu, nu, bits, rates(wide_dtype(g.dtype))))
         updates, mu, nu = (structure.unflatten(result[i] for result in results) for i in range(3))
         return updates, optax.ScaleByAdamState(count=count, mu=mu, nu=nu)
 
@@ -145,10 +131,50 @@ def adamw(
     )
 
 
-def _store(moment: Array, dtype: DTypeLike, key: Array) -> Array:
+class _Rates(NamedTuple):
+    """A step's scalars. `nesterov` is the weights of the first moment and of the gradient."""
+
+    b1: ArrayLike
+    new1: ArrayLike
+    b2: ArrayLike
+    new2: ArrayLike
+    debias1: Array
+    debias2: Array
+    eps: ArrayLike
+    eps_root: ArrayLike
+    nesterov: tuple[Array, Array] | None
+
+
+@jax.jit  # So that it is traced once for each shape, not for each of a deep model's leaves.
+def _update_leaf(
+    g: Array, mu: Array, nu: Array, bits: Array | None, rates: _Rates
+) -> tuple[Array, ...]:
+    wide = wide_dtype(g.dtype)
+    g = g.astype(wide)
+    m = rates.b1 * mu.astype(wide) + rates.new1 * g
+    v = rates.b2 * nu.astype(wide) + rates.new2 * g * g
+    if bits is None:
+        mu, nu = m.astype(mu.dtype), v.astype(nu.dtype)
+    else:
+        mu, nu = _store(m, mu.dtype, bits), _store(v, nu.dtype, redrawn(bits))
+        # XLA:CPU would otherwise copy the old moments to compute the update from them. On a GPU
+        # the barrier would split one kernel in two.
+        mu, nu = lax.platform_dependent(
+            (mu, nu), cpu=lax.optimization_barrier, default=lambda moments: moments
+        )
+        m, v = mu.astype(wide), nu.astype(wide)
+    m = (
+        m * rates.debias1
+        if rates.nesterov is None
+        else rates.nesterov[0] * m + rates.nesterov[1] * g
+    )
+    return m / (jnp.sqrt(v * rates.debias2 + rates.eps_root) + rates.eps), mu, nu
+
+
+def _store(moment: Array, dtype: DTypeLike, bits: Array) -> Array:
     if dtype != _BF16:
         return moment.astype(dtype)
-    return round_stochastically(moment.astype(jnp.float32), key)
+    return round_stochastically(moment.astype(jnp.float32), bits)
 
 
 def _storage_dtype(name: str, dtype: Any) -> jnp.dtype:

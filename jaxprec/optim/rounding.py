@@ -2,7 +2,7 @@
 
 `jax.random.bits` would cost eight times an Adam update. Rounding needs less than it gives: each
 element's noise must be uniform and new at every step, and two elements' must not move together.
-A multiply-add-shift hash of the element's coordinates, with coefficients drawn anew from each key,
+A multiply-add-shift hash of the element's coordinates, with coefficients drawn anew for each step,
 does that. It is the same however the array is sharded, and has no flat index to wrap at 2^32.
 """
 
@@ -15,32 +15,39 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-
-def noise_key(*counters: ArrayLike) -> Array:
-    """A key that changes with every one of `counters`, such as a seed and a step."""
-    key = jnp.uint32(0)
-    for counter in counters:
-        key = _mix(key + jnp.asarray(counter).astype(jnp.uint32) + np.uint32(0x9E3779B9))
-    return key
+_GOLDEN = np.uint32(0x9E3779B9)
 
 
-def leaf_key(key: Array, path: Any, purpose: str) -> Array:
-    """The key of one leaf of a pytree. It goes by path, so other leaves can come and go."""
-    return key + np.uint32(zlib.crc32(f"{purpose}{jax.tree_util.keystr(path)}".encode()))
+class Noise:
+    """It changes with every one of `counters`, such as a seed and a step."""
+
+    def __init__(self, *counters: ArrayLike):
+        self._key = jnp.uint32(0)
+        for counter in counters:
+            self._key = _mix(self._key + jnp.asarray(counter).astype(jnp.uint32) + _GOLDEN)
+        self._offset = _mix(self._key)
+        self._slopes: list[Array] = []
+
+    def bits(self, shape: tuple[int, ...], path: Any = (), purpose: str = "") -> Array:
+        """For one leaf of a pytree. It goes by path, so other leaves can come and go."""
+        while len(self._slopes) < len(shape):
+            self._slopes.append(_mix(self._key + np.uint32(len(self._slopes) + 1)) | 1)
+        total = jnp.broadcast_to(self._offset, shape)
+        for dim, slope in enumerate(self._slopes[: len(shape)]):
+            total += lax.broadcasted_iota(jnp.uint32, shape, dim) * slope
+        salt = np.uint32(zlib.crc32(f"{purpose}{jax.tree_util.keystr(path)}".encode()) | 1)
+        # XLA would bake a plain constant into the kernel, and so compile one for every leaf.
+        return total * lax.optimization_barrier(salt)
 
 
-def noise(key: Array, shape: tuple[int, ...]) -> Array:
-    """16 uniform bits for each element of `shape`."""
-    coefficients = _mix(key + jnp.arange(len(shape) + 1, dtype=jnp.uint32))
-    total = jnp.broadcast_to(coefficients[-1], shape)
-    for dim in range(len(shape)):
-        total += lax.broadcasted_iota(jnp.uint32, shape, dim) * (coefficients[dim] | 1)
-    return total >> 16
+def redrawn(bits: Array) -> Array:
+    """Noise for a second use in the same place."""
+    return bits * _GOLDEN
 
 
-def round_stochastically(x: Array, key: Array) -> Array:
+def round_stochastically(x: Array, bits: Array) -> Array:
     """FP32 `x` to one of its two BF16 neighbours, the nearer one more often, without bias."""
-    high = (lax.bitcast_convert_type(x, jnp.uint32) + noise(key, x.shape)) >> 16
+    high = (lax.bitcast_convert_type(x, jnp.uint32) + (bits >> 16)) >> 16
     rounded = lax.bitcast_convert_type(high.astype(jnp.uint16), jnp.bfloat16)
     # The carry could turn a NaN into a zero. Selecting on floats, not on the bits, also stops the
     # CPU compiler of jax 0.10 from repeating all this in each consumer.

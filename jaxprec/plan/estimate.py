@@ -25,6 +25,8 @@ from jaxprec.train.state import tree_path
 from jaxprec.train.step import Steps
 
 USABLE_MEMORY = 0.9
+# With no GPU to time on, this pass would compile each kernel only to keep its first choice.
+QUICK_KERNELS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +71,9 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
             "A plan needs a recipe of sequences: the shapes of graphs vary with the data."
         )
     count, axes = count_devices_for(recipe, target), recipe.mesh.model_dump()
-    axes["data"] = count // (axes["fsdp"] * axes["expert"] * axes["tensor"])
-    # Twice over, since a mesh may leave part of each domain idle.
-    mesh = make_mesh(**axes, devices=target.devices(2 * count) if for_gpu else None)
+    group = axes["fsdp"] * axes["expert"] * axes["tensor"]
+    axes["data"] = count // group
+    mesh = make_mesh(**axes, devices=target.devices(count, group) if for_gpu else None)
     recipe, caveats = _compilable(recipe, mesh)
     parts = Parts(recipe, models)
     model, options = parts.abstract_model, parts.step_options
@@ -85,7 +87,7 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             flops = parts.flops_per_step()
         traced = steps.trace(state, batch)
-        usage: Any = traced.lower().compile().memory_analysis()
+        usage: Any = traced.lower().compile(QUICK_KERNELS if for_gpu else {}).memory_analysis()
 
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     peak = held + usage.temp_size_in_bytes

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import importlib.util
+import math
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -52,8 +53,9 @@ class Target:
     domain: int = 72
     per_host: int = 4
 
-    def devices(self, count: int) -> list[Any]:
-        """At least `count` compile-only devices, in whole NVLink domains."""
+    def devices(self, count: int, group: int = 1) -> list[Any]:
+        """At least `count` compile-only devices: the whole groups of each NVLink domain."""
+        used = self.domain // group * group or self.domain
         (major, minor), is_hopper = self.capability, self.capability[0] < 10
         description = _DESCRIPTION.format(
             name=self.name,
@@ -64,7 +66,8 @@ class Target:
             bandwidth=int(self.bandwidth),
             cache=(50 if is_hopper else 129) << 20,
         )
-        shape = f"{-(-count // self.domain)}x{self.domain // self.per_host}x{self.per_host}"
+        per_host = math.gcd(used, self.per_host)
+        shape = f"{-(-count // used)}x{used // per_host}x{per_host}"
         options = {"target_config": description, "topology": shape}
         return topologies.get_topology_desc(self.name, "cuda", **options).devices
 
@@ -113,10 +116,9 @@ def _answers(capability: int) -> Iterator[tuple[Any, str, Any]]:
         "get_fused_attn_fwd_workspace_sizes": scratch,
         "get_fused_attn_bwd_workspace_sizes": scratch,
         "get_fused_attn_backend": (native.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen, ""),
+        # This way, unlike the other, Transformer Engine opens no communicator of its own.
         "use_nccl_comm_from_xla": True,
         "run_borrowed_comm_bootstrap": None,
-        "set_ep_bootstrap_params": None,
-        "release_ep_resources": None,
         "ep_handle_mem_size": 1,
     }
     parts = ("attention", "ep", "gemm", "misc", "normalization", "quantization")

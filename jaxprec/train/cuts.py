@@ -21,6 +21,8 @@ from jaxprec.parallel.tensor import TensorSplit
 Path = tuple[str, ...]
 WeightLayer = nn.Linear | nn.GroupedLinear | nn.Embed
 
+_DIMS = (-2, -1)
+"""Rows first: shards of columns must be transposed before and after they travel."""
 _SMALLEST_OTHER = 2**20
 """Other parameters with fewer elements are replicated, which saves two collectives."""
 _PADDING_FOR_BLOCKS = 1.25
@@ -105,7 +107,7 @@ def cut_parameters(
     for names, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         path, shape = tuple(map(str, names)), getattr(variable.get_value(), "shape", ())
         if path not in cuts and len(shape) > 1 and math.prod(shape) >= _SMALLEST_OTHER:
-            cuts[path] = _cut(shape, mesh, (-1, -2), once=split_axes(mesh, WEIGHT_AXES) + once)
+            cuts[path] = _cut(shape, mesh, _DIMS, once=split_axes(mesh, WEIGHT_AXES) + once)
     _check_tensor_size({cut.split for cut in cuts.values() if cut.split}, mesh.shape["tensor"])
     return cuts
 
@@ -118,19 +120,19 @@ def _cut_weight(
         owners = _owners(shape[0], mesh) if layer._is_routed else ()
         rest = tuple(axis for axis in group if axis not in owners)
         whole_experts = shape[0] % count_devices(mesh, group + once) == 0
-        dims = (-3,) if whole_experts else (-1, -2)
+        dims = (-3,) if whole_experts else _DIMS
         return _cut(shape, mesh, dims, each_use=rest, once=once, owners=owners)
     if isinstance(layer, nn.Embed):
-        return _cut(shape, mesh, (-1, -2), each_use=group, once=once)
+        return _cut(shape, mesh, _DIMS, each_use=group, once=once)
     if layer._is_gathered_once:
-        return _cut(shape, mesh, (-1, -2), once=group + once)
+        return _cut(shape, mesh, _DIMS, once=group + once)
     options: dict[str, Any] = {"once": once, "quantized": layer.matmul == "mxfp8"}
     if tensor_parallel and (split := layer._tensor_split):
         group = tuple(axis for axis in group if axis not in tensor)
         return _cut(
             shape, mesh, (-3 - split.dim,), each_use=group, regrouped=tensor, split=split, **options
         )
-    return _cut(shape, mesh, (-1, -2), each_use=group, **options)
+    return _cut(shape, mesh, _DIMS, each_use=group, **options)
 
 
 def _cut(

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxprec.optim.rounding import leaf_key, noise_key, round_stochastically
+from jaxprec.optim.rounding import Noise, round_stochastically
 from jaxprec.parallel.mesh import AXES, split_axes
 from jaxprec.policy import wide_dtype
 from jaxprec.train.layout import Layout
@@ -48,7 +48,7 @@ def device_gradients(
     def accumulate(carry: tuple[Any, Any], microbatch: tuple[Array, Batch]) -> tuple[Any, Any]:
         (total, variables), (index, rows) = carry, microbatch
         gradients, (variables, outputs) = gradient_of(work.values, variables, rows)
-        return (add_gradients(total, gradients, noise_key(step, index, device)), variables), outputs
+        return (add_gradients(total, gradients, Noise(step, index, device)), variables), outputs
 
     if microbatches == 1:
         gradients, (variables, outputs) = gradient_of(work.values, work.variables, batch)
@@ -73,14 +73,14 @@ def split_rows(batch: Batch, parts: int) -> Batch:
     return jax.tree.map(lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), batch)
 
 
-def add_gradients(total: Any, gradients: Any, key: Array) -> Any:
+def add_gradients(total: Any, gradients: Any, noise: Noise) -> Any:
     """Add to an accumulator. Rounded to nearest, a BF16 one would drop the small addends."""
 
     def add(path: Any, total: Array, gradient: Array) -> Array:
         if total.dtype != jnp.bfloat16:
             return total + gradient
         exact = total.astype(jnp.float32) + gradient.astype(jnp.float32)
-        return round_stochastically(exact, leaf_key(key, path, "gradient"))
+        return round_stochastically(exact, noise.bits(total.shape, path, "gradient"))
 
     return jax.tree.map_with_path(add, total, gradients)
 

@@ -3,32 +3,32 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxprec.optim.rounding import leaf_key, noise, noise_key, round_stochastically
+from jaxprec.optim.rounding import Noise, redrawn, round_stochastically
 from support import BF16, f64
 
 STEPS = 4000
 
 
 def over_steps(fn):
-    return f64(jax.vmap(lambda step: fn(noise_key(0, step)))(jnp.arange(STEPS)))
+    return f64(jax.vmap(lambda step: fn(Noise(0, step)))(jnp.arange(STEPS)))
 
 
 @pytest.mark.parametrize("fraction", [0.01, 0.25, 0.9])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_each_element_goes_to_a_neighbour_without_bias(fraction, sign):
     x = jnp.full((4, 8), sign * (1 + fraction * 2**-7))
-    went_up = (over_steps(lambda key: round_stochastically(x, key)) * sign - 1) * 2**7
+    went_up = (
+        over_steps(lambda noise: round_stochastically(x, noise.bits(x.shape))) * sign - 1
+    ) * 2**7
     assert set(went_up.ravel()) == {0, 1}
     deviation = np.sqrt(fraction * (1 - fraction) / STEPS)
     np.testing.assert_allclose(went_up.mean(0), fraction, atol=4.5 * deviation)
 
 
 def test_noise_is_uncorrelated_between_elements_leaves_and_steps():
-    def draw(key):
-        keys = [
-            leaf_key(key, (jax.tree_util.DictKey(n),), use) for n in "ab" for use in ("mu", "nu")
-        ]
-        return jnp.stack([noise(key, (2, 3, 1025))[..., [0, 1, 2, 512, 1024]] for key in keys])
+    def draw(noise):
+        first = [noise.bits((2, 3, 1025), (jax.tree_util.DictKey(name),)) for name in "ab"]
+        return jnp.stack([*first, *map(redrawn, first)])[..., [0, 1, 2, 512, 1024]] >> 16
 
     draws = over_steps(draw).reshape(STEPS, -1)
     correlation = np.corrcoef(np.hstack([draws[1:], draws[:-1]]).T)
@@ -37,13 +37,13 @@ def test_noise_is_uncorrelated_between_elements_leaves_and_steps():
 
 def test_noise_does_not_repeat_after_2_to_the_32_elements():
     # XLA computes only the elements that the slice keeps.
-    corner = jax.jit(lambda key: noise(key, (2, 2**16, 2**16))[:, :1, :64])(noise_key(1))
+    corner = jax.jit(lambda step: Noise(step).bits((2, 2**16, 2**16))[:, :1, :64] >> 16)(1)
     assert (corner[0] != corner[1]).mean() > 0.9
 
 
 def test_what_bf16_holds_exactly_is_left_alone():
     nans = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001], np.uint32).view(np.float32)
     x = np.concatenate([np.float32([0, 1, -3.5, np.inf, -np.inf, jnp.finfo(BF16).max]), nans])
-    rounded = over_steps(lambda key: round_stochastically(jnp.asarray(x), key))
+    rounded = over_steps(lambda noise: round_stochastically(jnp.asarray(x), noise.bits(x.shape)))
     np.testing.assert_array_equal(rounded[:, :6], np.broadcast_to(x[:6], (STEPS, 6)))
     assert np.isnan(rounded[:, 6:]).all()

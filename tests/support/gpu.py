@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
 from jaxprec import train
+from jaxprec.plan.estimate import QUICK_KERNELS
 from jaxprec.plan.hlo import Program
 from jaxprec.plan.targets import TARGETS, without_a_driver
 from jaxprec.train.language import abstract_batch
@@ -46,12 +47,11 @@ def compile_step(
     trace_only=False,
     microbatches=1,
     cuda_graphs=None,
+    xla_options=None,
     **kernels,
 ):
-    device, options = (
-        mesh.devices.flat[0],
-        {"microbatches": microbatches, "cuda_graphs": cuda_graphs},
-    )
+    device = mesh.devices.flat[0]
+    options = {"microbatches": microbatches, "cuda_graphs": cuda_graphs, "xla_options": xla_options}
     steps = Steps(
         model, train.CausalLM(), optimizer or optax.sgd(0.1), mesh, grad_dtype=BF16, **options
     )
@@ -62,7 +62,7 @@ def compile_step(
         jp.use_kernels(**kernels, device=device),
     ):
         traced = steps.trace(steps.abstract_state, batch)
-        return traced if trace_only else traced.lower().compile()
+        return traced if trace_only else traced.lower().compile(QUICK_KERNELS)
 
 
 def calls(program):

@@ -3,13 +3,21 @@
 import collections
 import json
 
+import jax
+import jax.numpy as jnp
+import optax
 import pytest
+from flax import nnx
 
 from jaxprec import train
+from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.plan.hlo import Program
 from jaxprec.plan.targets import TARGETS
+from jaxprec.train.recipe import load_recipe
+from jaxprec.train.step import Steps
+from support import BF16, F32
 from support.cli import command
-from support.gpu import compile_step
+from support.gpu import calls, compile_for, compile_step
 from support.training import tiny_llama, tiny_nemotron
 
 pytestmark = [pytest.mark.te, pytest.mark.usefixtures("quick_compilation")]
@@ -82,6 +90,103 @@ def test_tokens_go_to_their_experts_and_no_expert_moves():
         ("bf16", (n, 16)) for n in (256, 128) * 2
     ]
     assert all(s.size % 224 for kind in ("all-gather", "all-to-all") for s, _ in found[kind])
+
+
+def test_the_partitioner_adds_gradients_in_bf16_and_the_step_does_not():
+    class Sum(train.Task):
+        def counts(self, batch):
+            return {}
+
+        def loss(self, model, batch, counts):
+            return jnp.square(model(batch).astype(F32)).sum(), {}
+
+    mesh = train.make_mesh(data=2, devices=TARGETS["gb200"].devices(2))
+    layer = nnx.Linear(256, 128, use_bias=False, dtype=BF16, rngs=nnx.Rngs(0))
+    steps = Steps(layer, Sum(), optax.sgd(0.1), mesh, grad_dtype=BF16)
+    x = jax.ShapeDtypeStruct((64, 256), BF16, sharding=steps.batch_sharding)
+
+    def crossing(fn, *shapes):
+        found = traffic(compile_for(mesh, "te", fn, *shapes))
+        kinds = ("all-reduce", "reduce-scatter", "all-to-all")
+        return {(kind, s.dtype) for kind in kinds for s, _ in found[kind] if s.size > 64}
+
+    @jax.jit
+    @jax.grad
+    def stock(kernel, x):
+        return jnp.square((x @ kernel.astype(BF16)).astype(F32)).sum()
+
+    assert crossing(stock, steps.abstract_state.params["kernel"], x) == {("all-reduce", "bf16")}
+    assert crossing(steps.train, steps.abstract_state, x) == {("all-to-all", "u16")}
+
+
+def recipe_options():
+    recipe = load_recipe(find_recipe("nemotron3-ultra-gb200"), ["data.path=x"], built_in_recipes())
+    return {"xla_options": recipe.runtime.xla}
+
+
+def overlapped(program, kind, is_work):
+    """The share of such collectives' bytes that have work between their start and their end."""
+    under_way, found = {}, []
+    for instruction, times in program.executed():
+        if instruction.opcode == f"{kind}-start":
+            under_way[instruction.name] = [instruction.bytes * times, False]
+        elif instruction.opcode == f"{kind}-done":
+            found.append(under_way.pop(instruction.operands[0]))
+        elif instruction.opcode == kind:
+            found.append([instruction.bytes * times, False])
+        elif instruction.opcode in ("fusion", "custom-call") and is_work(instruction):
+            for entry in under_way.values():
+                entry[1] = True
+    return sum(size for size, hidden in found if hidden) / sum(size for size, _ in found)
+
+
+def wide_llama(preset, **changes):
+    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_heads": 32, "num_kv_heads": 32}
+    return nnx.eval_shape(lambda: tiny_llama(preset, **sizes, **changes))
+
+
+def test_gathers_and_reductions_run_beside_matmuls():
+    mesh = train.make_mesh(data=1, fsdp=8, devices=TARGETS["gb200"].devices(8))
+    model = wide_llama("mxfp8", num_layers=3, remat="full")
+    program = Program(compile_step(model, mesh, (8, 2048), **recipe_options()))
+    for kind in ("all-gather", "all-to-all"):
+        assert overlapped(program, kind, lambda kernel: True) > 0.9
+        assert overlapped(program, kind, lambda kernel: "gemm" in kernel.target) > 0.5
+
+
+@pytest.mark.parametrize(
+    ("preset", "scan"),
+    [
+        ("bf16", False),
+        pytest.param("mxfp8", False, marks=pytest.mark.exhaustive),
+        pytest.param("mxfp8", True, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_gathered_weights_do_not_pile_up_with_depth(preset, scan):
+    mesh = train.make_mesh(data=1, fsdp=64, devices=TARGETS["gb200"].devices(64))
+
+    def temporaries(depth):
+        model = wide_llama(preset, num_layers=depth, scan_layers=scan)
+        return Program(compile_step(model, mesh, (64, 32), **recipe_options())).temporaries
+
+    one_layer = 4096 * (4 * 4096 + 3 * 8192) * {"bf16": 2, "mxfp8": 1}[preset]
+    growth = (temporaries(7) - temporaries(4)) / 3 / one_layer
+    print(f"{preset}: a layer adds {growth:.2f} of its gathered weights")
+    assert growth < 0.25
+
+
+def test_nccl_ep_and_offload_compile_and_the_large_product_waits_on_the_host():
+    sizes = {"latent_size": 128, "expert_size": 1024, "remat": "keep_matmuls"}
+    model = tiny_nemotron("mxfp8", pattern="EE", mtp_depth=0, offload_above=500_000, **sizes)
+    mesh = train.make_mesh(data=2, expert=2, tensor=2, devices=TARGETS["gb200"].devices(8))
+    compiled = compile_step(model, mesh, (4, 128), exchange="nccl")
+    found = calls(program := Program(compiled))
+    steps = ("prepare", "dispatch", "combine", "combine_bwd", "dispatch_bwd")
+    # The rows are sent again for the backward pass, but their slots are not drawn again.
+    assert [found[f"te_ep_{step}_ffi"] for step in steps] == [1, 2, 1, 1, 1]
+    assert not traffic(program)["ragged-all-to-all"]
+    # Room for the worst case of 4 x 64 x 2 rows, and for padding each of two experts to 128.
+    assert compiled.memory_analysis().host_temp_size_in_bytes == 2 * 768 * 1024 * 2
 
 
 def test_a_plan_uses_the_gpu_compiler_and_the_recipes_hardware():

@@ -62,7 +62,7 @@ def test_a_kernel_is_padded_to_whole_blocks_and_still_travels_as_bytes():
     model, batch = tiny_llama("mxfp8", **sizes), dna_batch(0, rows=6)
     steps = make_steps(model, BF16, fsdp=3)
     down = steps.abstract_state.params["layers"][0]["mlp"]["down"]["kernel"]
-    assert (down.shape, down.sharding.shard_shape(down.shape)) == ((80, 96), (80, 32))
+    assert (down.shape, down.sharding.shard_shape(down.shape)) == ((96, 80), (32, 80))
     gathers = equations(steps.trace(steps.abstract_state, batch).jaxpr)
     gathered = [e.outvars[0].aval for e in gathers if e.primitive.name == "all_gather"]
     assert sum(x.dtype == np.uint8 for x in gathered) == 4 * 4

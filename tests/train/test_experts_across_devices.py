@@ -62,7 +62,7 @@ def test_three_owners_each_cut_in_two_give_one_devices_gradients():
     kernel = make_steps(experts_only(), **mesh).abstract_state.params["layers"][0]["mixer"][
         "experts"
     ]["up"]["kernel"]
-    assert kernel.sharding.shard_shape(kernel.shape) == (2, 16, 16)
+    assert kernel.sharding.shard_shape(kernel.shape) == (2, 8, 32)
 
 
 @pytest.mark.whole_steps

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
-from jaxprec.optim.rounding import noise_key
+from jaxprec.optim.rounding import Noise
 from jaxprec.parallel.collectives import all_reduce
 from jaxprec.train import CausalLM, init_sharded, make_mesh
 from jaxprec.train.gradients import add_gradients
@@ -162,7 +162,7 @@ def test_a_bf16_sum_across_devices_is_rounded_once():
 
 def test_the_bf16_accumulator_does_not_stall():
     def add_one(index, total):
-        return add_gradients(total, jnp.ones_like(total), noise_key(index))
+        return add_gradients(total, jnp.ones_like(total), Noise(index))
 
     total = lax.fori_loop(0, 1000, add_one, jnp.zeros(512, BF16))
     assert f64(total).mean() == pytest.approx(1000, rel=0.01)
@@ -173,7 +173,7 @@ def test_parameters_and_moments_are_born_sharded_and_stay_so():
     chex.assert_trees_all_close(
         *jax.device_get([nnx.state(m) for m in (model, tiny_llama())]), atol=1e-6
     )
-    assert model.head.kernel[...].addressable_shards[0].data.shape == (64, 64)
+    assert model.head.kernel[...].addressable_shards[0].data.shape == (16, 256)
     steps = make_steps(model, BF16, optimizer=jp.optim.adamw(1e-3), data=2, fsdp=4)
     state, _ = steps.train(steps.start(model), steps.place(BATCH))
     chex.assert_trees_all_equal_shapes_and_dtypes(state, steps.abstract_state)
