@@ -161,7 +161,14 @@ class _Run(nnx.Module):
 
 
 def _pick(stacked: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
+    layer = lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
+    return _apart(layer)
+
+
+@jax.jit
+def _apart(x: Array) -> Array:
+    """For a GPU, XLA would merge the readers of one stack into large kernels, no two alike."""
+    return lax.platform_dependent(x, cpu=lambda x: x, default=lax.optimization_barrier)
 
 
 def stack_runs(model: nnx.Module) -> None:

@@ -29,8 +29,8 @@ def device_gradients(
     layout: Layout,
     grad_dtype: DTypeLike,
     microbatches: int,
-) -> tuple[Tree, Tree, Array, Any]:
-    """The whole batch's gradients, the model's new variables, the loss and the side outputs."""
+) -> tuple[Tree, Tree, Array, Any, Array]:
+    """The batch's gradients, the new variables, the loss, side outputs and the gradients' norm."""
     axes = split_axes(layout.mesh, AXES)
     device = lax.axis_index(axes) if axes else jnp.int32(0)
     _, before = split_model(model)
@@ -61,12 +61,13 @@ def device_gradients(
         )
 
     gradients = work.finish_sums(gradients)
+    norm = work.norm(gradients)
     outputs = jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)).sum(0), outputs)
     loss, side = lax.psum(outputs, axes)
     gradients, variables = work.per_layer(gradients, variables)
     if axes:
         variables = jax.tree.map(functools.partial(_reconcile, axes=axes), before, variables)
-    return gradients, variables, loss, side
+    return gradients, variables, loss, side, norm
 
 
 def split_rows(batch: Batch, parts: int) -> Batch:

@@ -13,6 +13,10 @@ from jaxprec.train.schema import OptimizerSection
 from jaxprec.train.state import tree_path
 
 
+class TakesNorm(optax.GradientTransformationExtraArgs):
+    """Its `update` takes the gradients' `norm`, which a step finds with a single collective."""
+
+
 def make_schedule(options: OptimizerSection, steps: int) -> optax.Schedule:
     """Linear from 0, flat at the peak, down to the final rate, and flat again."""
     peak, final = options.learning_rate, options.final_learning_rate
@@ -51,6 +55,11 @@ def make_optimizer(
         rounding=options.rounding,
         seed=seed,
     )
-    # A place in the chain either way, so that a checkpoint's names do not depend on the option.
-    clip = optax.clip_by_global_norm(options.clip_norm) if options.clip_norm else optax.identity()
-    return optax.chain(clip, adamw)
+
+    def clip(gradients: Any, state: Any, params: Any, *, norm: jax.Array) -> tuple[Any, Any]:
+        if options.clip_norm is None:
+            return gradients, state
+        return optax.tree.scale(jnp.minimum(1, options.clip_norm / norm), gradients), state
+
+    clipping = optax.GradientTransformationExtraArgs(optax.init_empty_state, clip)
+    return TakesNorm(*optax.chain(clipping, adamw))

@@ -21,6 +21,7 @@ from jaxprec.train.compiler import compiler_options
 from jaxprec.train.cuda_graphs import check_capturable
 from jaxprec.train.gradients import device_gradients, split_rows
 from jaxprec.train.layout import Blueprint, Layout
+from jaxprec.train.optimizer import TakesNorm
 from jaxprec.train.state import TrainState, Tree, split_model
 from jaxprec.train.task import Batch, Task
 from jaxprec.train.working_copy import WorkingCopy
@@ -160,19 +161,21 @@ class Steps:
                 microbatches=self._microbatches,
             )
 
-        out_specs = (self.layout.specs(state.params), P(), P(), P())
+        out_specs = (self.layout.specs(state.params), P(), P(), P(), P())
         rest = state.variables, counts, state.step
         return self._per_device(on_device, state.params, batch, *rest, out_specs=out_specs)
 
     def _train(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
         counts = dict(self._task.counts(batch))
-        gradients, variables, loss, side = self.gradients(state, batch, counts)
+        gradients, variables, loss, side, norm = self.gradients(state, batch, counts)
 
         with jax.named_scope("optimizer"):
             # optax would take the norm, and clip, in the gradients' own dtype.
             gradients = jax.tree.map(lambda g: g.astype(wide_dtype(g.dtype)), gradients)
-            norm = optax.tree.norm(gradients)
-            updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+            known = {"norm": norm} if isinstance(self._optimizer, TakesNorm) else {}
+            updates, optimizer = self._optimizer.update(
+                gradients, state.optimizer, state.params, **known
+            )
             params = optax.apply_updates(state.params, updates)
         model = self._model(self.layout.trim(params), variables)
         logged = {**side, **(self._task.after_step(model, side) or {})}

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxprec import nn
 from jaxprec.matmul import Backend, Shard, Weight, prepare
 from jaxprec.nn.stack import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
-from jaxprec.parallel.collectives import all_gather, all_reduce, reduce_scatter
+from jaxprec.parallel.collectives import Axes, all_gather, all_reduce, reduce_scatter
 from jaxprec.parallel.mesh import AXES, split_axes
-from jaxprec.policy import is_narrow
+from jaxprec.policy import is_narrow, wide_dtype
 from jaxprec.train.cuts import Cut, WeightLayer, weights
 from jaxprec.train.layout import Layout
 from jaxprec.train.state import Tree, split_model
@@ -98,12 +98,25 @@ class WorkingCopy:
 
         def finish(leaf: _Stored | Array, gradient: Array) -> Array:
             gradient = gradient.astype(self._grad_dtype)
-            if not isinstance(leaf, _Stored):
-                return all_reduce(gradient, self._axes)
-            rest = tuple(a for a in self._axes if a not in leaf.cut.axes + leaf.cut.owners)
-            return all_reduce(leaf.to_stored(gradient), rest)
+            if isinstance(leaf, _Stored):
+                gradient = leaf.to_stored(gradient)
+            return all_reduce(gradient, self._replicated_over(leaf))
 
         return _map(finish, self._stored, gradients)
+
+    def norm(self, finished: nnx.State) -> Array:
+        """Of the whole model's gradient, in FP32."""
+
+        def share(leaf: _Stored | Array, gradient: Array) -> Array:
+            squares = jnp.square(gradient.astype(wide_dtype(gradient.dtype)))
+            return squares.sum() / lax.axis_size(self._replicated_over(leaf))
+
+        shares = jax.tree.leaves(_map(share, self._stored, finished))
+        return jnp.sqrt(lax.psum(sum(shares), self._axes))
+
+    def _replicated_over(self, leaf: _Stored | Array) -> Axes:
+        cut = leaf.cut.axes + leaf.cut.owners if isinstance(leaf, _Stored) else ()
+        return tuple(axis for axis in self._axes if axis not in cut)
 
     def per_layer(self, values: nnx.State, variables: nnx.State) -> tuple[Tree, Tree]:
         """Trees like `values` and `variables`, in the layout of the stored model."""
