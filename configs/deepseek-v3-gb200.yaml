@@ -4,7 +4,7 @@
 # - The original is a pipeline of 4 stages, and computes only attention's up-projections again. With
 #   every layer on every device there is no room for that, so whole layers are computed again.
 
-extends: deepseek-v3-gb300
+extends: deepseek-v3-gb300.yaml
 hardware: gb200
 
 model:

@@ -7,7 +7,7 @@
 # - Attention's core is BF16, not FP8, and the exchange is NCCL EP, not HybridEP.
 # - CUDA graphs leave out collectives and the expert kernels; the original captures the whole step.
 
-extends: deepseek-v3
+extends: deepseek-v3.yaml
 hardware: gb300
 
 model:

@@ -13,5 +13,13 @@ optimizer:
   warmup_steps: 20000
   decay_steps: 430000
 
+runtime:
+  xla:
+    # nemotron-3-ultra says what these are for.
+    xla_gpu_enable_latency_hiding_scheduler: true
+    xla_gpu_enable_analytical_sol_latency_estimator: false
+  environment:
+    XLA_PYTHON_CLIENT_MEM_FRACTION: 0.9
+
 mesh:
   fsdp: 8

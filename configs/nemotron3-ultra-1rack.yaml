@@ -1,13 +1,15 @@
 # Nemotron 3 Ultra on 64 GPUs of one GB300 rack. For a GB200 rack: hardware=gb200.
 #
 # The original needs four racks. With no other rack to share the optimizer's state with, this keeps
-# Adam's moments in BF16, and computes whole layers again instead of offloading.
+# Adam's moments in BF16, and computes whole layers again instead of offloading. The batch is a
+# quarter of the original's: a row a GPU, as there. On GB300, train.batch_size=256 with
+# train.microbatches=4 fits too.
 
-extends: nemotron-3-ultra
+extends: nemotron-3-ultra.yaml
 hardware: gb300
 
 train:
-  microbatches: 4
+  batch_size: 64
 
 kernels:
   norm: cudnn

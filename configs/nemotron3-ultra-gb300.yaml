@@ -10,7 +10,7 @@
 #   and Transformer Engine's expert kernels stay outside them.
 # - XLA's scheduler decides how many offloads are in flight.
 
-extends: nemotron-3-ultra
+extends: nemotron-3-ultra.yaml
 hardware: gb300
 
 model:

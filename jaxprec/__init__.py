@@ -1,6 +1,6 @@
 """Mixed-precision training for JAX and Flax that you can check."""
 
-from jaxprec import mxfp8, nn, optim
+from jaxprec import linen, mxfp8, nn, optim
 from jaxprec.convert import apply_policy
 from jaxprec.errors import JaxprecError
 from jaxprec.ops.experts import grouped_dot
@@ -23,6 +23,7 @@ __all__ = [
     "cross_entropy",
     "gather",
     "grouped_dot",
+    "linen",
     "mxfp8",
     "nn",
     "optim",

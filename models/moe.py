@@ -31,8 +31,7 @@ class RoutingConfig:
       routed_scale: Multiplies the weights.
       expert_capacity: Under `mesh.expert`, the rows that a device has room for, over its even
         share. None leaves room for the worst case.
-      offload_above: With `remat: keep_matmuls`, an expert product of more elements than this waits
-        for the backward pass in host memory.
+      offload_above: See `jaxprec.nn.Stack`. The largest activations are the experts'.
       force_balance: Deal tokens to experts in turn. For measuring speed only.
     """
 

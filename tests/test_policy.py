@@ -64,7 +64,7 @@ def test_flaxs_own_layers_are_converted_or_named():
         conv=nnx.Conv(8, 8, 3, rngs=rngs),
     )
     before = nnx.to_pure_dict(nnx.state(model))
-    with pytest.warns(UserWarning, match=r"does not reach 1 layer.*conv \(Conv\)"):
+    with pytest.warns(UserWarning, match=r"does not reach 1 layer.*conv \(Conv, "):
         jp.apply_policy(model, jp.Policy.named("mxfp8"))
     assert (type(model["embed"]), quantized_paths(model)) == (jp.nn.Embed, {"dense"})
     assert model["dense"](model["embed"](jnp.arange(4))).dtype == BF16

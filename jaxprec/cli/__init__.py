@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from jaxprec import __version__
+from jaxprec.cli.audit import audit
 from jaxprec.cli.doctor import doctor
 from jaxprec.cli.export import export
 from jaxprec.cli.plan import plan
@@ -26,7 +27,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[train, plan, export, score, doctor])
+@click.group(cls=_Commands, commands=[train, plan, audit, export, score, doctor])
 @click.version_option(__version__)
 def main() -> None:
     """Mixed-precision training for JAX and Flax that you can check."""

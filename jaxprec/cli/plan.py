@@ -23,8 +23,7 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
     from jaxprec.plan.estimate import count_devices_for, make_plan
     from jaxprec.train.recipe import load_recipe
 
-    # No data is read, so a recipe need not name any.
-    loaded = load_recipe(find_recipe(recipe), ["data.path=unread", *overrides], built_in_recipes())
+    loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes(), needs_data=False)
     if loaded.init_from is not None:
         raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
     target, for_gpu = TARGETS[loaded.hardware], has_gpu_compiler()

@@ -11,7 +11,8 @@ from typing import Any
 import jax
 
 from jaxprec.errors import InputError, check_choice
-from jaxprec.mxfp8.base import Mxfp8Backend, gpu_generation
+from jaxprec.matmul import Backend
+from jaxprec.mxfp8.base import gpu_generation
 from jaxprec.mxfp8.portable import Portable
 from jaxprec.mxfp8.te import TransformerEngine
 from jaxprec.mxfp8.xla import Xla
@@ -22,6 +23,8 @@ BACKENDS = {backend.name: backend for backend in (TransformerEngine(), Xla(), Po
 
 # Unlike a global, this is part of jit's cache key, so a change of back end traces again.
 _forced = jax.make_user_context(None)
+standing_in = jax.make_user_context(None)
+"""Set to an unquantized back end while the audit traces its reference."""
 
 
 @contextlib.contextmanager
@@ -36,7 +39,9 @@ def use_backend(name: str, *, device: Any = None) -> Iterator[None]:
         yield
 
 
-def current_backend() -> Mxfp8Backend:
+def current_backend() -> Backend:
+    if standing_in.value is not None:
+        return standing_in.value
     name, *remarks = _forced.value or select("auto", jax.devices()[0])
     _announce(name, *remarks)
     return BACKENDS[name]

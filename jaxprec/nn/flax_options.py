@@ -10,13 +10,24 @@ from jax.typing import DTypeLike
 
 from jaxprec.errors import InputError
 
-_UNSUPPORTED = ("precision", "dot_general", "promote_dtype", "feature_axes", "axis_name")
+_UNSUPPORTED = ("dot_general", "dot_general_cls", "einsum_op", "promote_dtype")
+"""Hooks that would replace what our layers are for."""
 
 
 class Unquantized(nnx.Module):
     """A layer to which a policy gives a `dtype`, and never MXFP8."""
 
     dtype: DTypeLike | None
+
+
+class Overridden:
+    """A layer with some attributes replaced, to stand as `self` in one of Flax's methods."""
+
+    def __init__(self, layer: nnx.Module, **attributes: Any):
+        vars(self).update(attributes, _layer=layer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 def unsupported_options(layer: nnx.Module, flax_class: type) -> Sequence[str]:

@@ -11,7 +11,7 @@ from jaxprec.errors import check_choice
 from jaxprec.matmul import Weight
 from jaxprec.nn.flax_options import layer_dtype
 from jaxprec.ops.experts import grouped_dot
-from jaxprec.ops.linear import EXPERT_PRODUCT_NAME
+from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.policy import MATMULS, Matmul
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
@@ -48,4 +48,4 @@ class GroupedLinear(nnx.Module):
         if isinstance(kernel, Weight):
             kernel = kernel.whole(sent_as=dtype)
         product = grouped_dot(rows.astype(dtype), kernel, group_sizes, self.matmul)
-        return checkpoint_name(product, EXPERT_PRODUCT_NAME)
+        return checkpoint_name(product, PRODUCT_NAME)

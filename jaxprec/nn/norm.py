@@ -7,10 +7,11 @@ from flax import nnx
 from jax import Array
 
 from jaxprec.errors import InputError
-from jaxprec.nn.flax_options import layer_dtype, refuse_unsupported
+from jaxprec.nn.flax_options import Overridden, layer_dtype, refuse_unsupported
 from jaxprec.ops.fused_norm import cudnn_norm
 from jaxprec.ops.kernels import current_kernels
 from jaxprec.ops.norm import normalize
+from jaxprec.policy import wide_dtype
 
 
 class RMSNorm(nnx.RMSNorm):
@@ -39,6 +40,13 @@ def _apply(
     norm: RMSNorm | LayerNorm, x: Array, mask: Array | None, bias: Array | None, *, centre: bool
 ) -> Array:
     x, scale = jnp.asarray(x), None if norm.scale is None else norm.scale[...]
+    if norm.feature_axes not in (-1, (-1,)) or norm.axis_name is not None:
+        dtype, flax_class = (
+            layer_dtype(norm.dtype, x, scale),
+            nnx.LayerNorm if centre else nnx.RMSNorm,
+        )
+        view: Any = Overridden(norm, dtype=wide_dtype(dtype), use_fast_variance=False)
+        return flax_class.__call__(view, x, mask=mask).astype(dtype)  # type: ignore[attr-defined]
     if x.shape[-1:] != (norm.num_features,):
         raise InputError(
             f"This norm takes {norm.num_features} features, but its input has shape {x.shape}."

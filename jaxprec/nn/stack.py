@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,35 +12,19 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from jaxprec.errors import InputError, check_choice
+from jaxprec.errors import check_choice
 from jaxprec.matmul import Weight
 from jaxprec.ops.flops import repeated
-from jaxprec.ops.linear import EXPERT_PRODUCT_NAME, PRODUCT_NAME
+from jaxprec.ops.linear import PRODUCT_NAME
+from jaxprec.ops.offload import offloading
 
 Remat = Literal["none", "keep_matmuls", "full"]
 Call = Callable[[Any, Any], tuple[Any, Any]]
-
-
-@functools.cache
-def _remat_policy(remat: Remat, offload_above: int | None) -> Callable:
-    policies = jax.checkpoint_policies
-    if remat != "keep_matmuls":
-        return policies.nothing_saveable if remat == "full" else policies.everything_saveable
-    keep = policies.save_only_these_names(PRODUCT_NAME, EXPERT_PRODUCT_NAME)
-    if offload_above is None:
-        return keep
-    offload = policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[PRODUCT_NAME],
-        names_which_can_be_offloaded=[EXPERT_PRODUCT_NAME],
-        offload_src="device",
-        offload_dst="pinned_host",
-    )
-
-    def by_size(primitive: Any, *operands: Any, **params: Any) -> Any:
-        is_large = any(getattr(x, "size", 0) > offload_above for x in operands)
-        return (offload if is_large else keep)(primitive, *operands, **params)
-
-    return by_size
+_SAVED = {
+    "none": jax.checkpoint_policies.everything_saveable,
+    "keep_matmuls": jax.checkpoint_policies.save_only_these_names(PRODUCT_NAME),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
 
 
 class Stack(nnx.List):
@@ -53,7 +37,7 @@ class Stack(nnx.List):
       scan: Whether the step scans. Layers that are scanned must keep x's shape and dtype.
       remat: What each layer computes again in the backward pass instead of keeping it: nothing
         ("none"), all but its dense products ("keep_matmuls"), or everything ("full").
-      offload_above: A kept product of experts with more elements than this waits in host memory.
+      offload_above: A kept activation with more elements than this waits in host memory.
     """
 
     def __init__(
@@ -64,12 +48,7 @@ class Stack(nnx.List):
         remat: Remat = "none",
         offload_above: int | None = None,
     ):
-        check_choice("remat", remat, get_args(Remat))
-        if offload_above is not None and remat != "keep_matmuls":
-            raise InputError(
-                f'offload_above moves what remat="keep_matmuls" keeps, but remat is {remat!r}. '
-                "Change that, or set offload_above to null."
-            )
+        check_choice("remat", remat, _SAVED)
         super().__init__(layers)
         self.scan = scan
         self.remat = remat
@@ -84,25 +63,29 @@ class Stack(nnx.List):
 
     def _apply(self, entries: Sequence, call: Call, x: Any) -> tuple[Any, list[Any]]:
         sides: list[Any] = []
+        outermost = entries is self
         # Outside a scan, nothing else stops XLA from gathering every layer's weights at once.
-        paced = entries is self and len(self) > 1 and any(map(_gathers_weights, self))
+        paced = outermost and len(self) > 1 and any(map(_gathers_weights, self))
+        offload = []
+        if outermost and self.offload_above is not None:
+            offload = [functools.partial(offloading, above=self.offload_above)]
         for index, entry in enumerate(entries):
             if paced and index + 1 < len(entries):
                 x = _hold_back(entries[index + 1], until=x)
             if isinstance(entry, _Run):
                 scan = functools.partial(_scanned, length=entry.length)
-                x, side = _purely(scan, lambda body, x: self._apply(body, call, x), entry.body, x)
+                x, side = _purely(
+                    [*offload, scan], lambda body, x: self._apply(body, call, x), entry.body, x
+                )
                 sides += itertools.chain(*_unstack(side, entry.length))
                 continue
-            if self.remat == "none" and not paced:
-                x, side = call(entry, x)
-            else:
+            remat = []
+            if self.remat != "none" or paced:
                 # Alone in a scan, a layer needs no barrier to be computed again when it is due.
                 # That barrier also holds back the gathers of its backward pass.
-                alone = entries is not self and len(entries) == 1
-                policy = _remat_policy(self.remat, self.offload_above)
-                options: dict[str, Any] = {"policy": policy, "prevent_cse": not alone}
-                x, side = _purely(functools.partial(jax.checkpoint, **options), call, entry, x)
+                options: dict[str, Any] = {"prevent_cse": outermost or len(entries) > 1}
+                remat = [functools.partial(jax.checkpoint, policy=_SAVED[self.remat], **options)]
+            x, side = _purely([*remat, *offload], call, entry, x)
             sides.append(side)
         return x, sides
 
@@ -129,8 +112,10 @@ def _scanned(fn: Callable, *, length: int) -> Callable:
     return repeated(length)(lambda x, variables: lax.scan(fn, x, variables, length=length))
 
 
-def _purely(transform: Callable, call: Call, layer: nnx.Module, x: Any) -> tuple[Any, Any]:
-    """`call(layer, x)` as a pure function, which remat and scan need."""
+def _purely(transforms: list[Callable], call: Call, layer: nnx.Module, x: Any) -> tuple[Any, Any]:
+    """`call(layer, x)` as a pure function under `transforms`, innermost first."""
+    if not transforms:
+        return call(layer, x)
     graphdef, variables = nnx.graphdef(layer), nnx.state(layer, nnx.Param, ...)
 
     def pure(x: Any, variables: tuple[nnx.State, nnx.State]) -> tuple[Any, Any]:
@@ -138,7 +123,8 @@ def _purely(transform: Callable, call: Call, layer: nnx.Module, x: Any) -> tuple
         x, side = call(layer, x)
         return x, (side, nnx.state(layer, nnx.Not(nnx.Param)))
 
-    x, (side, state) = transform(pure)(x, variables)
+    transformed = functools.reduce(lambda fn, transform: transform(fn), transforms, pure)
+    x, (side, state) = transformed(x, variables)
     nnx.update(layer, state)
     return x, side
 

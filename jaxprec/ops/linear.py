@@ -22,10 +22,11 @@ from jaxprec.policy import MATMULS, Matmul, wide_dtype
 
 PRODUCT_NAME = "jaxprec_matmul"
 """What a remat policy calls the products, whatever the back end."""
-EXPERT_PRODUCT_NAME = "jaxprec_grouped_matmul"
 
 
 def backend_for(matmul: Matmul, dtype: DTypeLike) -> mm.Backend:
+    if isinstance(matmul, mm.Backend):  # The audit's probe.
+        return matmul
     check_choice("matmul", matmul, MATMULS)
     return current_backend() if matmul == "mxfp8" else mm.Native(jnp.dtype(dtype))
 

@@ -49,8 +49,8 @@ def scale_by_adam(
         path and the element's index.
     """
     check_choice("rounding", rounding, ("stochastic", "nearest"))
-    nu_dtype = _storage_dtype("moment_dtype", moment_dtype)
-    mu_dtype = nu_dtype if mu_dtype is None else _storage_dtype("mu_dtype", mu_dtype)
+    nu_dtype = storage_dtype("moment_dtype", moment_dtype)
+    mu_dtype = nu_dtype if mu_dtype is None else storage_dtype("mu_dtype", mu_dtype)
     for name, beta in (("b1", b1), ("b2", b2)):
         if is_narrow(dtype := getattr(beta, "dtype", jnp.float32)):
             raise PrecisionError(
@@ -177,7 +177,7 @@ def _store(moment: Array, dtype: DTypeLike, bits: Array) -> Array:
     return round_stochastically(moment.astype(jnp.float32), bits)
 
 
-def _storage_dtype(name: str, dtype: Any) -> jnp.dtype:
+def storage_dtype(name: str, dtype: Any) -> jnp.dtype:
     if isinstance(dtype, jax.Array):
         raise InputError(
             f"{name} must be a dtype, but is an array: optax.inject_hyperparams took it for a "

@@ -77,9 +77,16 @@ class Program:
         self.temporaries: int = memory.temp_size_in_bytes
         self.computations: dict[str, list[Instruction]] = {}
         self.named: dict[str, Instruction] = {}
+        self._tables: dict[str, dict[int, str]] = {}
         body: list[Instruction] = []
+        table: dict[int, str] = {}
         for line in (compiled.as_text() or "").splitlines():
-            if header := _HEADER.match(line):
+            if line in ("FileNames", "FunctionNames", "FileLocations", "StackFrames"):
+                table = self._tables[line] = {}
+            elif line[:1].isdecimal():
+                number, _, entry = line.partition(" ")
+                table[int(number)] = entry.strip('"')
+            elif header := _HEADER.match(line):
                 body = self.computations[header[2]] = []
                 if header[1]:
                     self.entry = header[2]
@@ -110,6 +117,19 @@ class Program:
         for name in instruction.called():
             for inner in self.computations[name]:
                 yield from self.inside(inner)
+
+    def frames(self, instruction: Instruction) -> Iterator[tuple[str, int, str]]:
+        """The file, line and function of each call that led to it, innermost first."""
+
+        def row(table: str, number: int) -> list[int]:
+            return [int(n) for n in re.findall(r"=(\d+)", self._tables[table][number])]
+
+        number = int(instruction.find(r"stack_frame_id=(\d+)") or 0)
+        while number:
+            location, parent = row("StackFrames", number)
+            file, function, line, *_ = row("FileLocations", location)
+            yield self._tables["FileNames"][file], line, self._tables["FunctionNames"][function]
+            number = parent - 1  # XLA prints it one too high.
 
     def operand_shapes(self, instruction: Instruction) -> list[Shape]:
         return [shape for name in instruction.operands for shape in self.named[name].shapes]

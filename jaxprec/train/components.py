@@ -108,6 +108,15 @@ def _find_class(key: str, name: str, built_in: Classes) -> type:
             f"Unknown {key} {name!r}. {suggest(name, built_in)} "
             "For a class of your own, write module:Class or file.py:Class."
         )
+    module = import_source(key, source)
+    classes = {label: value for label, value in vars(module).items() if isinstance(value, type)}
+    if attribute not in classes:
+        raise InputError(f"{source} has no class {attribute!r}. {suggest(attribute, classes)}")
+    return classes[attribute]
+
+
+def import_source(key: str, source: str) -> Any:
+    """A module, by its name or by its file."""
     folder, module_name = Path.cwd(), source
     if source.endswith(".py"):
         folder, module_name = Path(source).expanduser().resolve().parent, Path(source).stem
@@ -115,10 +124,6 @@ def _find_class(key: str, name: str, built_in: Classes) -> type:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     try:
-        module = importlib.import_module(module_name)
+        return importlib.import_module(module_name)
     except ModuleNotFoundError as error:
-        raise InputError(f"{key} is {name!r}, which cannot be imported: {error}.") from None
-    classes = {label: value for label, value in vars(module).items() if isinstance(value, type)}
-    if attribute not in classes:
-        raise InputError(f"{source} has no class {attribute!r}. {suggest(attribute, classes)}")
-    return classes[attribute]
+        raise InputError(f"{key} names {source!r}, which cannot be imported: {error}.") from None

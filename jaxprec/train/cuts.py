@@ -119,7 +119,7 @@ def _cut_weight(
     if isinstance(layer, nn.GroupedLinear):
         owners = _owners(shape[0], mesh) if layer._is_routed else ()
         rest = tuple(axis for axis in group if axis not in owners)
-        whole_experts = shape[0] % count_devices(mesh, group + once) == 0
+        whole_experts = shape[0] % count_devices(mesh, group + once) == 0 and not (owners and rest)
         dims = (-3,) if whole_experts else _DIMS
         return _cut(shape, mesh, dims, each_use=rest, once=once, owners=owners)
     if isinstance(layer, nn.Embed):
@@ -149,7 +149,7 @@ def _cut(
         return min(((n / max(shape[dim], 1), dim, n) for dim, n in sizes), key=lambda x: x[0])
 
     growth, dim, padded = best(in_blocks)
-    if growth > (_PADDING_FOR_BLOCKS if quantized and draft.each_use else 1):
+    if growth > _PADDING_FOR_BLOCKS or not (quantized and draft.each_use):
         _, dim, padded = best(even)
     return dataclasses.replace(draft, dim=dim, padded=padded)
 

@@ -17,7 +17,11 @@ _PATH_KEYS = {"run_dir", "init_from", "data.path", "data.eval_path", "data.cache
 
 
 def load_recipe(
-    path: Path | str, overrides: Sequence[str] = (), built_in: Mapping[str, Path] | None = None
+    path: Path | str,
+    overrides: Sequence[str] = (),
+    built_in: Mapping[str, Path] | None = None,
+    *,
+    needs_data: bool = True,
 ) -> Recipe:
     """Read a recipe file and apply `key=value` overrides, whose values are YAML.
 
@@ -28,7 +32,7 @@ def load_recipe(
     values.setdefault("run_dir", f"runs/{path.name.partition('.')[0]}")
     for override in overrides:
         _apply(values, override)
-    if values.get("benchmark") is True and isinstance(values.get("data"), dict):
+    if (values.get("benchmark") is True or not needs_data) and isinstance(values.get("data"), dict):
         values["data"]["path"] = values["data"].get("path") or "unread"
     has_atoms = isinstance(values.get("data"), dict) and values["data"].get("format") == "extxyz"
     return validate(AtomsRecipe if has_atoms else Recipe, values)

@@ -38,7 +38,7 @@ def run_recipe(
     source = tokenizer = None
     if recipe.init_from is not None:
         source, section, provenance = _origin(recipe.init_from, recipe.run_dir, open_checkpoint)
-        recipe, tokenizer = _with_model(recipe, section), provenance.tokenizer(recipe.init_from)
+        recipe, tokenizer = with_model(recipe, section), provenance.tokenizer(recipe.init_from)
         if section.get("name") not in models:
             raise InputError(f"{recipe.run_dir} records an unknown model, {section.get('name')!r}.")
     parts, batch_size = Parts(recipe, models), recipe.train.batch_size
@@ -121,7 +121,7 @@ def _origin(
     return source, source.model_section, source.provenance
 
 
-def _with_model(recipe: Recipe, section: dict[str, Any]) -> Recipe:
+def with_model(recipe: Recipe, section: dict[str, Any]) -> Recipe:
     own = recipe.model.model_dump(exclude_unset=True) if recipe.model else {}
     section = section | {key: own[key] for key in _FREE_MODEL_OPTIONS if key in own}
     if unused := [key for key, value in own.items() if section.get(key) != value]:

@@ -20,6 +20,7 @@ from jaxprec.train.parts import Parts
 from jaxprec.train.recipe import load_recipe
 from support import AXIS_TYPES, BF16, equations
 from support.gpu import calls, collectives, compile_for, compile_step, native_gemms, one_gpu
+from support.linen_model import Transformer, users_step
 from support.training import tiny_deepseek, tiny_llama, tiny_nemotron
 
 pytestmark = [pytest.mark.te, pytest.mark.usefixtures("quick_compilation")]
@@ -172,3 +173,15 @@ def test_on_several_gpus_xla_and_attention_lower_to_cudnn(monkeypatch):
         == names["dot_product_attention_bwd_wrapper"]
         == 1
     )
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+def test_a_converted_linen_model_compiles_and_gathers_no_tokens(axis_type):
+    devices = np.array(TARGETS["gb200"].devices(8)[:8]).reshape(4, 2)
+    mesh = Mesh(devices, ("rows", "model"), axis_types=(axis_type,) * 2)
+    model = jp.linen.apply_policy(Transformer(), jp.Policy.named("mxfp8"))
+    program = compile_for(mesh, "te", *users_step(model, mesh, (8, 160)))
+    # Six kernels, each forward and backward. All but the last are computed again.
+    assert native_gemms(program) == 6 * 3 + 5
+    # No weight has a dimension that 5 divides, and a row of tokens does.
+    assert all(shape.size % 5 for shape in collectives(program, "all-gather"))

@@ -45,6 +45,17 @@ def test_tensor_parallelism_sends_tokens_and_keeps_its_share_of_each_kernel():
     assert residuals == {(36, 12, 1)}
 
 
+def test_offloading_changes_no_gradient():
+    model = functools.partial(tiny_nemotron, pattern="--*--*", intermediate_size=96, mtp_depth=0)
+    moved = model(remat="keep_matmuls", offload_above=24 * 95)
+    steps = make_steps(moved, fsdp=2)
+    program = equations(steps.trace(steps.abstract_state, dna_batch(0)).jaxpr)
+    sent = {e.invars[0].aval.shape for e in program if e.primitive.name == "device_put"}
+    assert sent == {(2, 4, 24, 96)}
+    found, expected = (step_gradients(m, dna_batch(0), fsdp=2) for m in (moved, model()))
+    assert relative_error(found, expected) < 1e-6
+
+
 def test_a_loss_of_the_users_own_sees_whole_rows():
     class LastToken(train.CausalLM):
         def loss(self, model, batch, counts):

@@ -114,7 +114,9 @@ def test_a_batch_with_no_labels_has_zero_loss_and_gradient(options):
 
 
 def test_runs_of_equal_layers_are_scanned():
-    policy = jp.Policy.named("mxfp8", exempt_first_layers=1, exempt_last_layers=2)
+    policy = jp.Policy.named(
+        "bf16", exempt_dtype="fp32", exempt_first_layers=1, exempt_last_layers=2
+    )
     scans = named(traced_step(tiny_llama(policy, num_layers=6)), "scan")
     assert sorted(equation.params["length"] for equation in scans) == [2, 2, 3, 3]
     assert not named(traced_step(tiny_llama(scan_layers=False)), "scan")

@@ -1,0 +1,68 @@
+"""What the rules share."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxprec.audit.graph import Node
+from jaxprec.audit.primitives import SAME_VALUES
+from jaxprec.audit.sites import Site
+
+
+class Hit(NamedTuple):
+    site: Site
+    problem: str
+    fix: str
+
+
+def source(node: Node, through: Collection[str] = SAME_VALUES) -> Node:
+    """What `node` is, behind casts and reshapes."""
+    while node.op in through and node.op != "branch":
+        node = node.inputs[0]
+    return node
+
+
+def values(node: Node) -> np.ndarray | None:
+    """A constant's."""
+    if node.op != "constant" or isinstance(node.value, jax.core.Tracer):
+        return None
+    is_number = jnp.issubdtype(node.dtype, jnp.number) or node.is_narrow
+    return np.asarray(node.value) if is_number else None
+
+
+def number(node: Node) -> float | None:
+    """Its value, if it is one constant throughout."""
+    if (root := source(node)).op == "neg":
+        return None if (inner := number(root.inputs[0])) is None else -inner
+    known = values(root) if root.size == 1 else None
+    return None if known is None or np.iscomplexobj(known) else float(known.item())
+
+
+def is_scalar(node: Node) -> bool:
+    return source(node).size == 1
+
+
+def first_narrow(nodes: Iterable[Node]) -> Node | None:
+    """Single constants are passed over: a 0 or a 2 loses nothing."""
+    narrow = (n for n in nodes if n.is_narrow or is_rounded(n))
+    return next((node for node in narrow if number(node) is None), None)
+
+
+def is_rounded(node: Node) -> bool:
+    return node.op == "reduce_precision" and node.params["mantissa_bits"] < 23
+
+
+def stalls_at(dtype: Any) -> int:
+    """The first whole number to which adding 1 does nothing."""
+    return 2 ** (jnp.finfo(dtype).nmant + 1)
+
+
+def spacing(dtype: Any) -> str:
+    return f"{float(jnp.finfo(dtype).eps):.2%}"
+
+
+def narrow_dtype(node: Node) -> Any:
+    return node.dtype if node.is_narrow else jnp.dtype(jnp.bfloat16)

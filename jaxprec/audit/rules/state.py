@@ -1,0 +1,145 @@
+"""Narrow values that are added to again and again: in a loop, or from one call to the next."""
+
+from collections.abc import Iterator
+
+from jaxprec.audit.graph import Graph, Node, downstream, upstream
+from jaxprec.audit.primitives import CASTS, COPIES, RESHAPES, SAME_VALUES, SUMS
+from jaxprec.audit.rules.common import (
+    Hit,
+    first_narrow,
+    is_scalar,
+    narrow_dtype,
+    number,
+    source,
+    spacing,
+    stalls_at,
+)
+
+_KEEPS = CASTS | COPIES | RESHAPES | SUMS | {"mul", "select_n"}
+_LARGEST_STEP = 0.2
+"""A residual branch may be halved. An update is scaled down further."""
+_WIDEN = "Carry it in FP32, and narrow the result once."
+
+
+def find_accumulators(graph: Graph) -> Iterator[Hit]:
+    def running(node: Node, what: str, steps: int | None) -> Hit:
+        dtype, length = narrow_dtype(node), f"{steps:,} steps" if steps else "the steps of a loop"
+        problem = (
+            f"{what} is kept in {dtype} over {length}. A change below 1/{stalls_at(dtype):,} of "
+            "its value can be lost whole."
+        )
+        return Hit(node.site, problem, _WIDEN)
+
+    for node in graph.having("cumsum", "cumprod", "cumlogsumexp"):
+        if node.is_narrow and (steps := node.shape[node.params["axis"]]) > 2:
+            yield running(node, f"A {node.op}", steps)
+    for node in graph.having(*SUMS):
+        is_halving = node.is_narrow and any(x.op == "slice" for x in node.inputs)
+        if is_halving and node.site.passes_through("associative_scan"):
+            yield running(node, "An associative scan's state", None)
+    for carry in graph.having("carry"):
+        if not (cycle := _own_cycle(carry)):
+            continue
+        steps = [node for node in cycle if node.op in SUMS or node.op == "mul"]
+        if steps and first_narrow([carry, *cycle]):
+            culprit = first_narrow([*steps, *cycle]) or steps[0]
+            yield running(culprit, "A running sum or state", carry.trips)
+        elif decay := first_narrow(_decays(steps, cycle)):
+            problem = (
+                f"A state's decay is computed in {narrow_dtype(decay)}, where a factor within "
+                f"1/{2 * stalls_at(narrow_dtype(decay)):,} of 1 is 1. The loop compounds the error."
+            )
+            yield Hit(decay.site, problem, "Compute the decay in FP32.")
+
+
+def find_updates(graph: Graph) -> Iterator[Hit]:
+    results = {result: None for result in graph.outputs if result.is_inexact}
+    pairs = [
+        (old, new)
+        for new in results
+        for old in upstream([new], _is_kept)
+        if old.op == "input" and old.shape == new.shape
+    ]
+    carries = (c for c in graph.having("carry") if c.is_inexact and not _own_cycle(c))
+    for old, new in (*pairs, *((carry, carry.inputs[1]) for carry in carries)):
+        path = _path(old, new)
+        sums = [node for node in path if node.op in SUMS]
+        if not (sums and first_narrow([old, *path]) and _is_update(old, path, sums)):
+            continue
+        # A wide master copy may also reach its own update through a narrow working copy.
+        wide = {node for node in path if not node.is_narrow}
+        if not old.is_narrow and old in upstream([new], wide.__contains__):
+            continue
+        culprit = first_narrow([*sums, *path]) or sums[0]
+        dtype = narrow_dtype(culprit)
+        problem = (
+            f"{old.name or 'A value that a loop carries'} is updated in {dtype} with nearest "
+            f"rounding. Its steps are up to {spacing(dtype)} apart, so smaller updates, and a "
+            "decay of 0.999, do nothing at all."
+        )
+        fix = (
+            "Keep parameters in FP32. Keep moments in FP32 too, or round them stochastically, as "
+            "jaxprec.optim.adamw does."
+        )
+        yield Hit(culprit.site, problem, fix)
+
+
+def _path(old: Node, new: Node) -> dict[Node, None]:
+    """The nodes by which `old` lives on in `new`, changed only by sums, factors and casts."""
+    behind = set(upstream([new], lambda n: n is not old and _is_kept(n)))
+    if old not in behind:
+        return {}
+    return dict.fromkeys(
+        n for n in downstream(old, behind.__contains__) if n in behind and _is_kept(n)
+    )
+
+
+def _is_kept(node: Node) -> bool:
+    return node.is_inexact and node.op in _KEEPS
+
+
+def _own_cycle(carry: Node) -> dict[Node, None]:
+    """Its path to its next value, unless what is added to it is a function of it.
+
+    That is a residual stream, or a network's hidden state, which are narrow in ordinary training.
+    """
+    if not carry.is_inexact or (carry.trips or 3) < 3:
+        return {}
+    cycle = _path(carry, carry.inputs[1])
+    others = [x for node in cycle for x in node.inputs if x not in cycle and x is not carry]
+    loop = carry.origin[0]
+
+    def in_this_pass(node: Node) -> bool:
+        inside = any(equation is loop for equation in node.origin)
+        return inside and not (node.op == "carry" and node.origin[0] is loop)
+
+    return {} if carry in upstream((x for x in others if x.is_inexact), in_this_pass) else cycle
+
+
+def _decays(steps: list[Node], cycle: dict[Node, None]) -> Iterator[Node]:
+    factors = (x for node in steps if node.op == "mul" for x in node.inputs if x not in cycle)
+    for factor in factors:
+        history = list(upstream([factor], lambda node: node.op in SAME_VALUES))
+        if any(node.op == "exp" for node in history):
+            yield from reversed(history)
+
+
+def _is_update(old: Node, path: dict[Node, None], sums: list[Node]) -> bool:
+    """Whether `old` decays or takes a small step. A residual block also returns `x + f(x)`."""
+
+    def factors(node: Node) -> list[float | None]:
+        scalars = (x for x in node.inputs if x not in path and x is not old and is_scalar(x))
+        return [number(x) for x in scalars] if node.op == "mul" else []
+
+    own = (node for node in path if any(source(x) is old for x in node.inputs))
+    if any(f is None or 0.5 < f <= 1 for node in own for f in factors(node)):
+        return True
+    for addend in (x for node in sums for x in node.inputs if source(x) is not old):
+        if (constant := number(addend)) is not None and 0 < abs(constant) < _LARGEST_STEP:
+            return True
+        scalings = upstream(
+            [addend], lambda n: n.op in SAME_VALUES or n.op in ("neg", "mul", "select_n")
+        )
+        if any(f is None or abs(f) < _LARGEST_STEP for node in scalings for f in factors(node)):
+            return True
+    return any(node.site.passes_through("apply_updates") for node in sums)

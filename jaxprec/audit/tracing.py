@@ -1,0 +1,121 @@
+"""A user's function and arguments as a program of arrays."""
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxprec.audit.sites import Frame, Site, call_the_program
+from jaxprec.convert import path_name
+from jaxprec.errors import InputError
+
+
+class Traced:
+    """Arrays and shapes among the arguments are the inputs. All else is held fixed.
+
+    Attributes:
+      output_names: The function's results, and then what it changed in place, as NNX code does.
+    """
+
+    def __init__(self, fn: Callable, args: Sequence[Any]):
+        if not callable(fn):
+            raise InputError(f"The audit takes a function and its arguments, not {fn!r:.80}.")
+        self._fn = fn
+        leaves, self._structure = jax.tree.flatten_with_path(tuple(args))
+        self._leaves = [leaf for _, leaf in leaves]
+        self._places = [at for at, leaf in enumerate(self._leaves) if _is_array(leaf)]
+        self.inputs = [self._leaves[at] for at in self._places]
+        self.input_names = [_name("args", leaves[at][0]) for at in self._places]
+        self.output_names: list[str] = []
+        try:
+            with _scopes_for_nnx_modules():
+                self.stage = self.trace()
+        except Exception as error:
+            raise InputError(_explain(fn, error)) from error
+
+    def trace(self) -> jax.stages.Traced:
+        return jax.jit(lambda *inputs: self._call(inputs)).trace(*self.inputs)
+
+    @property
+    def is_concrete(self) -> bool:
+        return not any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in self.inputs)
+
+    def _call(self, inputs: Sequence[Any]) -> list[Any]:
+        leaves = list(self._leaves)
+        for at, value in zip(self._places, inputs, strict=True):
+            leaves[at] = value
+        args = jax.tree.unflatten(self._structure, leaves)
+        results = jax.tree.leaves_with_path(call_the_program(self._fn, args))
+        outputs = {_name("result", path): x for path, x in results if _is_array(x)}
+        before = {id(leaf) for leaf in leaves}
+        for path, x in jax.tree.leaves_with_path(args):
+            if _is_array(x) and id(x) not in before:
+                outputs[_name("args", path)] = x
+        self.output_names = list(outputs)
+        return list(outputs.values())
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _name(root: str, path: Any) -> str:
+    return f"{root}/{jax.tree_util.keystr(path, simple=True, separator='/')}".removesuffix(
+        "/"
+    ).removesuffix("/value")
+
+
+def _explain(fn: Callable, error: Exception) -> str:
+    steps = traceback.walk_tb(error.__traceback__)
+    frames = [Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in steps]
+    place = Site(frames[::-1]).users
+    where = f" at {place.file}:{place.line}" if place.line else ""
+    fix = "It must run under jax.jit with these arguments."
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        fix += " Python cannot read an array's value there: pass a plain number, or use jnp.where."
+    reason = next(iter(str(error).splitlines()), "").rstrip(". ")
+    name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    return f"{name} cannot be traced: {type(error).__name__}{where}: {reason}. {fix}"
+
+
+@contextlib.contextmanager
+def _scopes_for_nnx_modules() -> Iterator[None]:
+    """Name a scope after each NNX module that is called, as Linen does for its own."""
+    callers: list[tuple[nnx.Module, Callable[[], dict[int, str]]]] = []
+
+    def scoped(call: Callable) -> Callable:
+        @functools.wraps(call)
+        def wrapper(module: nnx.Module, *args: Any, **kwargs: Any) -> Any:
+            if callers and callers[-1][0] is module:
+                return call(module, *args, **kwargs)
+            name = callers[-1][1]().get(id(module)) if callers else None
+            callers.append((module, functools.cache(lambda: _paths(module))))
+            try:
+                with jax.named_scope(name or type(module).__name__):
+                    return call(module, *args, **kwargs)
+            finally:
+                callers.pop()
+
+        return wrapper
+
+    with contextlib.ExitStack() as stack:
+        for cls in set(_subclasses(nnx.Module)):
+            if callable(call := vars(cls).get("__call__")):
+                stack.enter_context(mock.patch.object(cls, "__call__", scoped(call)))
+        yield
+
+
+def _paths(module: nnx.Module) -> dict[int, str]:
+    return {id(inner): path_name(path) for path, inner in nnx.iter_modules(module)}
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from _subclasses(child)

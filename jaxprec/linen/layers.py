@@ -1,0 +1,169 @@
+"""Linen's layers under our precision rules. Their parameters are Flax's own."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen
+from jax import Array
+
+from jaxprec.errors import InputError, check_choice
+from jaxprec.nn.flax_options import layer_dtype
+from jaxprec.ops.flax_hooks import DenseHooks
+from jaxprec.ops.linear import linear
+from jaxprec.ops.scatter import gather
+from jaxprec.policy import MATMULS, Matmul, wide_dtype
+
+
+@contextlib.contextmanager
+def overridden(module: linen.Module, **fields: Any) -> Iterator[None]:
+    """A bound module is a copy that lives for one call, so nobody else sees the change."""
+    before = {name: getattr(module, name) for name in fields}
+    vars(module).update(fields)
+    try:
+        yield
+    finally:
+        vars(module).update(before)
+
+
+def own_hooks(module: linen.Module) -> list[str]:
+    """Those that the user has set, and that ours would replace."""
+    stock = {
+        "dot_general": None,
+        "dot_general_cls": None,
+        "promote_dtype": linen.dtypes.promote_dtype,
+    }
+    return [
+        name for name, default in stock.items() if getattr(module, name, default) is not default
+    ]
+
+
+def call_dense(module: Any, call: Any, inputs: Array, matmul: Matmul) -> Array:
+    hooks = _hooks(module, inputs, matmul)
+    with overridden(module, promote_dtype=hooks.promote, dot_general=hooks.dot_general):
+        return call(inputs).astype(hooks.out_dtype)
+
+
+def call_einsum(module: Any, inputs: Array, einsum_str: str | None, matmul: Matmul) -> Array:
+    """Flax's has no hook for its product."""
+    equation = linen.merge_param("einsum_str", module.einsum_str, einsum_str).replace(" ", "")
+    if "->" not in equation or equation.count(",") != 1:
+        raise InputError(f"einsum_str must have two operands and a result, not {equation!r}.")
+    kernel = module.param("kernel", module.kernel_init, module.shape, module.param_dtype)
+    bias = None
+    if module.use_bias:
+        stored, spread = module._get_bias_shape(equation, inputs, kernel)
+        bias = module.param("bias", module.bias_init, stored, module.param_dtype).reshape(spread)
+    hooks = _hooks(module, inputs, matmul)
+    inputs, kernel, bias = hooks.promote(inputs, kernel, bias)
+    y = hooks.einsum(equation, inputs, kernel)
+    return (y if bias is None else y + bias).astype(hooks.out_dtype)
+
+
+def look_up(module: Any, inputs: Array) -> Array:
+    rows = jnp.zeros_like(inputs) if module.num_embeddings == 1 else inputs
+    return gather(module.embedding, rows, dtype=module.dtype)
+
+
+def attend(module: Any, query: Array) -> Array:
+    table = module.embedding
+    return linear(query, table.T, dtype=layer_dtype(module.dtype, query, table))
+
+
+def call_norm(module: Any, call: Any, x: Array, *args: Any, **options: Any) -> Array:
+    dtype = layer_dtype(module.dtype, x, jnp.empty(0, module.param_dtype))
+    wide = wide_dtype(dtype)
+    with overridden(module, dtype=wide, use_fast_variance=False, force_float32_reductions=True):
+        return call(jnp.asarray(x, wide), *args, **options).astype(dtype)
+
+
+def _hooks(module: Any, inputs: Array, matmul: Matmul) -> DenseHooks:
+    dtype = layer_dtype(module.dtype, jnp.asarray(inputs), jnp.empty(0, module.param_dtype))
+    return DenseHooks.of(dtype, matmul, getattr(module, "preferred_element_type", None))
+
+
+def _check(module: Any) -> None:
+    check_choice("matmul", getattr(module, "matmul", "native"), MATMULS)
+    if names := own_hooks(module):
+        name = type(module).__name__
+        raise InputError(
+            f"jaxprec.linen.{name} does not support {', '.join(names)}. "
+            f"Leave that at its default, or use flax.linen.{name}."
+        )
+
+
+class Dense(linen.Dense):
+    """`linen.Dense` with a choice of `matmul`: "native", in `dtype`, or "mxfp8".
+
+    Example:
+      >>> import jax
+      >>> layer = Dense(7, dtype=jnp.bfloat16, matmul="mxfp8")
+      >>> y, variables = layer.init_with_output(jax.random.key(0), jnp.ones((3, 40)))
+      >>> y.shape, y.dtype.name, variables["params"]["kernel"].dtype.name
+      ((3, 7), 'bfloat16', 'float32')
+    """
+
+    matmul: Matmul = "native"
+
+    def __post_init__(self) -> None:
+        _check(self)
+        super().__post_init__()
+
+    def __call__(self, inputs: Array) -> Array:
+        return call_dense(self, super().__call__, inputs, self.matmul)
+
+
+class DenseGeneral(linen.DenseGeneral):
+    """`linen.DenseGeneral` with a choice of `matmul`."""
+
+    matmul: Matmul = "native"
+
+    def __post_init__(self) -> None:
+        _check(self)
+        super().__post_init__()
+
+    def __call__(self, inputs: Array) -> Array:
+        return call_dense(self, super().__call__, inputs, self.matmul)
+
+
+class Einsum(linen.Einsum):
+    """`linen.Einsum` with a choice of `matmul`."""
+
+    matmul: Matmul = "native"
+
+    def __post_init__(self) -> None:
+        _check(self)
+        super().__post_init__()
+
+    @linen.compact
+    def __call__(self, inputs: Array, einsum_str: str | None = None) -> Array:
+        return call_einsum(self, inputs, einsum_str, self.matmul)
+
+
+class Embed(linen.Embed):
+    """`linen.Embed` whose gradient is added in FP32."""
+
+    def __post_init__(self) -> None:
+        _check(self)
+        super().__post_init__()
+
+    def __call__(self, inputs: Array) -> Array:
+        return look_up(self, inputs)
+
+    def attend(self, query: Array) -> Array:
+        return attend(self, query)
+
+
+class RMSNorm(linen.RMSNorm):
+    """`linen.RMSNorm` that narrows only its result."""
+
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        return call_norm(self, super().__call__, x, mask=mask)
+
+
+class LayerNorm(linen.LayerNorm):
+    """`linen.LayerNorm` that centres before it squares, and narrows only its result."""
+
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        return call_norm(self, super().__call__, x, mask=mask)

@@ -1,0 +1,35 @@
+"""The audit as assertions, in the style of chex."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxprec import audit
+from jaxprec.audit.noise import LEAST_DECIBELS
+from jaxprec.errors import InputError
+
+__all__ = ["assert_audits_clean", "assert_close_to_fp32", "assert_survives_mxfp8"]
+
+
+def assert_audits_clean(fn: Callable, *args: Any, waive: Mapping[str, str] | None = None) -> None:
+    """Fails if `audit.check` has a finding. Nothing is run, so shapes will do for `args`."""
+    report = audit.check(fn, *args, waive=waive, measure=False)
+    if report.findings:
+        raise AssertionError(f"[jaxprec] assert_audits_clean failed:\n{report}")
+
+
+def assert_close_to_fp32(fn: Callable, *args: Any, rtol: float = 0.02) -> None:
+    """Fails if any output is further than `rtol`, in the L2 norm, from the program's in FP32."""
+    report = audit.check(fn, *args)
+    if not report.errors:
+        raise InputError("assert_close_to_fp32 needs real arrays, and a function with a result.")
+    if max(report.errors.values()) > rtol:
+        raise AssertionError(f"[jaxprec] assert_close_to_fp32 failed at rtol={rtol}:\n{report}")
+
+
+def assert_survives_mxfp8(model: Callable, *args: Any, decibels: float = LEAST_DECIBELS) -> None:
+    """Fails if MXFP8 would leave any dense layer with a lower signal-to-noise ratio."""
+    report = audit.check(model, *args)
+    if not report.layer_decibels:
+        raise InputError("assert_survives_mxfp8 needs real arrays, and a model with dense layers.")
+    if not all(ratio >= decibels for ratio in report.layer_decibels.values()):
+        raise AssertionError(f"[jaxprec] assert_survives_mxfp8 failed at {decibels} dB:\n{report}")
