@@ -8,7 +8,7 @@
 #   each step.
 # - XLA captures CUDA graphs by kind of operation, not by module. As in the original, collectives
 #   and Transformer Engine's expert kernels stay outside them.
-# - XLA's scheduler decides how many offloads are in flight.
+# - Activations are offloaded for several layers at once, not one at a time.
 
 extends: nemotron-3-ultra.yaml
 hardware: gb300
@@ -27,3 +27,8 @@ kernels:
   norm: cudnn
   exchange: nccl
   cuda_graphs: [fusion, cublas, cublaslt, cudnn]
+
+runtime:
+  environment:
+    # Room for what is offloaded. XLA's default is 64.
+    XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB: 210

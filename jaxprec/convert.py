@@ -169,11 +169,11 @@ def _set_precision(layer: Any, precision: LayerPrecision, param_dtype: Any) -> N
             param.set_value(jnp.asarray(param.get_value(), param_dtype))
 
 
-def _attention(*operands: Array, dtype: Any = None, **options: Any) -> Array:
+def _attention(*operands: Any, dtype: Any = None, **options: Any) -> Array:
     """Flax's. With dropout, or to record its weights, that takes its softmax in `dtype`."""
     if not options.get("dropout_rate") and options.get("module") is None:
-        return nnx.dot_product_attention(*operands, dtype=dtype, **options)  # type: ignore[misc]
-    y = nnx.dot_product_attention(*operands, dtype=jnp.float32, **options)  # type: ignore[misc]
+        return nnx.dot_product_attention(*operands, dtype=dtype, **options)
+    y = nnx.dot_product_attention(*operands, dtype=jnp.float32, **options)
     return y.astype(operands[0].dtype if dtype is None else dtype)
 
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import jaxprec
@@ -43,8 +44,19 @@ def test_docstring_examples(module):
 
 
 @pytest.mark.whole_steps
-@pytest.mark.parametrize("page", ["README.md", "docs/precision.md", "docs/graphs.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/precision.md",
+        "docs/graphs.md",
+        "docs/auditing.md",
+        "docs/your-project.md",
+    ],
+)
 def test_the_manuals_python_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
-    exec("\n".join(blocks), {})
+    # The pages use Flax's and optax's own code too, which relies on JAX's default promotion.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec("\n".join(blocks), {})

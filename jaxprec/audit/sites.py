@@ -13,6 +13,7 @@ import jax
 
 import jaxprec
 
+_JAX_SCOPES = ("checkpoint", "rematted_computation", "shard_map", "while", "body")
 _AUDIT = str(Path(__file__).parent)
 _JAX = str(Path(jax.__file__).parent)
 _PACKAGE = Path(jaxprec.__file__).parent
@@ -75,8 +76,8 @@ class Site:
 
     @property
     def module(self) -> str:
-        # An einsum names a scope after its equation.
-        names = [name for name in self.scopes if "->" not in name]
+        # JAX names scopes of its own after einsums and remats.
+        names = [name for name in self.scopes if "->" not in name and name not in _JAX_SCOPES]
         return "/".join(names) or self.innermost.function
 
     def passes_through(self, function: str) -> bool:

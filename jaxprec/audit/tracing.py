@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -79,7 +80,7 @@ def _explain(fn: Callable, error: Exception) -> str:
     fix = "It must run under jax.jit with these arguments."
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         fix += " Python cannot read an array's value there: pass a plain number, or use jnp.where."
-    reason = next(iter(str(error).splitlines()), "").rstrip(". ")
+    reason = textwrap.shorten(str(error), 300).rstrip(". ")
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
     return f"{name} cannot be traced: {type(error).__name__}{where}: {reason}. {fix}"
 
@@ -115,7 +116,7 @@ def _paths(module: nnx.Module) -> dict[int, str]:
     return {id(inner): path_name(path) for path, inner in nnx.iter_modules(module)}
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield child
         yield from _subclasses(child)

@@ -46,7 +46,7 @@ def apply_policy(module: Module, policy: Policy) -> Module:
             "A Linen module has no list of layers in which to count the first or the last. Name "
             'them in the policy instead, as in overrides={"layers_0": "bf16"}.'
         )
-    original = getattr(module, "_unconverted", type(module))
+    original: Any = getattr(module, "_unconverted", type(module))
     fields = (f.name for f in dataclasses.fields(module) if f.init)
     return _converted(original, policy)(**{name: getattr(module, name) for name in fields})
 
@@ -155,10 +155,9 @@ def _compute(
         with layers.overridden(module, matmul=precision.matmul):
             return call(*args, **options)
     if isinstance(module, linen.Einsum):
-        named = {"einsum_str": None} | dict(zip(("inputs", "einsum_str"), args, strict=False))
-        return layers.call_einsum(module, **named | options, matmul=precision.matmul)
+        return layers.call_einsum(module, precision.matmul, *args, **options)
     if isinstance(module, _DENSE):
-        return layers.call_dense(module, call, *args, **options, matmul=precision.matmul)
+        return layers.call_dense(module, call, precision.matmul, *args, **options)
     if isinstance(module, linen.Embed):
         return (layers.attend if method == "attend" else layers.look_up)(module, *args, **options)
     if isinstance(module, _NORMS):
@@ -199,8 +198,6 @@ def _attention(*operands: Any, dtype: Any = None, **options: Any) -> Any:
     if options.get("qk_attn_weights_einsum") is None and dtype != jnp.float32:
         options |= {"qk_attn_weights_einsum": score, "attn_weights_value_einsum": weigh}
         options["precision"] = None
+    options |= {"dtype": dtype, "force_fp32_for_softmax": True}
     with jax.numpy_dtype_promotion("standard"):
-        y = linen.dot_product_attention(
-            *operands, dtype=dtype, **options | {"force_fp32_for_softmax": True}
-        )
-    return y.astype(dtype)
+        return linen.dot_product_attention(*operands, **options).astype(dtype)

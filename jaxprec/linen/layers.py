@@ -39,13 +39,13 @@ def own_hooks(module: linen.Module) -> list[str]:
     ]
 
 
-def call_dense(module: Any, call: Any, inputs: Array, matmul: Matmul) -> Array:
+def call_dense(module: Any, call: Any, matmul: Matmul, inputs: Array) -> Array:
     hooks = _hooks(module, inputs, matmul)
     with overridden(module, promote_dtype=hooks.promote, dot_general=hooks.dot_general):
         return call(inputs).astype(hooks.out_dtype)
 
 
-def call_einsum(module: Any, inputs: Array, einsum_str: str | None, matmul: Matmul) -> Array:
+def call_einsum(module: Any, matmul: Matmul, inputs: Array, einsum_str: str | None = None) -> Array:
     """Flax's has no hook for its product."""
     equation = linen.merge_param("einsum_str", module.einsum_str, einsum_str).replace(" ", "")
     if "->" not in equation or equation.count(",") != 1:
@@ -111,7 +111,7 @@ class Dense(linen.Dense):
         super().__post_init__()
 
     def __call__(self, inputs: Array) -> Array:
-        return call_dense(self, super().__call__, inputs, self.matmul)
+        return call_dense(self, super().__call__, self.matmul, inputs)
 
 
 class DenseGeneral(linen.DenseGeneral):
@@ -124,7 +124,7 @@ class DenseGeneral(linen.DenseGeneral):
         super().__post_init__()
 
     def __call__(self, inputs: Array) -> Array:
-        return call_dense(self, super().__call__, inputs, self.matmul)
+        return call_dense(self, super().__call__, self.matmul, inputs)
 
 
 class Einsum(linen.Einsum):
@@ -138,7 +138,7 @@ class Einsum(linen.Einsum):
 
     @linen.compact
     def __call__(self, inputs: Array, einsum_str: str | None = None) -> Array:
-        return call_einsum(self, inputs, einsum_str, self.matmul)
+        return call_einsum(self, self.matmul, inputs, einsum_str)
 
 
 class Embed(linen.Embed):

@@ -46,7 +46,7 @@ def _apply(
             nnx.LayerNorm if centre else nnx.RMSNorm,
         )
         view: Any = Overridden(norm, dtype=wide_dtype(dtype), use_fast_variance=False)
-        return flax_class.__call__(view, x, mask=mask).astype(dtype)  # type: ignore[attr-defined]
+        return flax_class.__call__(view, x, mask=mask).astype(dtype)
     if x.shape[-1:] != (norm.num_features,):
         raise InputError(
             f"This norm takes {norm.num_features} features, but its input has shape {x.shape}."

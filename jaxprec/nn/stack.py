@@ -118,7 +118,7 @@ def _purely(transforms: list[Callable], call: Call, layer: nnx.Module, x: Any) -
         return call(layer, x)
     graphdef, variables = nnx.graphdef(layer), nnx.state(layer, nnx.Param, ...)
 
-    def pure(x: Any, variables: tuple[nnx.State, nnx.State]) -> tuple[Any, Any]:
+    def pure(x: Any, variables: tuple[nnx.State, ...]) -> tuple[Any, Any]:
         layer = nnx.merge(graphdef, *variables, copy=True)
         x, side = call(layer, x)
         return x, (side, nnx.state(layer, nnx.Not(nnx.Param)))

@@ -94,7 +94,7 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
     cuts = steps.layout.cuts
     own = {tree_path(path): _shard_size(x) for path, x in jax.tree.leaves_with_path(state.params)}
     own |= {path: own[path] * count_devices(mesh, cut.once) for path, cut in cuts.items()}
-    sent = bytes_sent(traced.jaxpr, mesh.shape)
+    sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_owners)
     arithmetic = sum(
         n / (target.fp8_flops if k == "mxfp8" else target.bf16_flops) for k, n in flops.items()
     )

@@ -8,24 +8,32 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jaxprec.parallel.collectives import Axes
 
-def bytes_sent(closed_jaxpr: Any, sizes: Mapping[str, int]) -> dict[tuple[str, ...], float]:
-    """With ring algorithms, and with experts evenly loaded."""
+
+def bytes_sent(closed_jaxpr: Any, sizes: Mapping[str, int], owners: Axes) -> dict[Axes, float]:
+    """With ring algorithms, and with experts evenly loaded. `owners` share those out."""
     jaxpr = closed_jaxpr.jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     totals: dict[tuple[str, ...], float] = collections.defaultdict(float)
-    _add(live, sizes, 1, totals)
+    _add(live, sizes, owners, 1, totals)
     return {axes: total for axes, total in totals.items() if total}
 
 
-def _add(jaxpr: Any, sizes: Mapping[str, int], times: int, totals: dict) -> None:
+def _add(jaxpr: Any, sizes: Mapping[str, int], owners: Axes, times: int, totals: dict) -> None:
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         inner = list(core.jaxprs_in_params(params))
         if platforms := params.get("branches_platforms"):
             inner = [inner[platforms.index(None)]]
         for body in inner:
-            _add(body, sizes, times * (params["length"] if name == "scan" else 1), totals)
+            _add(body, sizes, owners, times * (params["length"] if name == "scan" else 1), totals)
+        if name in _NCCL_EP:
+            # Each token's row goes to every one of its experts.
+            tokens = (*equation.invars, *equation.outvars)[_NCCL_EP[name]].aval
+            size = tokens.size * tokens.dtype.itemsize * params["top_k"]
+            devices = math.prod(sizes[axis] for axis in owners)
+            totals[owners] += times * size * _SHARE_SENT["all_to_all"](devices)
         if name not in _SHARE_SENT:
             continue
         named = params.get("axis_name", params.get("axes"))
@@ -43,3 +51,10 @@ _SHARE_SENT = {
     **dict.fromkeys(["all_to_all", "ragged_all_to_all", "reduce_scatter"], lambda n: 1 - 1 / n),
     **dict.fromkeys(["psum", "pmax"], lambda n: 2 - 2 / n),
 }
+_NCCL_EP = {
+    "te_ep_dispatch_ffi": 2,
+    "te_ep_combine_ffi": 2,
+    "te_ep_dispatch_bwd_ffi": 3,
+    "te_ep_combine_bwd_ffi": 1,
+}
+"""Where the sender's own tokens are, among each one's operands and results."""

@@ -49,6 +49,10 @@ class Layout:
         """The zeros that are stored after the parameters, so that their shards are equal."""
         return sum(math.prod(cut.stored_shape) - math.prod(cut.shape) for cut in self.cuts.values())
 
+    @property
+    def expert_owners(self) -> tuple[str, ...]:
+        return next((cut.owners for cut in self.cuts.values() if cut.owners), ())
+
     def remarks(self) -> Iterator[str]:
         if self.padding:
             yield f"{self.padding:,} zeros pad the weights that the mesh does not divide"

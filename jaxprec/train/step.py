@@ -1,5 +1,6 @@
 """The compiled training and evaluation steps."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -80,12 +81,13 @@ class Steps:
 
     def trace(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
         """`train`, for arrays or their shapes. Fails if the CUDA graphs cannot hold it."""
-        rows, length, *_ = (*jax.tree.leaves(batch)[0].shape, 1)
+        tokens = math.prod(jax.tree.leaves(batch)[0].shape[:2])
         mesh = self.layout.mesh
-        owners = next((cut.owners for cut in self.layout.cuts.values() if cut.owners), ())
         for _, module in nnx.iter_modules(self._template):
             if hasattr(module, "_connect"):
-                module._connect(mesh, owners, rows * length // mesh.size // self._microbatches)
+                module._connect(
+                    mesh, self.layout.expert_owners, tokens // mesh.size // self._microbatches
+                )
         traced = self.train.trace(state, batch)
         check_capturable(self._cuda_graphs, traced.jaxpr)
         return traced

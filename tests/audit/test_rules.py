@@ -160,7 +160,7 @@ def state_rounded_after_each_step(low, x, w, ids):
 
 @breaks("narrow-accumulator")
 def decay_of_a_wide_state(low, x, w, ids):
-    decay = jnp.exp(-x.astype(low))
+    decay = jnp.exp(-x.astype(low)) * (ids[:, None] != 0)
     return lax.scan(lambda state, a: (a * state + 1, None), jnp.zeros(64), decay)[0]
 
 

@@ -41,7 +41,9 @@ def test_two_processes_train_save_and_resume_as_one_does(tmp_path):
     first, second = in_two_processes(*spread, "train.steps=2")
     assert "4 x cpu fsdp=4" in first
     assert "jaxprec:" not in second
-    assert "resuming from step 2" in in_two_processes(*spread, "train.steps=4")[0]
+    # Each process now works on stretches of the other's rows too.
+    across = ["mesh.fsdp=1", "mesh.tensor=4", "train.steps=4"]
+    assert "resuming from step 2" in in_two_processes(*spread, *across)[0]
     assert "resuming from step 4" in command("train", *RECIPE, "run_dir=two")
     command("train", *RECIPE, "run_dir=one")
     two, one = (read_metrics(tmp_path / name) for name in ("two", "one"))

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -125,7 +126,7 @@ def test_a_recipe_can_name_a_users_own_class(tmp_path):
         ),
         ("quickstart mesh.data=1 train.microbatches=3", "multiple of 3, such as 6 or 9"),
         ("quickstart mesh.fsdp=16", "--cpu-devices 16"),
-        ("quickstart mesh.tensor=2", "not implemented"),
+        ("quickstart mesh.tensor=4", "The nearest that works is 2"),
         ("quickstart run_dir=empty/run", "cannot be the run_dir"),
     ],
 )
@@ -186,3 +187,17 @@ def test_the_example_trains_its_own_model(tmp_path):
     result = in_a_process(ROOT / "examples" / "train_own_model.py", 300, "own")
     assert result.returncode == 0, result.stderr
     assert read_metrics(tmp_path / "own")[-1]["eval_loss"] < np.log(4)
+
+
+def test_a_recipe_sets_variables_that_the_shell_has_not_and_xla_checks_its_options(monkeypatch):
+    monkeypatch.setattr(os, "environ", {**os.environ, "NCCL_ALGO": "mine"})
+    given = "runtime.environment={NCCL_ALGO: Ring, NCCL_NVLS_ENABLE: 0, NCCL_DEBUG: null}"
+    output = command("train", "quickstart", *SHORT, given, "runtime.xla.xla_fast=1", succeeds=False)
+    assert "XLA refuses runtime.xla" in output
+    assert [os.environ.get(f"NCCL_{name}") for name in ("ALGO", "NVLS_ENABLE", "DEBUG")] == [
+        "mine",
+        "0",
+        None,
+    ]
+    output = command("train", "quickstart", "runtime.environment.PATH=here", succeeds=False)
+    assert "not PATH. Set that one in the shell" in output

@@ -2,16 +2,28 @@
 
 import functools
 
-import jax
-import numpy as np
+import chex
+from flax import nnx
 
-from jaxprec import models, train
+import jaxprec as jp
+from jaxprec import data, models, train
 from support import relative_error
 from support.training import dna_batch, randomised, step_gradients, tiny_deepseek, tiny_nemotron
 
 DENSE = {"hidden_size": 48, "intermediate_size": 72, "num_layers": 2, "num_heads": 6}
 ROUTING = {"num_heads": 6, "num_experts": 12}
+
+
+def potential(preset):
+    from jaxprec.models.tpconv import Potential, PotentialConfig
+
+    known = {"elements": tuple(range(1, 9)), "element_energies": (0.0,) * 8}
+    config = PotentialConfig(channels=(4, 2), num_layers=1, cutoff=3.0, **known)
+    return Potential(config, policy=jp.Policy.named(preset), rngs=nnx.Rngs(0))
+
+
 MODELS = {
+    "tpconv": potential,
     "llama": functools.partial(
         randomised, models.Llama, models.LlamaConfig(**DENSE, attention_bias=True, mlp_bias=True)
     ),
@@ -35,9 +47,15 @@ BATCH = dna_batch(0, rows=36)
 
 @functools.cache
 def _result(name, preset, **options):
-    task = train.MaskedLM() if name == "esm2" else train.CausalLM()
+    task, batch = train.MaskedLM() if name == "esm2" else train.CausalLM(), BATCH
+    if name == "tpconv":
+        frames = data.AtomsOptions(path="bundled:g2_rattled_emt.extxyz.gz", cutoff=3.0)
+        task, batch = (
+            train.EnergyAndForces(),
+            data.AtomsData(frames, batch_size=36, rows=36).train_batch(0),
+        )
     dtype = "float32" if preset == "fp32" else "bfloat16"
-    return step_gradients(MODELS[name](preset), BATCH, dtype, task=task, **options)
+    return step_gradients(MODELS[name](preset), batch, dtype, task=task, **options)
 
 
 def check_against_one_device(name, preset, **options):
@@ -45,8 +63,7 @@ def check_against_one_device(name, preset, **options):
     exact, spread = _result(name, "fp32"), _result(name, preset, **options)
     error = relative_error(spread[1], exact[1])
     if preset == "fp32":
-        worst = max(jax.tree.leaves(jax.tree.map(lambda a, b: np.abs(a - b).max(), spread, exact)))
-        assert worst < 1e-5
+        chex.assert_trees_all_close(spread, exact, rtol=1e-5, atol=1e-5)
         assert error < 1e-5
         return error
     alone = _result(name, preset)

@@ -100,7 +100,11 @@ def make_steps(model, grad_dtype="float32", *, task=None, optimizer=None, **opti
 def step_gradients(model, batch, grad_dtype="float32", **options):
     """The loss and the gradients, as the training step hands them to the optimizer."""
     steps = make_steps(model, grad_dtype, **options)
-    arguments = steps.start(model), steps.place(batch), CausalLM().counts(batch)
+    arguments = (
+        steps.start(model),
+        steps.place(batch),
+        (options.get("task") or CausalLM()).counts(batch),
+    )
     gradients, _, loss, *_ = jax.device_get(jax.jit(steps.gradients)(*arguments))
     return loss, jax.device_get(steps.layout.trim(gradients))
 

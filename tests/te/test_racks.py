@@ -13,6 +13,7 @@ from jaxprec import train
 from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.plan.hlo import Program
 from jaxprec.plan.targets import TARGETS
+from jaxprec.plan.traffic import bytes_sent
 from jaxprec.train.recipe import load_recipe
 from jaxprec.train.step import Steps
 from support import BF16, F32
@@ -189,6 +190,18 @@ def test_nccl_ep_and_offload_compile_and_the_large_product_waits_on_the_host():
     assert not traffic(program)["ragged-all-to-all"]
     # Room for the worst case of 4 x 64 x 2 rows, and for padding each of two experts to 128.
     assert compiled.memory_analysis().host_temp_size_in_bytes == 4 * 768 * 1024 * 2
+
+
+def test_a_plan_counts_nccl_ep_as_the_all_to_all_that_it_replaces():
+    model = tiny_nemotron("bf16", pattern="E", mtp_depth=0, latent_size=1024)
+    mesh = train.make_mesh(data=1, expert=4, devices=TARGETS["gb200"].devices(4))
+    traced = (
+        compile_step(model, mesh, (4, 4096), exchange=kind, trace_only=True)
+        for kind in ("nccl", "xla")
+    )
+    nccl, xla = (bytes_sent(t.jaxpr, mesh.shape, ("expert",))["expert",] for t in traced)
+    # Out and back, forward and backward: two rows a token, of which three quarters leave.
+    assert [nccl, xla] == pytest.approx([4 * 4096 * 2 * 1024 * 2 * 0.75] * 2, rel=0.01)
 
 
 def test_a_plan_uses_the_gpu_compiler_and_the_recipes_hardware():

@@ -16,6 +16,7 @@ from jaxprec.audit.rules.common import (
 )
 
 _KEEPS = CASTS | COPIES | RESHAPES | SUMS | {"mul", "select_n"}
+_SCALINGS = SAME_VALUES | {"neg", "mul", "select_n"}
 _LARGEST_STEP = 0.2
 """A residual branch may be halved. An update is scaled down further."""
 _WIDEN = "Carry it in FP32, and narrow the result once."
@@ -119,9 +120,11 @@ def _own_cycle(carry: Node) -> dict[Node, None]:
 def _decays(steps: list[Node], cycle: dict[Node, None]) -> Iterator[Node]:
     factors = (x for node in steps if node.op == "mul" for x in node.inputs if x not in cycle)
     for factor in factors:
-        history = list(upstream([factor], lambda node: node.op in SAME_VALUES))
-        if any(node.op == "exp" for node in history):
-            yield from reversed(history)
+        # It may have been zeroed where a document starts.
+        history = dict.fromkeys(upstream([factor], lambda node: node.op in _SCALINGS))
+        for power in (node for node in history if node.op == "exp"):
+            yield power
+            yield from (node for node in downstream(power, history.__contains__) if node in history)
 
 
 def _is_update(old: Node, path: dict[Node, None], sums: list[Node]) -> bool:
@@ -137,9 +140,7 @@ def _is_update(old: Node, path: dict[Node, None], sums: list[Node]) -> bool:
     for addend in (x for node in sums for x in node.inputs if source(x) is not old):
         if (constant := number(addend)) is not None and 0 < abs(constant) < _LARGEST_STEP:
             return True
-        scalings = upstream(
-            [addend], lambda n: n.op in SAME_VALUES or n.op in ("neg", "mul", "select_n")
-        )
+        scalings = upstream([addend], lambda n: n.op in _SCALINGS)
         if any(f is None or abs(f) < _LARGEST_STEP for node in scalings for f in factors(node)):
             return True
     return any(node.site.passes_through("apply_updates") for node in sums)
