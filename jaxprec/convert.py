@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxprec import nn
 from jaxprec.errors import InputError, suggest
-from jaxprec.nn.flax_options import Unquantized, unsupported_options
+from jaxprec.nn.flax_options import Unquantized, layer_dtype, unsupported_options
 from jaxprec.policy import LayerPrecision, Policy, covers
 
 Path = tuple[Any, ...]
@@ -169,12 +169,12 @@ def _set_precision(layer: Any, precision: LayerPrecision, param_dtype: Any) -> N
             param.set_value(jnp.asarray(param.get_value(), param_dtype))
 
 
-def _attention(*operands: Any, dtype: Any = None, **options: Any) -> Array:
+def _attention(query: Array, *operands: Any, **options: Any) -> Array:
     """Flax's. With dropout, or to record its weights, that takes its softmax in `dtype`."""
-    if not options.get("dropout_rate") and options.get("module") is None:
-        return nnx.dot_product_attention(*operands, dtype=dtype, **options)
-    y = nnx.dot_product_attention(*operands, dtype=jnp.float32, **options)
-    return y.astype(operands[0].dtype if dtype is None else dtype)
+    dtype = layer_dtype(options.get("dtype"), query)
+    if options.get("dropout_rate") or options.get("module") is not None:
+        options["dtype"] = jnp.float32
+    return nnx.dot_product_attention(query, *operands, **options).astype(dtype)
 
 
 def _exempt_layers(modules: dict[Path, nnx.Module], policy: Policy) -> list[Path]:

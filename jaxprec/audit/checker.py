@@ -15,6 +15,7 @@ from jaxprec.audit.rules.common import Hit
 from jaxprec.audit.tracing import Traced
 from jaxprec.audit.waivers import check_waivers, reason_to_waive
 from jaxprec.audit.widen import measure_errors
+from jaxprec.errors import InputError
 
 
 def check(
@@ -38,9 +39,8 @@ def check(
     """
     check_waivers(waive := waive or {})
     if isinstance(fn, nnx.Module):
-        traced = Traced(lambda model, *args: model(*args), (fn, *args))
-    else:
-        traced = Traced(fn.apply if isinstance(fn, linen.Module) else fn, args)
+        fn, args = _call_model, (fn, *args)
+    traced = Traced(fn.apply if isinstance(fn, linen.Module) else fn, args)
     graph = Graph(traced.stage.jaxpr, traced.input_names)
     hits = [(rule, hit) for rule, find in RULES.items() for hit in find(graph)]
     unseen = [f"{n.op} at {n.site.users.file}:{n.site.users.line}" for n in graph.opaque]
@@ -59,8 +59,11 @@ def check(
         untouched = {name for name, node in outputs if node.name == name}
         measured["errors"] = {name: x for name, x in errors.items() if name not in untouched}
         unseen += [f"{op}'s own rounding, which the FP32 run has too" for op in narrow]
-        if isinstance(fn, nnx.Module | linen.Module) and (ratios := layer_decibels(fn, args)):
-            measured |= {"layer_decibels": ratios, "policy": suggest_policy(ratios)}
+        try:
+            if ratios := layer_decibels(fn, args):
+                measured |= {"layer_decibels": ratios, "policy": suggest_policy(ratios)}
+        except InputError as error:
+            unseen.append(f"the layers' noise in MXFP8: with the model in FP32, {error}")
     findings = [dataclasses.replace(f, waiver=reason_to_waive(f, waive)) for f in _grouped(hits)]
     return Report(
         findings=tuple(finding for finding in findings if not finding.waiver),
@@ -68,6 +71,10 @@ def check(
         not_checked=tuple(sorted(set(unseen))),
         **measured,
     )
+
+
+def _call_model(model: Any, *args: Any) -> Any:
+    return model(*args)
 
 
 def _spans_devices(traced: Traced, graph: Graph) -> bool:

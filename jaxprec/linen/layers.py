@@ -83,17 +83,19 @@ def _hooks(module: Any, inputs: Array, matmul: Matmul) -> DenseHooks:
     return DenseHooks.of(dtype, matmul, getattr(module, "preferred_element_type", None))
 
 
-def _check(module: Any) -> None:
-    check_choice("matmul", getattr(module, "matmul", "native"), MATMULS)
-    if names := own_hooks(module):
-        name = type(module).__name__
-        raise InputError(
-            f"jaxprec.linen.{name} does not support {', '.join(names)}. "
-            f"Leave that at its default, or use flax.linen.{name}."
-        )
+class _Checked(linen.Module):
+    def __post_init__(self) -> None:
+        check_choice("matmul", getattr(self, "matmul", "native"), MATMULS)
+        if names := own_hooks(self):
+            name = type(self).__name__
+            raise InputError(
+                f"jaxprec.linen.{name} does not support {', '.join(names)}. "
+                f"Leave that at its default, or use flax.linen.{name}."
+            )
+        super().__post_init__()
 
 
-class Dense(linen.Dense):
+class Dense(_Checked, linen.Dense):
     """`linen.Dense` with a choice of `matmul`: "native", in `dtype`, or "mxfp8".
 
     Example:
@@ -106,47 +108,31 @@ class Dense(linen.Dense):
 
     matmul: Matmul = "native"
 
-    def __post_init__(self) -> None:
-        _check(self)
-        super().__post_init__()
-
     def __call__(self, inputs: Array) -> Array:
         return call_dense(self, super().__call__, self.matmul, inputs)
 
 
-class DenseGeneral(linen.DenseGeneral):
+class DenseGeneral(_Checked, linen.DenseGeneral):
     """`linen.DenseGeneral` with a choice of `matmul`."""
 
     matmul: Matmul = "native"
 
-    def __post_init__(self) -> None:
-        _check(self)
-        super().__post_init__()
-
     def __call__(self, inputs: Array) -> Array:
         return call_dense(self, super().__call__, self.matmul, inputs)
 
 
-class Einsum(linen.Einsum):
+class Einsum(_Checked, linen.Einsum):
     """`linen.Einsum` with a choice of `matmul`."""
 
     matmul: Matmul = "native"
-
-    def __post_init__(self) -> None:
-        _check(self)
-        super().__post_init__()
 
     @linen.compact
     def __call__(self, inputs: Array, einsum_str: str | None = None) -> Array:
         return call_einsum(self, self.matmul, inputs, einsum_str)
 
 
-class Embed(linen.Embed):
+class Embed(_Checked, linen.Embed):
     """`linen.Embed` whose gradient is added in FP32."""
-
-    def __post_init__(self) -> None:
-        _check(self)
-        super().__post_init__()
 
     def __call__(self, inputs: Array) -> Array:
         return look_up(self, inputs)

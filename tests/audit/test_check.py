@@ -160,6 +160,20 @@ def test_the_measured_error_of_an_mxfp8_model_is_its_distance_from_the_fp32_mode
     run = nnx.jit(lambda model: model(ids))
     assert report.errors["result"] == pytest.approx(relative_error(run(narrow), run(wide)), 0.02)
     assert not report.findings
+    kernels = ("attention/out", "attention/qkv", "mlp/down", "mlp/gate_up")
+    assert list(report.layer_decibels) == [f"layers/0/{name}" for name in kernels]
+
+
+def test_a_gradients_products_count_when_the_function_takes_one():
+    model, x = nnx.Linear(64, 64, rngs=nnx.Rngs(0)), 30 + normal(0, (96, 64), F32)
+    # Over the tokens these add up to zero, so the inputs' offset cancels in the kernel's gradient.
+    weights = (noise := normal(1, (96, 64), F32)) - noise.mean(0)
+    gradient = nnx.jit(nnx.grad(lambda model: (model(x) * weights).sum()))
+    assert (
+        audit.check(gradient, model).layer_decibels[""]
+        < 10
+        < audit.check(model, x).layer_decibels[""]
+    )
 
 
 def test_an_update_in_place_is_seen():

@@ -231,10 +231,11 @@ def test_narrow_updates(optimizer, dtype, is_buggy):
 
 
 @pytest.mark.parametrize(("low", "expected"), [(BF16, {"narrow-update"}), (F32, set())])
-def test_an_update_inside_a_loop(low, expected):
+@pytest.mark.parametrize("rate", [1e-3, 0.5])
+def test_an_update_inside_a_loop(low, expected, rate):
     def train(w, x):
         gradient = jax.grad(lambda w: jnp.tanh(x @ w.astype(BF16)).astype(F32).sum())
-        return lax.fori_loop(0, 100, lambda _, w: w - 1e-3 * gradient(w), w.astype(low))
+        return lax.fori_loop(0, 100, lambda _, w: w - rate * gradient(w), w.astype(low))
 
     assert rules_of(train, W, X) == expected
 

@@ -140,7 +140,9 @@ def _is_update(old: Node, path: dict[Node, None], sums: list[Node]) -> bool:
     for addend in (x for node in sums for x in node.inputs if source(x) is not old):
         if (constant := number(addend)) is not None and 0 < abs(constant) < _LARGEST_STEP:
             return True
-        scalings = upstream([addend], lambda n: n.op in _SCALINGS)
+        scalings = list(upstream([addend], lambda node: node.op in _SCALINGS))
         if any(f is None or abs(f) < _LARGEST_STEP for node in scalings for f in factors(node)):
+            return True
+        if any(node.site.in_gradient for node in scalings) and not sums[0].site.in_gradient:
             return True
     return any(node.site.passes_through("apply_updates") for node in sums)
