@@ -75,6 +75,8 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
     axes["data"] = count // group
     mesh = make_mesh(**axes, devices=target.devices(count, group) if for_gpu else None)
     recipe, caveats = _compilable(recipe, mesh)
+    if for_gpu and target.compiled_as:
+        caveats.append(f"XLA does not know this GPU, so it was compiled as a {target.compiled_as}")
     parts = Parts(recipe, models)
     model, options = parts.abstract_model, parts.step_options
     steps = Steps(

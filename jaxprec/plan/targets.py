@@ -40,6 +40,7 @@ class Target:
     Attributes:
       domain: The GPUs that NVLink joins.
       per_host: The GPUs of one node or tray.
+      compiled_as: The GPU that stands in for one that JAX and XLA do not know.
     """
 
     name: str
@@ -52,13 +53,14 @@ class Target:
     network: float
     domain: int = 72
     per_host: int = 4
+    compiled_as: str | None = None
 
     def devices(self, count: int, group: int = 1) -> list[Any]:
         """At least `count` compile-only devices: the whole groups of each NVLink domain."""
         used = self.domain // group * group or self.domain
         (major, minor), is_hopper = self.capability, self.capability[0] < 10
         description = _DESCRIPTION.format(
-            name=self.name,
+            name=self.compiled_as or self.name,
             major=major,
             minor=minor,
             cores=132 if is_hopper else 152,
@@ -76,8 +78,9 @@ TARGETS = {
     "h100": Target("H100", (9, 0), 80e9, 3.35e12, 989e12, 1979e12, 450e9, 50e9, 8, 8),
     "gb200": Target("GB200", (10, 0), 186e9, 8e12, 2500e12, 5000e12, 900e9, 50e9),
     "gb300": Target("GB300", (10, 3), 279e9, 8e12, 2500e12, 5000e12, 900e9, 100e9),
-    # XLA has no Rubin target, so this compiles as a GB300 does.
-    "vrnvl72": Target("Vera Rubin", (10, 3), 288e9, 19.2e12, 4000e12, 17500e12, 1500e9, 200e9),
+    "vrnvl72": Target(
+        "Vera Rubin", (10, 3), 288e9, 19.2e12, 4000e12, 17500e12, 1500e9, 200e9, compiled_as="GB300"
+    ),
 }
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxprec import train
 from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.plan.hlo import Program
-from jaxprec.plan.targets import TARGETS
+from jaxprec.plan.targets import TARGETS, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
 from jaxprec.train.recipe import load_recipe
 from jaxprec.train.step import Steps
@@ -202,6 +202,14 @@ def test_a_plan_counts_nccl_ep_as_the_all_to_all_that_it_replaces():
     nccl, xla = (bytes_sent(t.jaxpr, mesh.shape, ("expert",))["expert",] for t in traced)
     # Out and back, forward and backward: two rows a token, of which three quarters leave.
     assert [nccl, xla] == pytest.approx([4 * 4096 * 2 * 1024 * 2 * 0.75] * 2, rel=0.01)
+
+
+@pytest.mark.parametrize("hardware", ["gb300", "vrnvl72"])
+def test_our_own_kernel_lowers_for_the_later_gpus(hardware):
+    mesh = train.make_mesh(devices=TARGETS[hardware].devices(1)[:1])
+    traced = compile_step(tiny_llama("mxfp8", num_layers=1), mesh, (1, 32), trace_only=True)
+    with without_a_driver(mesh):
+        assert "jaxprec_quantize" in traced.lower().as_text()
 
 
 def test_a_plan_uses_the_gpu_compiler_and_the_recipes_hardware():
