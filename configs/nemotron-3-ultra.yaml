@@ -1,6 +1,6 @@
 # Nemotron 3 Ultra: 549.31B parameters and 11.2B for multi-token prediction, on 256 GPUs.
 # Give it data with data.path=FILE. It needs no Transformer Engine, and fits GB200s by keeping BF16
-# moments and computing whole layers again. The nemotron3-ultra-* recipes add the original's settings.
+# moments and computing whole layers again. nemotron3-ultra-* add the original's settings.
 #
 # Where this departs from the original:
 # - Tokens are bytes, which leaves most of the vocabulary idle. init_from brings a real tokenizer.

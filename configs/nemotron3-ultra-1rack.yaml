@@ -2,8 +2,7 @@
 #
 # The original needs four racks. With no other rack to share the optimizer's state with, this keeps
 # Adam's moments in BF16, and computes whole layers again instead of offloading. The batch is a
-# quarter of the original's: a row a GPU, as there. On GB300, train.batch_size=256 with
-# train.microbatches=4 fits too.
+# quarter of the original's: a row a GPU, as there.
 
 extends: nemotron-3-ultra.yaml
 hardware: gb300

@@ -59,9 +59,13 @@ class Plan:
 
 
 def count_devices_for(recipe: Recipe, target: Target) -> int:
-    """With no `mesh.data`, as many replicas as one NVLink domain holds."""
+    """With no `mesh.data`, the most replicas that one NVLink domain holds and the batch divides."""
     group = recipe.mesh.fsdp * recipe.mesh.expert * recipe.mesh.tensor
-    return group * (recipe.mesh.data or max(target.domain // group, 1))
+    rows = recipe.mesh.fsdp * recipe.mesh.expert * recipe.train.microbatches
+    even = (
+        n for n in range(1, target.domain // group + 1) if recipe.train.batch_size % (n * rows) == 0
+    )
+    return group * (recipe.mesh.data or max(even, default=1))
 
 
 def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool) -> Plan:

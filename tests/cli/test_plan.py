@@ -5,6 +5,10 @@ import sys
 
 import pytest
 
+from jaxprec.configs import find_recipe
+from jaxprec.plan.estimate import count_devices_for
+from jaxprec.plan.targets import TARGETS
+from jaxprec.train.recipe import load_recipe
 from support.cli import SHORT, command
 from support.training import read_metrics
 
@@ -57,3 +61,8 @@ def test_a_benchmark_loads_experts_evenly(tmp_path):
     options = ["benchmark=true", "model.pattern=E", "model.mtp_depth=0", "precision.preset=fp32"]
     command("train", "nemotron-h-tiny", *SHORT, *options, "run_dir=run")
     assert {record["expert_load_max/layers/0"] for record in read_metrics(tmp_path / "run")} == {1}
+
+
+def test_a_plan_fills_a_rack_as_far_as_the_batch_divides():
+    recipe = load_recipe(find_recipe("og2-7b"), needs_data=False)
+    assert count_devices_for(recipe, TARGETS["gb200"]) == 48
