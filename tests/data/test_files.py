@@ -16,9 +16,9 @@ SAVED_AS = {
     "plain": str.encode,
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip": lambda text: gzip.compress(text.encode(), mtime=0),
     "gzip in members": lambda text: (
-        gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode())
+        gzip.compress(text[:9].encode(), mtime=0) + gzip.compress(text[9:].encode(), mtime=0)
     ),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
@@ -83,7 +83,7 @@ def test_records_with_the_same_id_no_id_or_no_letters_are_all_kept(write):
         ("ACGTACGTACGTACGT\n>b\nAC\n", "line 1: a sequence has no header"),
         (">a\nAC\n\nGT>b\nAC\n", "line 4: '>' .* line of its own"),
         (">a\nAC\n>b\nAC,GT\n", "line 4: ','"),
-        (gzip.compress(FASTA.encode())[:-12], "cut off or damaged"),
+        (gzip.compress(FASTA.encode(), mtime=0)[:-12], "cut off or damaged"),
         (b"PK\x03\x04 and so on", "zip archive"),
         (b"\x01\x02\x03\x00\x00\x07", "not text"),
     ],
