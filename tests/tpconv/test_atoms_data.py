@@ -89,7 +89,7 @@ def test_huge_total_energies_lose_nothing_and_units_convert(tmp_path):
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n2\n", "\n\n\n 2 \n").encode("utf-16"),
         CLEAN.replace("H 0.0 ", "H\t0.0\t").replace("-", "\u2212").rstrip().encode(),
-        gzip.compress(f"# made by hand\n{CLEAN}\n\n".encode()),
+        gzip.compress(f"# made by hand\n{CLEAN}\n\n".encode(), mtime=0),
     ],
     ids=["windows", "blank lines", "typeset", "gzip"],
 )
