@@ -1,11 +1,9 @@
 """`jaxprec train`."""
 
 import click
-import jax
 
 from jaxprec.configs import built_in_recipes, find_recipe, recipe_names
 from jaxprec.errors import InputError
-from jaxprec.parallel.hosts import join_job
 
 
 @click.command(epilog=f"Built-in recipes: {', '.join(recipe_names())}.")
@@ -33,12 +31,15 @@ def train(
     local_device: tuple[int, ...],
 ) -> None:
     """Train from RECIPE, a built-in name or a YAML file. The same command again resumes."""
+    # Imported here so that --help does not wait for them.
+    import jax
+
     if cpu_devices:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
-    # Imported here so that --help does not wait for orbax and grain.
     from jaxprec.models import _BUILT_IN
     from jaxprec.models.hf.load import Checkpoint
+    from jaxprec.parallel.hosts import join_job
     from jaxprec.train.compiler import set_environment
     from jaxprec.train.recipe import load_recipe
     from jaxprec.train.run import run_recipe
