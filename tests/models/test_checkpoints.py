@@ -59,7 +59,7 @@ def test_a_narrow_export_loads_as_fp32(tmp_path):
 
 def test_it_loads_straight_onto_a_mesh():
     model = models.from_pretrained(GOLDEN / "llama", mesh=train.make_mesh(fsdp=4))
-    assert model.layers[2].mlp.gate_up.kernel[...].addressable_shards[0].data.shape == (64, 64)
+    assert model.layers[2].mlp.gate_up.kernel[...].addressable_shards[0].data.shape == (16, 256)
     chex.assert_trees_all_equal(arrays(model), arrays(models.from_pretrained(GOLDEN / "llama")))
 
 
