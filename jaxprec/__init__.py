@@ -1,14 +1,18 @@
 """Mixed-precision training for JAX and Flax that you can check."""
 
-from jaxprec import linen, mxfp8, nn, optim
-from jaxprec.convert import apply_policy
-from jaxprec.errors import JaxprecError
-from jaxprec.ops.experts import grouped_dot
-from jaxprec.ops.kernels import use_kernels
-from jaxprec.ops.loss import cross_entropy
-from jaxprec.ops.rope import Llama3Scaling, RopeTable, YarnScaling, apply_rope, rope_table
-from jaxprec.ops.scatter import gather, segment_mean, segment_sum
-from jaxprec.policy import Policy
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxprec import linen, mxfp8, nn, optim
+    from jaxprec.convert import apply_policy
+    from jaxprec.errors import JaxprecError
+    from jaxprec.ops.experts import grouped_dot
+    from jaxprec.ops.kernels import use_kernels
+    from jaxprec.ops.loss import cross_entropy
+    from jaxprec.ops.rope import Llama3Scaling, RopeTable, YarnScaling, apply_rope, rope_table
+    from jaxprec.ops.scatter import gather, segment_mean, segment_sum
+    from jaxprec.policy import Policy
 
 __version__ = "0.1.0"
 
@@ -32,3 +36,34 @@ __all__ = [
     "segment_sum",
     "use_kernels",
 ]
+
+# Each is imported on first use, so that `jaxprec --help` and the readers do not wait for JAX.
+_PACKAGES = ("linen", "mxfp8", "nn", "optim")
+_HOMES = {
+    "JaxprecError": "errors",
+    "Policy": "policy",
+    "apply_policy": "convert",
+    "cross_entropy": "ops.loss",
+    "grouped_dot": "ops.experts",
+    "use_kernels": "ops.kernels",
+    **dict.fromkeys(["gather", "segment_mean", "segment_sum"], "ops.scatter"),
+    **dict.fromkeys(
+        ["Llama3Scaling", "RopeTable", "YarnScaling", "apply_rope", "rope_table"], "ops.rope"
+    ),
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]

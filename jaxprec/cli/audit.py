@@ -6,8 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-import jax
-import jax.numpy as jnp
 
 from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.errors import InputError, suggest
@@ -69,7 +67,10 @@ def _audit_function(target: str, inputs: tuple[str, ...], waive: dict[str, str])
     return check(*(made if is_pair else (fn,)), waive=waive)
 
 
-def _shape(text: str) -> jax.ShapeDtypeStruct:
+def _shape(text: str) -> Any:
+    import jax
+    import jax.numpy as jnp
+
     try:
         dtype, dims = re.fullmatch(r"(\w+)\[([\d, ]*)\]", text.strip()).groups()  # type: ignore[union-attr]
         shape = [int(size) for size in dims.split(",") if size.strip()]
@@ -81,6 +82,8 @@ def _shape(text: str) -> jax.ShapeDtypeStruct:
 
 
 def _audit_recipe(name: str, overrides: tuple[str, ...], waive: dict[str, str]) -> Any:
+    import jax
+
     from jaxprec.audit.recipe import check_recipe, count_devices_for
     from jaxprec.models import _BUILT_IN
     from jaxprec.models.hf.load import Checkpoint

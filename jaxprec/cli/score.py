@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import click
-import numpy as np
 
 from jaxprec.errors import InputError
-from jaxprec.policy import PRESETS, Policy
 
 _COLUMNS = ("id", "tokens", "scored", "windows", "log_likelihood", "mean_log_likelihood")
 _LONGEST_DEFAULT_WINDOW = 8192
@@ -24,7 +22,7 @@ _LONGEST_DEFAULT_WINDOW = 8192
 @click.option("-o", "--output", metavar="FILE", help="A new .tsv or .csv file.  [default: stdout]")
 @click.option("--embeddings", metavar="FILE", help="A new .npy file, with a row for each record.")
 @click.option("--step", help="For a run folder: a number, `last` or `best`.  [default: last]")
-@click.option("--precision", type=click.Choice(list(PRESETS)), default="fp32", show_default=True)
+@click.option("--precision", metavar="fp32|bf16|mxfp8", default="fp32", show_default=True)
 @click.option(
     "--max-length",
     type=click.IntRange(min=3),
@@ -51,6 +49,7 @@ def score(
 
     MODEL is a run folder, a Hugging Face folder or a hub name.
     """
+    import numpy as np
     from tqdm import tqdm
 
     from jaxprec.data import read_fasta
@@ -61,7 +60,7 @@ def score(
 
     path = find_file(fasta)
     with _new_file(output, "w") as table, _new_file(embeddings, "wb") as vectors:
-        network = _load(model, step, Policy.named(precision))
+        network = _load(model, step, precision)
         tokenizer, options = (
             network.provenance.tokenizer(model),
             json.loads(network.provenance.options),
@@ -87,11 +86,13 @@ def score(
             np.save(vectors, np.stack(rows))
 
 
-def _load(source: str, step: str | None, policy: Policy) -> Any:
+def _load(source: str, step: str | None, precision: str) -> Any:
     from jaxprec.models import from_pretrained
     from jaxprec.models.export import SavedLanguageModel
+    from jaxprec.policy import Policy
     from jaxprec.train.run_folder import MANIFEST
 
+    policy = Policy.named(precision)
     if step is not None or (Path(source).expanduser() / MANIFEST).exists():
         return SavedLanguageModel(source, step or "last").load(policy)
     return from_pretrained(source, policy=policy)
