@@ -11,6 +11,7 @@ import optax
 import jaxprec as jp
 from jaxprec.data.files import PathLike
 from jaxprec.data.sequences import default_tokenizer
+from jaxprec.errors import InputError
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.save import check_empty, save_pretrained
 from jaxprec.models.hf.source import DNA_LABELS
@@ -19,12 +20,25 @@ from jaxprec.train.provenance import Provenance
 from jaxprec.train.saved import SavedStep
 from jaxprec.train.state import split_model
 
+_SETTINGS = {
+    "data.path": str,
+    "data.alphabet": str,
+    "data.seq_len": int,
+    "data.mask_ambiguous": bool,
+    "data.uppercase_labels": bool,
+    "train.batch_size": int,
+    "precision.preset": str,
+}
+
 
 class SavedLanguageModel(SavedStep):
     def __init__(self, run_dir: PathLike, step: str):
         known = {architecture.name: architecture for architecture in ARCHITECTURES}
         super().__init__(run_dir, step, {name: known[name].model for name in known})
         self._architecture = known[self.settings["model.name"]]
+        for key, kind in _SETTINGS.items():
+            if not isinstance(self.settings.get(key), kind):
+                raise InputError(f"{self.folder / run_folder.MANIFEST} lacks {key}. Restore it.")
 
     def load(self, policy: jp.Policy | None = None) -> Any:
         model = super().load(policy)
@@ -34,8 +48,9 @@ class SavedLanguageModel(SavedStep):
     def export(self, target: PathLike, dtype: str) -> None:
         check_empty(target)
         model = self.load()
+        files = (*model.provenance.files, ("README.md", self._card(model, dtype).encode()))
+        model.provenance = dataclasses.replace(model.provenance, files=files)
         save_pretrained(model, target, dtype=dtype)
-        (Path(target).expanduser() / "README.md").write_text(self._card(model, dtype), "utf-8")
 
     def _provenance(self, config: Any) -> Provenance:
         settings = self.settings

@@ -1,5 +1,7 @@
 """`jaxprec train`."""
 
+import signal
+
 import click
 
 from jaxprec.configs import built_in_recipes, find_recipe, recipe_names
@@ -40,6 +42,7 @@ def train(
     from jaxprec.models import _BUILT_IN
     from jaxprec.models.hf.load import Checkpoint
     from jaxprec.parallel.hosts import join_job
+    from jaxprec.train.compilation_cache import use_compilation_cache
     from jaxprec.train.compiler import set_environment
     from jaxprec.train.recipe import load_recipe
     from jaxprec.train.run import run_recipe
@@ -52,4 +55,10 @@ def train(
         raise InputError(
             "A job of several processes needs --coordinator, --processes and --process-id."
         )
-    run_recipe(loaded, _BUILT_IN, Checkpoint)
+    else:
+        # Only here: a process that finds a program does not join the others in compiling it.
+        use_compilation_cache(loaded.run_dir)
+    try:
+        run_recipe(loaded, _BUILT_IN, Checkpoint)
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None

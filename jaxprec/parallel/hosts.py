@@ -1,9 +1,13 @@
 """Jobs of several processes."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
+import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxprec.errors import InputError
+from jaxprec.errors import InputError, TrainingError
 
 
 def join_job(
@@ -34,6 +38,20 @@ def is_first_process() -> bool:
     return not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
-def wait_for_all(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
+def any_process(flag: bool) -> bool:
+    """Whether any process has it set. All must call this, and each waits for the others."""
+    if jax.process_count() == 1:
+        return flag
+    return bool(multihost_utils.process_allgather(np.array(flag)).any())
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """If one process fails inside, all do, rather than wait for it. All must enter."""
+    try:
+        yield
+    except Exception:
+        any_process(True)
+        raise
+    if any_process(False):
+        raise TrainingError("Another process of this job cannot go on. Its message says why.")

@@ -1,183 +1,150 @@
-"""Asynchronous orbax checkpoints: the newest few, and the best."""
+"""A run's checkpoints: the newest few and the best, written beside training."""
 
-import json
+import contextlib
+import itertools
 import math
-from collections.abc import Callable
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import orbax.checkpoint as ocp
-from flax import traverse_util
 
 from jaxprec.errors import InputError
+from jaxprec.parallel.hosts import any_process, failing_together, is_first_process
+from jaxprec.train import stored_state
 from jaxprec.train.report import say
-from jaxprec.train.state import TrainState, Tree, tree_path
+from jaxprec.train.run_folder import CHECKPOINTS, saved_steps, unwritable, writing
+from jaxprec.train.state import TrainState
+from jaxprec.train.stored_state import Damaged, Trim
 
-Leaves = dict[tuple[str, ...], Any]
-_UNPADDED = "unpadded_shapes"
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_DISCARDED = ".discarded"
 
 
 class Checkpoints:
-    """On disk a state is nested dicts of arrays, named by path. No Python class is stored.
+    """A folder that is named by a number alone is whole: it is renamed into and out of that name.
 
-    An array that its mesh padded is stored so, with its own shape in the step's metadata.
-
-    Args:
-      trim: Takes the padding off a state.
+    Orbax's `CheckpointManager` deletes in place, and cannot open a folder with a damaged step.
     """
 
-    def __init__(self, folder: Path, keep: int, trim: Callable[[TrainState], TrainState]):
-        self._trim = trim
-        policies = ocp.checkpoint_managers
-        best = policies.BestN(
-            get_metric_fn=_eval_loss, reverse=True, n=1, keep_checkpoints_without_metrics=False
-        )
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(n=keep), best]),
-            # Without a `best_fn`, orbax does not store the metrics.
-            best_fn=_eval_loss,
-            best_mode="min",
-            cleanup_tmp_directories=True,
-        )
-        self._manager = ocp.CheckpointManager(
-            folder, options=options, item_handlers=ocp.StandardCheckpointHandler()
-        )
-        steps = self._manager.all_steps()
-        self.latest_step: int | None = max(steps, default=None)
-        self._best_loss = min(
-            (_eval_loss(self._manager.metrics(s)) for s in steps), default=math.inf
-        )
+    def __init__(self, run_folder: Path, keep: int, trim: Trim):
+        self._folder, self._keep, self._trim = run_folder / CHECKPOINTS, keep, trim
+        self._losses = held_out_losses(run_folder)
+        self._writer = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler())
+        self._background = ThreadPoolExecutor(1, "checkpoints")
+        self._saving: Future[None] | None = None
+
+    def resume(self, like: TrainState) -> tuple[int, TrainState | None]:
+        """The newest step that is whole and its state, or else 0 and None for a new run."""
+        faults: dict[int, Damaged] = {}
+        start, state = 0, None
+        for step in sorted(self._losses, reverse=True):
+            try:
+                start, state = step, self._read(self._folder / str(step), like)
+                break
+            except Damaged as error:
+                faults[step] = error
+        if faults and state is None:
+            raise InputError(
+                f"{faults[max(faults)]} No other can be read in its place. Restore it from a "
+                "copy, or set run_dir to a new folder."
+            )
+        for step in faults:
+            del self._losses[step]
+        with failing_together(), writing(self._folder):
+            if is_first_process():
+                self._folder.mkdir(exist_ok=True)
+                for step, fault in faults.items():
+                    say(f"warning: {fault} It is kept as {self._set_aside(step).name}.")
+            self._tidy()
+        return start, state
+
+    def prepare(self, state: TrainState) -> None:
+        """Compile what saving needs now, and not in the seconds that a pre-emption leaves."""
+        stored_state.to_stored(state, self._trim, None)
 
     def is_best(self, eval_loss: float | None) -> bool:
-        return eval_loss is not None and eval_loss < self._best_loss
+        return eval_loss is not None and eval_loss < min(self._losses.values(), default=math.inf)
 
     def save(self, step: int, state: TrainState, eval_loss: float | None) -> None:
-        """Returns once the arrays are copied; the writing goes on beside training."""
-        metrics = {}
-        if eval_loss is not None and math.isfinite(eval_loss):
-            metrics, self._best_loss = {"eval_loss": eval_loss}, min(eval_loss, self._best_loss)
-        arrays = _leaves(bits := _keys_to_bits(state))
-        own = _leaves(jax.eval_shape(self._trim, bits))
-        padded = {
-            "/".join(at): list(x.shape) for at, x in own.items() if x.shape != arrays[at].shape
-        }
-        args = ocp.args.StandardSave(traverse_util.unflatten_dict(arrays))
-        metadata = {_UNPADDED: padded}
-        self._manager.save(step, args=args, metrics=metrics, force=True, custom_metadata=metadata)
-        self.latest_step = step
+        """Returns once the arrays are copied."""
+        self.wait()
+        arrays, metadata = stored_state.to_stored(state, self._trim, eval_loss)
+        where = self._folder / str(step)
+        with self._explaining(where):
+            self._writer.save(where, args=ocp.args.StandardSave(arrays), custom_metadata=metadata)
+        self._losses[step] = math.inf if metadata["eval_loss"] is None else metadata["eval_loss"]
+        self._saving = self._background.submit(self._finish, where)
 
-    def restore(self, like: TrainState) -> TrainState:
-        """The newest checkpoint, sharded as `like`, whatever mesh wrote it."""
-        where = self._manager.directory / str(self.latest_step)
-        bits = jax.eval_shape(_keys_to_bits, like)
-        wanted, placed = _leaves(bits), _leaves(like)
-        try:
-            stored = _leaves(self._manager.item_metadata(self.latest_step).tree)
-            _check_fit(_unpadded(stored, where), _leaves(jax.eval_shape(self._trim, bits)), where)
-            # Read in the stored dtypes: orbax would cast to the template's without a word.
-            template = {
-                path: jax.ShapeDtypeStruct(
-                    wanted[path].shape, x.dtype, sharding=placed[path].sharding
-                )
-                for path, x in stored.items()
-            }
-            # Not strict, so that one mesh's padding is cut off and another's is added.
-            args = ocp.args.StandardRestore(traverse_util.unflatten_dict(template), strict=False)
-            arrays = _leaves(self._manager.restore(self.latest_step, args=args))
-        except InputError:
-            raise
-        except Exception as error:  # Orbax and TensorStore raise plain Exceptions.
-            fix = "Move it out of the run folder to resume from the one before."
-            raise _unreadable(where, error, fix) from error
-        leaves = [arrays[path].astype(x.dtype) for path, x in wanted.items()]
-        return jax.tree.map(
-            _bits_to_key, jax.tree.unflatten(jax.tree.structure(like), leaves), like
-        )
+    def check(self) -> None:
+        """Raises if the last save has failed."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
 
     def close(self) -> None:
-        """Waits for the last save."""
-        self._manager.close()
+        with contextlib.closing(self._writer), self._background:
+            self.wait()
+
+    def _read(self, where: Path, like: TrainState) -> TrainState:
+        try:
+            arrays = stored_state.read_arrays(where, like, self._trim)
+        except InputError:
+            any_process(True)
+            raise
+        # Each process reads only its own shards, and all must resume from one step.
+        if any_process(False):
+            raise Damaged(f"The checkpoint {where} cannot be read by another process.")
+        return stored_state.to_state(where, arrays, like, self._trim)
+
+    def _set_aside(self, step: int) -> Path:
+        names = (f"{step}.damaged{'-again' * times}" for times in itertools.count())
+        free = next(path for name in names if not (path := self._folder / name).exists())
+        return (self._folder / str(step)).rename(free)
+
+    def _finish(self, where: Path) -> None:
+        with self._explaining(where):
+            self._writer.wait_until_finished()
+        # Only now, so that a save that fails costs no older one.
+        with writing(self._folder):
+            self._tidy()
+
+    def _tidy(self) -> None:
+        """Remove the steps that are no longer kept, and what a killed job left."""
+        kept = sorted(self._losses)[-self._keep :]
+        if evaluated := sorted((x, step) for step, x in self._losses.items() if math.isfinite(x)):
+            kept.append(evaluated[0][1])
+        dropped = self._losses.keys() - kept
+        self._losses = {step: self._losses[step] for step in kept}
+        self._remove_leftovers()
+        for step in dropped if is_first_process() else ():
+            # The user may have removed it already.
+            with contextlib.suppress(FileNotFoundError):
+                (self._folder / str(step)).rename(self._folder / f"{step}{_DISCARDED}")
+        self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        for ending in (_UNFINISHED, _DISCARDED) if is_first_process() else ():
+            for path in self._folder.glob(f"*{ending}*"):
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _explaining(self, where: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise plain Exceptions.
+            self._remove_leftovers()
+            raise unwritable(where, stored_state.reason(error)) from error
 
 
-def held_out_losses(folder: Path) -> dict[int, float]:
+def held_out_losses(run_folder: Path) -> dict[int, float]:
     """For each saved step; infinite if it was not evaluated. Safe while a job writes there."""
-    options = ocp.CheckpointManagerOptions(read_only=True, best_fn=_eval_loss)
-    with ocp.CheckpointManager(folder, options=options) as manager:
-        return {step: _eval_loss(manager.metrics(step)) for step in sorted(manager.all_steps())}
-
-
-def read_model(where: Path, params: Tree, variables: Tree) -> tuple[Tree, Tree]:
-    """One checkpoint's values for those two trees, in host memory and without the optimizer."""
-    like = {"params": params, "variables": variables}
-    wanted = _leaves(like)
-    try:
-        with ocp.PyTreeCheckpointer() as reader:
-            stored = _leaves(reader.metadata(where / "default").item_metadata.tree)
-            stored = {path: x for path, x in stored.items() if path[0] in like}
-            _check_fit(_unpadded(stored, where), wanted, where)
-            template = traverse_util.unflatten_dict(wanted)
-            on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), template)
-            args = ocp.args.PyTreeRestore(template, restore_args=on_host, partial_restore=True)
-            arrays = _leaves(reader.restore(where / "default", args=args))
-    except InputError:
-        raise
-    except Exception as error:
-        raise _unreadable(where, error, "Choose another step.") from error
-    leaves = [arrays[path][tuple(map(slice, x.shape))] for path, x in wanted.items()]
-    tree = jax.tree.unflatten(jax.tree.structure(like), leaves)
-    return tree["params"], tree["variables"]
-
-
-def _unpadded(stored: Leaves, where: Any) -> Leaves:
-    metadata = json.loads((where / "_CHECKPOINT_METADATA").read_text()).get("custom_metadata")
-    shapes = (metadata or {}).get(_UNPADDED, {})
     return {
-        path: jax.ShapeDtypeStruct(shapes.get("/".join(path), x.shape), x.dtype)
-        for path, x in stored.items()
+        step: stored_state.held_out_loss(run_folder / CHECKPOINTS / str(step))
+        for step in saved_steps(run_folder)
     }
-
-
-def _unreadable(where: Any, error: Exception, fix: str) -> InputError:
-    return InputError(f"The checkpoint {where} cannot be read ({str(error)[:200]}). {fix}")
-
-
-def _eval_loss(metrics: dict[str, float] | None) -> float:
-    return (metrics or {}).get("eval_loss", math.inf)
-
-
-def _leaves(tree: Any) -> Leaves:
-    return {tree_path(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def _is_key(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
-
-
-def _keys_to_bits(state: TrainState) -> TrainState:
-    return jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, state)
-
-
-def _bits_to_key(x: jax.Array, like: Any) -> jax.Array:
-    return jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x
-
-
-def _check_fit(stored: Leaves, wanted: Leaves, where: Any) -> None:
-    def shape(leaves: Leaves, path: tuple[str, ...]) -> str:
-        return f"has shape {tuple(leaves[path].shape)}" if path in leaves else "is absent"
-
-    for path in wanted | stored:
-        if shape(stored, path) != shape(wanted, path):
-            raise InputError(
-                f"The checkpoint {where} is of another model or optimizer: {'/'.join(path)} "
-                f"{shape(stored, path)} there and {shape(wanted, path)} here. "
-                "Undo that change, or set run_dir to a new folder."
-            )
-    if recast := [path for path in wanted if stored[path].dtype != wanted[path].dtype]:
-        first = recast[0]
-        say(
-            f"warning: converting {len(recast)} stored array(s) to this run's dtypes, such as "
-            f"{'/'.join(first)} from {stored[first].dtype} to {wanted[first].dtype}"
-        )

@@ -1,13 +1,13 @@
 """The training loop. It knows nothing of DNA, text or any model."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import grain
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh
@@ -15,16 +15,20 @@ from jax.sharding import Mesh
 from jaxprec.convert import apply_policy
 from jaxprec.data.files import PathLike
 from jaxprec.errors import InputError
-from jaxprec.parallel.hosts import is_first_process, wait_for_all
 from jaxprec.parallel.mesh import make_mesh
 from jaxprec.policy import Policy
 from jaxprec.train.checkpoints import Checkpoints
+from jaxprec.train.evaluation import evaluator
 from jaxprec.train.layout import Blueprint
+from jaxprec.train.logbook import Logbook, compile_rate
 from jaxprec.train.meter import Meter
-from jaxprec.train.report import MetricsLog, Progress, say
-from jaxprec.train.run_folder import CHECKPOINTS, PROFILE, open_run_folder
+from jaxprec.train.metrics_log import drop_records_after
+from jaxprec.train.plot import save_plot
+from jaxprec.train.report import say
+from jaxprec.train.run_folder import PROFILE, open_run_folder
 from jaxprec.train.state import TrainState
 from jaxprec.train.step import Steps
+from jaxprec.train.stopping import StopSignals
 from jaxprec.train.task import Batch, Task
 
 
@@ -45,7 +49,7 @@ def fit(
     checkpoint_every: int = 1000,
     checkpoint_keep: int = 3,
     max_skipped_steps: int = 10,
-    schedule: Callable[[int], Any] | None = None,
+    schedule: optax.Schedule | None = None,
     cuda_graphs: Sequence[str] | None = None,
     distributed_optimizer: bool = False,
     xla_options: Mapping[str, Any] | None = None,
@@ -56,6 +60,7 @@ def fit(
     """Train `model` in place up to step `steps`, resuming from `run_dir` if it has a checkpoint.
 
     The last step is always logged, evaluated and saved. Any `..._every` may be 0 for only then.
+    On SIGTERM or Ctrl-C the step in hand is saved, then `SystemExit` or `KeyboardInterrupt` raised.
 
     Args:
       batches: The batch for a step, counted from 0. Resuming is exact if it is pure. In a job of
@@ -113,66 +118,61 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(open_run_folder(run_dir))
-        wait_for_all("the run folder")
-        checkpoints = Checkpoints(folder / CHECKPOINTS, checkpoint_keep, compiled.layout.trim)
+        checkpoints = Checkpoints(folder, checkpoint_keep, compiled.layout.trim)
         stack.callback(checkpoints.close)
-        start = checkpoints.latest_step or 0
-        state = checkpoints.restore(compiled.abstract_state) if start else compiled.start(model)
+        start, restored = checkpoints.resume(compiled.abstract_state)
+        state = restored or compiled.start(model)
         # Each step donates the arrays before it, so the model must always get the newest back.
         stack.callback(lambda: give_back(state))
         give_back(state)
         if start >= steps:
             say(f"{folder} is already at step {start}; ask for more steps to go on")
+            # The job may have been killed just after its last checkpoint, or have fallen back.
+            drop_records_after(folder, start)
+            save_plot(folder)
             return []
         say(f"resuming from step {start}" if start else f"starting a run in {folder}")
 
         # Compile first, so that it counts in no step's time.
         compiled.trace(state, first_batch).lower().compile()
-        evaluate = _evaluator(compiled, task, eval_batches)
-        log = None
-        if is_first_process():
-            log = stack.enter_context(contextlib.closing(MetricsLog(folder, start)))
-        profiler = stack.enter_context(contextlib.ExitStack())
-        progress = stack.enter_context(contextlib.closing(Progress(start, steps)))
+        if save:
+            checkpoints.prepare(state)
+        rate = None if schedule is None else compile_rate(schedule, state.skipped)
+        evaluate = evaluator(compiled, task, eval_batches)
+        signals = stack.enter_context(StopSignals())
         prefetched = stack.enter_context(contextlib.closing(_prefetch(batches, start, steps)))
-        meter, records = Meter(max_skipped_steps, mesh, flops_per_step), []
+        meter = Meter(max_skipped_steps, mesh, flops_per_step)
+        log = stack.enter_context(contextlib.closing(Logbook(folder, start, steps, meter, rate)))
+        profiler = stack.enter_context(contextlib.ExitStack())
 
         for step, batch in enumerate(prefetched, start + 1):
             if profile_steps and step == max(profile_steps[0], start + 1) <= profile_steps[1]:
-                meter.wait()
-                with meter.paused():
+                with log.paused():
                     profiler.enter_context(jax.profiler.trace(folder / PROFILE))
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
                 state, metrics = compiled.train(state, compiled.place(batch))
-            meter.add(step, metrics)
-            if profile_steps and step == profile_steps[1]:
-                meter.wait()
-                with meter.paused():
-                    profiler.close()
-            progress.advance()
             evaluating = len(eval_batches) > 0 and due(step, eval_every)
-            logging, saving = evaluating or due(step, log_every), due(step, checkpoint_every)
-            if not (logging or saving):
-                continue
-            meter.wait()
+            log.add(step, metrics, recorded=evaluating or due(step, log_every))
             eval_loss = None
-            if logging:
-                record = meter.record()
-                if schedule is not None:
-                    updates_before = max(step - 1 - int(record["skipped_steps"]), 0)
-                    record["learning_rate"] = float(schedule(updates_before))
-                if evaluating:
-                    with meter.paused():
-                        record |= evaluate(state)
-                    eval_loss = record["eval_loss"]
-                record = _with_roots(record)
-                if log is not None:
-                    log.write(record)
-                progress.show(record, (steps - step) * record["seconds_per_step"])
-                records.append(record)
-            if save and (saving or checkpoints.is_best(eval_loss)):
+            if evaluating:
+                eval_loss = log.catch_up(functools.partial(evaluate, state))["eval_loss"]
+            if profile_steps and step == profile_steps[1]:
+                with log.paused():
+                    profiler.close()
+            checkpoints.check()
+            stopping = signals.should_stop()
+            if save and (stopping or due(step, checkpoint_every) or checkpoints.is_best(eval_loss)):
+                log.sync()
                 checkpoints.save(step, state, eval_loss)
-        return records
+            if stopping:
+                break
+        log.catch_up()
+        checkpoints.wait()
+        if step < steps:
+            say(f"stopped at step {step}" + ", which is saved; the same command resumes" * save)
+        else:
+            say(f"finished; the losses are plotted in {save_plot(folder)}")
+        return log.records
 
 
 def _check_at_least(least: int, **values: int) -> None:
@@ -184,33 +184,3 @@ def _check_at_least(least: int, **values: int) -> None:
 def _prefetch(batches: Callable[[int], Batch], start: int, stop: int) -> Any:
     ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
     return iter(grain.MapDataset.range(start, stop).map(batches).to_iter_dataset(ahead))
-
-
-def _with_roots(record: dict[str, float]) -> dict[str, float]:
-    return dict(
-        (f"{name[:-4]}_rmse", abs(value) ** 0.5) if name.endswith("_mse") else (name, value)
-        for name, value in record.items()
-    )
-
-
-def _evaluator(
-    compiled: Steps, task: Task, batches: Sequence[Batch]
-) -> Callable[[TrainState], dict[str, float]]:
-    """The scalars of all held-out batches, as if they were one."""
-
-    def placed() -> Iterator[Batch]:
-        return (compiled.place(batches[index]) for index in range(len(batches)))
-
-    each = list(map(jax.jit(task.counts), placed()))
-    if not each:
-        return lambda state: {}
-    # As floats, since a held-out set can pass 2^31 tokens.
-    counts = jax.tree.map(lambda *parts: np.float32(sum(map(float, parts))), *each)
-    if empty := [name for name, count in counts.items() if not count]:
-        say(f"warning: the held-out data has no {' or '.join(empty)}")
-
-    def evaluate(state: TrainState) -> dict[str, float]:
-        shares = [jax.device_get(compiled.evaluate(state, batch, counts)) for batch in placed()]
-        return {f"eval_{name}": sum(float(share[name]) for share in shares) for name in shares[0]}
-
-    return evaluate

@@ -12,23 +12,16 @@ from jaxprec.train.report import say
 
 
 class Meter:
-    """Reads each step's metrics a step late, so that the device never waits for the host."""
+    """Counts tokens and time, and stops a run whose steps are all skipped."""
 
     def __init__(self, max_skipped_steps: int, mesh: Mesh, flops_per_step: float | None):
         self._mesh, self._flops_per_step = mesh, flops_per_step
         self._max_skipped_steps = max_skipped_steps
-        self._unread: tuple[int, dict[str, jax.Array]] | None = None
         self._latest: dict[str, float] = {}
         self._since, self._tokens, self._steps = time.perf_counter(), 0.0, 0
 
     def add(self, step: int, metrics: dict[str, jax.Array]) -> None:
-        self.wait()
-        self._unread = step, metrics
-
-    def wait(self) -> None:
-        if self._unread is None:
-            return
-        (step, metrics), self._unread = self._unread, None
+        """Waits for the step."""
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         self._tokens += values.pop("tokens")
         self._steps += 1
@@ -49,9 +42,8 @@ class Meter:
             )
         self._latest = {"step": step, "loss": values.pop("loss"), **values}
 
-    def record(self) -> dict[str, float]:
-        """The latest metrics, with the speed since the last record."""
-        now = time.perf_counter()
+    def record(self, now: float) -> dict[str, float]:
+        """The latest metrics, with the speed since the last record. `now` is when it ended."""
         seconds = now - self._since
         speed = {
             "tokens_per_second": self._tokens / seconds,

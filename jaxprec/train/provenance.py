@@ -8,10 +8,11 @@ from typing import Any, Protocol, Self
 
 from flax import nnx
 
-from jaxprec.data.files import read_json
 from jaxprec.data.tokenizer import FILES, Tokenizer, tokenizer_from
 from jaxprec.errors import InputError
 from jaxprec.train.layout import Layout
+from jaxprec.train.run_folder import replace_file, writing
+from jaxprec.train.settings_files import read_json_object
 from jaxprec.train.state import Tree
 
 COMPANION_FILES = (*FILES, "chat_template.jinja", "generation_config.json")
@@ -42,17 +43,19 @@ class Provenance:
         """What `write` left."""
         if not all((folder / name).is_file() for name in (_OPTIONS, _TENSORS)):
             raise InputError(f"{folder} lacks {_OPTIONS} or {_TENSORS}. Restore the run folder.")
-        return cls.beside(folder, read_json(folder / _OPTIONS), (folder / _TENSORS).read_bytes())
+        options = read_json_object(folder / _OPTIONS)
+        return cls.beside(folder, options, (folder / _TENSORS).read_bytes())
 
     def write(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+        with writing(folder):
+            folder.mkdir()
         for name, data in (
             *self.files,
             (_TENSORS, self.tensors),
             (_OPTIONS, self.options.encode()),
         ):
-            (folder / name).write_bytes(data)
+            replace_file(folder / name, data)
 
     def tokenizer(self, source: object) -> Tokenizer:
         """`source` is what an error calls the checkpoint."""

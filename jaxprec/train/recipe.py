@@ -1,15 +1,13 @@
-"""Recipes in and out of YAML."""
+"""Recipes from YAML files and the command line."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
-from jaxprec.data.files import find_file, read_text
+from jaxprec.data.files import find_file
 from jaxprec.errors import InputError
 from jaxprec.train.schema import AtomsRecipe, Recipe
+from jaxprec.train.settings_files import MAX_DEPTH, parse_yaml, read_yaml
 from jaxprec.train.validation import validate
 
 # On the command line these are taken as typed: a folder may be called 007, or hold a `#`.
@@ -41,7 +39,9 @@ def load_recipe(
 def _read(path: Path, built_in: Mapping[str, Path], heirs: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in heirs:
         raise InputError(f"{path} extends itself, directly or through others. Break the circle.")
-    values = _parse(read_text(path), str(path))
+    if len(heirs) > MAX_DEPTH:
+        raise InputError(f"{heirs[0]} extends more than {MAX_DEPTH} recipes in turn. Merge some.")
+    values = read_yaml(path)
     if not isinstance(values, dict):
         found = "is empty" if values is None else "is not a recipe"
         raise InputError(f"{path} {found}. A recipe is YAML with lines like `seed: 0`.")
@@ -64,36 +64,13 @@ def _merged(base: Any, changes: Any) -> Any:
     return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
 
 
-def to_yaml(values: Mapping[str, Any]) -> str:
-    yaml, text = _yaml(), io.StringIO()
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(values, text)
-    return text.getvalue()
-
-
-def _yaml() -> YAML:
-    # The pure loader is YAML 1.2, in which 1e-4 is a number. It also refuses a repeated key.
-    return YAML(typ="safe", pure=True)
-
-
-def _parse(text: str, source: str) -> Any:
-    try:
-        # Text pasted from a web page is often indented with no-break spaces.
-        return _yaml().load(text.replace("\N{NO-BREAK SPACE}", " "))
-    except (YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{source}, line {mark.line + 1}" if mark and "\n" in text else source
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        fix = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
-        raise InputError(f"{where} is not valid YAML: {problem}.{fix}") from None
-
-
 def _apply(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not (key and equals):
         raise InputError(f"An override is key=value, such as train.steps=100, not {override!r}.")
     *sections, name = key.split(".")
+    if len(sections) >= MAX_DEPTH:
+        raise InputError(f"A recipe key has at most {MAX_DEPTH} parts, and {key:.40}... has more.")
     for depth, section in enumerate(sections, 1):
         if values.get(section) is None:
             values[section] = {}
@@ -104,4 +81,4 @@ def _apply(values: dict[str, Any], override: str) -> None:
                 f"Unknown recipe key {key!r}: {owner} is a value. Write {owner}=VALUE."
             )
     as_typed = key in _PATH_KEYS and text not in ("", "null")
-    values[name] = text if as_typed else _parse(text, f"The value in {override!r}")
+    values[name] = text if as_typed else parse_yaml(text, f"The value in {override!r}")

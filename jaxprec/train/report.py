@@ -1,17 +1,11 @@
-"""Telling how a run goes: the progress bar, `metrics.jsonl` and TensorBoard."""
+"""Telling how a run goes: messages and the progress bar."""
 
-import contextlib
-import json
-import math
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
-from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from jaxprec.parallel.hosts import is_first_process
-from jaxprec.train.run_folder import METRICS, TENSORBOARD, replace_text
 
 Metrics = Mapping[str, float]
 
@@ -55,31 +49,3 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
-
-
-class MetricsLog:
-    """Both logs of a run folder. What an earlier job logged after step `start` is dropped."""
-
-    def __init__(self, folder: Path, start: int):
-        self._path = folder / METRICS
-        lines = self._path.read_text("utf-8", "replace").splitlines() if self._path.exists() else []
-        kept = []
-        for line in lines:
-            # A job that was killed may have left half a line.
-            with contextlib.suppress(ValueError):
-                if json.loads(line)["step"] <= start:
-                    kept.append(line + "\n")
-        replace_text(self._path, "".join(kept))
-        self._events = SummaryWriter(str(folder / TENSORBOARD), purge_step=start + 1, flush_secs=10)
-
-    def write(self, record: Metrics) -> None:
-        # JSON has no NaN.
-        plain = {name: value if math.isfinite(value) else None for name, value in record.items()}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(plain) + "\n")
-        for name, value in plain.items():
-            if name != "step" and value is not None:
-                self._events.add_scalar(name, value, record["step"])
-
-    def close(self) -> None:
-        self._events.close()

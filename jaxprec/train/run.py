@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import traverse_util
 
 from jaxprec.data import SequenceData
 from jaxprec.data.synthetic import RandomTokens
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
-from jaxprec.parallel.hosts import is_first_process
+from jaxprec.parallel.hosts import failing_together, is_first_process
 from jaxprec.parallel.mesh import check_batch_size, describe_mesh, make_mesh
 from jaxprec.train import run_folder
 from jaxprec.train.components import Classes
@@ -21,13 +20,10 @@ from jaxprec.train.layout import Blueprint, Layout
 from jaxprec.train.loop import fit
 from jaxprec.train.parts import Parts
 from jaxprec.train.provenance import Pretrained, Provenance
-from jaxprec.train.recipe import to_yaml
 from jaxprec.train.report import say
+from jaxprec.train.run_record import FREE_MODEL_OPTIONS, cannot_resume, record
 from jaxprec.train.schema import AtomsRecipe, Component, Recipe
 from jaxprec.train.state import split_model
-
-# These change how a model is computed, not what it computes.
-_FREE_MODEL_OPTIONS = ("remat", "scan_layers", "expert_capacity", "offload_above", "shard_latent")
 
 
 def run_recipe(
@@ -35,17 +31,18 @@ def run_recipe(
 ) -> list[dict[str, float]]:
     """Train, or resume. `models` are the classes that `model.name` can name without a path."""
     mesh = make_mesh(**recipe.mesh.model_dump())
+    # Before the data is read, which can take hours.
+    run_folder.check_available(recipe.run_dir)
     source = tokenizer = None
     if recipe.init_from is not None:
         source, section, provenance = _origin(recipe.init_from, recipe.run_dir, open_checkpoint)
         recipe, tokenizer = with_model(recipe, section), provenance.tokenizer(recipe.init_from)
-        if section.get("name") not in models:
+        if str(section.get("name")) not in models:
             raise InputError(f"{recipe.run_dir} records an unknown model, {section.get('name')!r}.")
     parts, batch_size = Parts(recipe, models), recipe.train.batch_size
     with parts.kernels(mesh.devices.flat[0]):
         data: Any
         if not isinstance(recipe, AtomsRecipe):
-            # Before the data is read, which can take hours.
             layout = Layout(parts.abstract_model, mesh, parts.task)
             layout.check_batch(batch_size, recipe.data.seq_len, recipe.train.microbatches)
         share = jax.process_index(), jax.process_count()
@@ -70,14 +67,22 @@ def run_recipe(
                 recipe.data, batch_size=batch_size, seed=recipe.seed, share=share, **reading
             )
             _check_vocabulary(parts.resolved["model"], data)
+            tokenizer = data.tokenizer
         model = parts.abstract_model
         make = parts.initialise if source is None else functools.partial(source.read, model)
         refuse_narrow(split_model(model)[0])
         with run_folder.open_run_folder(recipe.run_dir) as folder:
-            if is_first_process():
-                _record(folder, parts.resolved, data.fingerprint)
-            if is_first_process() and source is not None:
-                source.provenance.write(folder / run_folder.ORIGIN)
+            with failing_together():
+                if is_first_process():
+                    record(
+                        folder,
+                        parts.resolved,
+                        data=data.fingerprint,
+                        tokenizer=None if tokenizer is None else tokenizer.name,
+                        own_model=parts.resolved["model"]["name"] not in models,
+                    )
+                if is_first_process() and source is not None:
+                    source.provenance.write(folder / run_folder.ORIGIN)
             size = sum(x.size for x in jax.tree.leaves(split_model(model)[0]))
             say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
             say(data.describe())
@@ -114,7 +119,7 @@ def _origin(
     if run_folder.saved_steps(folder):
         manifest = run_folder.read_manifest(folder)
         if (before := manifest.get("settings", {}).get("init_from")) != init_from:
-            raise _cannot_resume(folder, [f"init_from was {before} and is now {init_from}"])
+            raise cannot_resume(folder, [f"init_from was {before} and is now {init_from}"])
         section = run_folder.recorded_section(manifest, "model")
         return None, section, Provenance.read(folder / run_folder.ORIGIN)
     source = open_checkpoint(init_from)
@@ -123,17 +128,10 @@ def _origin(
 
 def with_model(recipe: Recipe, section: dict[str, Any]) -> Recipe:
     own = recipe.model.model_dump(exclude_unset=True) if recipe.model else {}
-    section = section | {key: own[key] for key in _FREE_MODEL_OPTIONS if key in own}
+    section = section | {key: own[key] for key in FREE_MODEL_OPTIONS if key in own}
     if unused := [key for key, value in own.items() if section.get(key) != value]:
         say(f"init_from sets the architecture, in place of the recipe's model.{', '.join(unused)}")
     return recipe.model_copy(update={"model": Component(**section)})
-
-
-def _cannot_resume(folder: Path, reasons: list[str]) -> InputError:
-    return InputError(
-        f"The run in {folder} cannot resume: {'; '.join(reasons)}. "
-        "Undo that, or set run_dir to a new folder."
-    )
 
 
 def _check_vocabulary(model_options: Mapping[str, Any], data: SequenceData) -> None:
@@ -147,29 +145,3 @@ def _check_vocabulary(model_options: Mapping[str, Any], data: SequenceData) -> N
             f"model.vocab_size is {size}, but the tokenizer has {data.vocab_size} ids. "
             f"Set it to {data.vocab_size} or more."
         )
-
-
-def _record(folder: Path, resolved: dict[str, Any], data_fingerprint: str) -> None:
-    """Write the recipe down, unless the folder's checkpoints are of another model or other data."""
-    before = run_folder.read_manifest(folder)
-    settings = traverse_util.flatten_dict(resolved, sep=".")
-    if run_folder.saved_steps(folder):
-        old = before.get("settings", {})
-        changes = {
-            key: f"{key} was {old[key]} and is now {value}"
-            for key, value in settings.items()
-            if old.get(key, value) != value and key != "run_dir"
-        }
-        free = {f"model.{name}" for name in _FREE_MODEL_OPTIONS}
-        refused = [
-            text
-            for key, text in changes.items()
-            if key.startswith(("model.", "init_from")) and key not in free
-        ]
-        if before.get("data", data_fingerprint) != data_fingerprint:
-            refused.append(f"{settings['data.path']} is not the data that it was trained on")
-        if refused:
-            raise _cannot_resume(folder, refused)
-        say("\n".join(changes.values()))
-    run_folder.write_manifest(folder, data=data_fingerprint, settings=settings)
-    run_folder.replace_text(folder / run_folder.RECIPE, to_yaml(resolved))

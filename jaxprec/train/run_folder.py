@@ -10,29 +10,128 @@ import filelock
 from flax import traverse_util
 
 from jaxprec.data.files import PathLike
-from jaxprec.errors import InputError
-from jaxprec.parallel.hosts import is_first_process
+from jaxprec.errors import InputError, TrainingError
+from jaxprec.parallel.hosts import failing_together, is_first_process
+from jaxprec.train.confine import confine
+from jaxprec.train.settings_files import read_json_object
 
 FORMAT = 1
 MANIFEST = "run.json"
 RECIPE = "recipe.yaml"
 METRICS = "metrics.jsonl"
+PLOT = "loss.png"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 ORIGIN = "origin"
 PROFILE = "profile"
+_LOCK = ".lock"
+_REPLACED = (RECIPE, METRICS, PLOT, CHECKPOINTS, ORIGIN)
 
 
 @contextlib.contextmanager
 def open_run_folder(run_dir: PathLike) -> Iterator[Path]:
-    """Create or reopen a run folder and hold its lock, which ends with the process."""
+    """Create or reopen a run folder and hold its lock, which ends with the process.
+
+    Every process of a job calls this, and the first holds the lock.
+    """
+    folder = _path(run_dir)
+    with contextlib.ExitStack() as stack:
+        with failing_together():
+            if is_first_process():
+                read_manifest(folder)
+                stack.enter_context(_locked(folder))
+                if not read_manifest(folder):
+                    _claim(folder)
+        yield folder
+
+
+def check_available(run_dir: PathLike) -> None:
+    """Refuse a folder that is in use or of a newer release, without making one."""
+    folder = _path(run_dir)
+    with failing_together():
+        if is_first_process() and read_manifest(folder):
+            with _locked(folder):
+                pass
+
+
+def read_manifest(folder: Path) -> dict:
+    """Empty if the folder holds no run. Call this before reading anything else there."""
+    confine(folder, (MANIFEST, _LOCK, TENSORBOARD, PROFILE, *_REPLACED))
+    if not os.path.exists(path := folder / MANIFEST):
+        return {}
+    try:
+        manifest = read_json_object(path)
+        if manifest["format"] <= FORMAT:
+            traverse_util.unflatten_dict(manifest.get("settings", {}), sep=".")
+            return manifest
+    except (ValueError, KeyError, TypeError, AssertionError):
+        raise InputError(
+            f"{path} is not a jaxprec run's manifest. Restore it, or change run_dir."
+        ) from None
+    raise InputError(
+        f"{folder} has run format {manifest['format']}, and this jaxprec reads up to {FORMAT}. "
+        "Upgrade jaxprec."
+    )
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """The steps whose checkpoints are complete, oldest first."""
+    return sorted(
+        int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdecimal()
+    )
+
+
+def recorded_section(manifest: dict, name: str) -> dict:
+    """A section of the recipe that a run was last started with."""
+    section = traverse_util.unflatten_dict(manifest.get("settings", {}), sep=".").get(name)
+    return section if isinstance(section, dict) else {}
+
+
+def write_manifest(folder: Path, **entries: object) -> None:
+    text = json.dumps({"format": FORMAT, **entries}, indent=2) + "\n"
+    replace_file(folder / MANIFEST, text.encode())
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a file so that a crash leaves the old one or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.draft")
+    with writing(path):
+        # One that is already there may be a link to somewhere else.
+        draft.unlink(missing_ok=True)
+        try:
+            with draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unwritable(path, error.strerror or str(error)) from None
+
+
+def unwritable(path: Path, reason: str) -> TrainingError:
+    return TrainingError(
+        f"{path} cannot be written: {reason}. What was saved before is whole. Make room on the "
+        "disk, or mend it, and the same command resumes."
+    )
+
+
+def _path(run_dir: PathLike) -> Path:
     if "://" in os.fspath(run_dir):
         raise InputError(f"run_dir must be a folder on a mounted file system, not {run_dir}.")
-    folder = Path(run_dir).expanduser().resolve()
-    if not is_first_process():
-        yield folder
-        return
-    lock = filelock.FileLock(folder / ".lock", timeout=0, is_singleton=True)
+    return Path(run_dir).expanduser().resolve()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder / _LOCK, timeout=0, is_singleton=True)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -41,62 +140,13 @@ def open_run_folder(run_dir: PathLike) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"{folder} cannot be the run_dir: {error.strerror}.") from None
     try:
-        if not read_manifest(folder):
-            _claim(folder)
-        yield folder
+        yield
     finally:
         lock.release()
 
 
-def read_manifest(folder: Path) -> dict:
-    """Empty if the folder holds no run."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        newer = manifest["format"] > FORMAT
-    except FileNotFoundError:
-        return {}
-    except (ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{folder / MANIFEST} is not a jaxprec run's manifest. Restore it, or change run_dir."
-        ) from None
-    if newer:
-        raise InputError(
-            f"{folder} has run format {manifest['format']}, and this jaxprec reads up to {FORMAT}. "
-            "Upgrade jaxprec."
-        )
-    return manifest
-
-
-def saved_steps(folder: Path) -> list[int]:
-    """The steps whose checkpoints are complete, oldest first."""
-    return sorted(
-        int(path.name) for path in (folder / CHECKPOINTS).glob("*") if path.name.isdigit()
-    )
-
-
-def recorded_section(manifest: dict, name: str) -> dict:
-    """A section of the recipe that a run was last started with."""
-    settings = manifest.get("settings", {})
-    inside = {key: value for key, value in settings.items() if key.startswith(f"{name}.")}
-    return traverse_util.unflatten_dict(inside, sep=".").get(name, {})
-
-
-def write_manifest(folder: Path, **entries: object) -> None:
-    replace_text(folder / MANIFEST, json.dumps({"format": FORMAT, **entries}, indent=2) + "\n")
-
-
-def replace_text(path: Path, text: str) -> None:
-    """Write a file so that a crash leaves the old one or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
 def _claim(folder: Path) -> None:
-    for name in (RECIPE, METRICS, CHECKPOINTS, ORIGIN):
+    for name in _REPLACED:
         if (folder / name).exists():
             raise InputError(
                 f"{folder} is not a jaxprec run, and training would overwrite its {name}. "

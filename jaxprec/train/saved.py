@@ -11,10 +11,11 @@ from jaxprec.data.files import PathLike
 from jaxprec.errors import InputError
 from jaxprec.policy import Policy
 from jaxprec.train import run_folder
-from jaxprec.train.checkpoints import held_out_losses, read_model
+from jaxprec.train.checkpoints import held_out_losses
 from jaxprec.train.components import resolve
 from jaxprec.train.schema import Component
 from jaxprec.train.state import split_model
+from jaxprec.train.stored_state import Damaged, read_model
 
 
 class SavedStep:
@@ -31,16 +32,15 @@ class SavedStep:
             raise InputError(f"{run_dir} is not a run folder: it has no {run_folder.MANIFEST}.")
         self.settings = manifest.get("settings", {})
         section = run_folder.recorded_section(manifest, "model")
-        if section.get("name") not in models:
+        if str(section.get("name")) not in models:
             found = f"the model {section['name']!r}" if "name" in section else "no recipe"
             raise InputError(
                 f"{run_dir} records {found}. This needs a run of a recipe with one of the models "
                 f"{', '.join(models)}."
             )
         self._model = resolve("model", Component(**section), models)
-        if not run_folder.saved_steps(folder):
+        if not (losses := held_out_losses(folder)):
             raise InputError(f"{run_dir} has no checkpoint yet. Train it further.")
-        losses = held_out_losses(folder / run_folder.CHECKPOINTS)
         self.step = _choose(step, losses, run_dir)
         self.eval_loss = losses[self.step]
 
@@ -48,7 +48,10 @@ class SavedStep:
         """The model, with its arrays in host memory."""
         model = nnx.eval_shape(lambda: self._model.build(policy=policy, rngs=nnx.Rngs(0)))
         where = self.folder / run_folder.CHECKPOINTS / str(self.step)
-        nnx.update(model, *read_model(where, *split_model(model)))
+        try:
+            nnx.update(model, *read_model(where, *split_model(model)))
+        except Damaged as error:
+            raise InputError(f"{error} Choose another step.") from error
         return model
 
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxprec.data.files import PathLike, read_json
+from jaxprec.data.files import PathLike
 from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.models.hf.architecture import Stored
@@ -22,6 +22,7 @@ from jaxprec.models.hf.tensors import list_tensors
 from jaxprec.policy import Policy
 from jaxprec.train.layout import Layout
 from jaxprec.train.provenance import Provenance
+from jaxprec.train.settings_files import read_json_object
 from jaxprec.train.state import Tree, split_model, tree_path
 
 
@@ -46,7 +47,7 @@ def from_pretrained(
 def load_tokenizer(folder_or_hub_name: PathLike) -> Tokenizer:
     """A checkpoint's tokenizer, for `jaxprec.data.SequenceData`."""
     folder = find_folder(folder_or_hub_name, weights=False)
-    provenance = Provenance.beside(folder, read_json(folder / "config.json"), b"")
+    provenance = Provenance.beside(folder, read_json_object(folder / "config.json"), b"")
     return provenance.tokenizer(folder_or_hub_name)
 
 
@@ -57,6 +58,7 @@ class Checkpoint:
         self._folder = find_folder(source)
         self.architecture, self.config, options, block = describe(self._folder / "config.json")
         self._entries = list_tensors(self._folder, block)
+        self._check_layer_count()
         self._drop_absent_predictors()
         carried = {
             name: self._entries[name].read().astype(np.float32)
@@ -105,6 +107,15 @@ class Checkpoint:
         places = like.sharding.addressable_devices_indices_map(like.shape).items()
         shards = [jax.device_put(experts(index or ()), device) for device, index in places]
         return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+    def _check_layer_count(self) -> None:
+        """Before anything is done once a layer, which a wrong count could make endless."""
+        layers = sum(getattr(self.config, name, 0) for name in ("num_layers", "mtp_depth"))
+        if layers > max(len(self._entries), 1000):
+            raise InputError(
+                f"The tensors in {self._folder} do not fit its config.json: {len(self._entries)} "
+                f"of them cannot make {layers:,} layers."
+            )
 
     def _drop_absent_predictors(self) -> None:
         """transformers saves none, and leaves their number in the config."""

@@ -62,10 +62,10 @@ def save_pretrained(
         write_tensors(draft, _tensors(model, architecture, provenance, dtype), shard_bytes)
         for name, content in files.items():
             (draft / name).write_bytes(content)
+        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         target.mkdir(exist_ok=True)
-        for file in list(draft.iterdir()):
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
             shutil.move(file, target)
-        (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{target} cannot be written: {error}.") from None
     finally:

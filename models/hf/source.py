@@ -5,13 +5,15 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxprec.data.files import PathLike, read_json
+from jaxprec.data.files import PathLike
 from jaxprec.errors import InputError
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
 from jaxprec.models.hf.options import Options
-from jaxprec.models.hf.tensors import INDEX
+from jaxprec.models.hf.tensors import INDEX, SINGLE
+from jaxprec.train.confine import confine
 from jaxprec.train.provenance import COMPANION_FILES
+from jaxprec.train.settings_files import read_json_object
 
 DNA_LABELS = "jaxprec_dna_labels"
 """The key under which an export records which bases its model was trained to predict."""
@@ -42,6 +44,27 @@ class Description(NamedTuple):
 
 
 def find_folder(source: PathLike, *, weights: bool = True) -> Path:
+    """A checkpoint's folder, none of whose files is a link to somewhere else."""
+    folder = _find_or_download(source, weights)
+    blobs = _hub_blobs(folder.resolve())
+    confine(folder, ["config.json", *COMPANION_FILES] + [SINGLE, INDEX] * weights, blobs)
+    if weights and (folder / INDEX).is_file() and not (folder / SINGLE).exists():
+        # An index that is wrong in any other way is refused when the tensors are listed.
+        shards = read_json_object(folder / INDEX).get("weight_map")
+        names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
+        confine(folder, names & set(os.listdir(folder)), blobs)
+    return folder
+
+
+def _hub_blobs(folder: Path) -> list[Path]:
+    """In the hub's cache, REPO/snapshots/REVISION holds links to REPO's blobs, or to all repos'."""
+    for parent in folder.parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            return [parent.parent / "blobs", parent.parent.parent / "blobs"]
+    return []
+
+
+def _find_or_download(source: PathLike, weights: bool) -> Path:
     name, folder = os.fspath(source), Path(source).expanduser()
     if folder.is_dir():
         if (folder / "run.json").exists() and not (folder / "config.json").exists():
@@ -69,7 +92,7 @@ def find_folder(source: PathLike, *, weights: bool = True) -> Path:
 
 
 def describe(path: Path) -> Description:
-    values = read_json(path)
+    values = read_json_object(path)
     options = Options(values, str(path))
     known = {architecture.model_type: architecture for architecture in ARCHITECTURES}
     if (model_type := options.take("model_type", str)) not in known:

@@ -9,7 +9,8 @@ from jaxprec.configs import find_recipe, recipe_names
 from jaxprec.models import _BUILT_IN
 from jaxprec.train.optimizer import decay_mask
 from jaxprec.train.parts import Parts
-from jaxprec.train.recipe import load_recipe, to_yaml
+from jaxprec.train.recipe import load_recipe
+from jaxprec.train.settings_files import to_yaml
 from jaxprec.train.state import split_model, tree_path
 
 

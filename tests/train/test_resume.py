@@ -28,9 +28,7 @@ def losses(run_dir):
 
 
 def stored(run_dir, step):
-    return jax.device_get(
-        ocp.StandardCheckpointer().restore(run_dir / f"checkpoints/{step}/default")
-    )
+    return jax.device_get(ocp.StandardCheckpointer().restore(run_dir / f"checkpoints/{step}"))
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +95,7 @@ def test_another_models_checkpoint_is_refused(run, changes, message):
 
 
 def test_a_damaged_checkpoint_is_named_and_left_alone(run):
-    for path in (run / "checkpoints" / "3" / "default").rglob("d/*"):
+    for path in (run / "checkpoints" / "3").rglob("d/*"):
         path.write_bytes(b"damaged")
     with pytest.raises(ValueError, match=r"checkpoints/3 cannot be read"):
         train(run, 5)
