@@ -10,6 +10,7 @@ from jaxprec.cli.audit import audit
 from jaxprec.cli.doctor import doctor
 from jaxprec.cli.export import export
 from jaxprec.cli.plan import plan
+from jaxprec.cli.prepare import prepare
 from jaxprec.cli.score import score
 from jaxprec.cli.train import train
 from jaxprec.errors import JaxprecError
@@ -27,7 +28,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[train, plan, audit, export, score, doctor])
+@click.group(cls=_Commands, commands=[train, prepare, plan, audit, export, score, doctor])
 @click.version_option(__version__)
 def main() -> None:
     """Mixed-precision training for JAX and Flax that you can check."""

@@ -1,9 +1,7 @@
 """`jaxprec score`."""
 
 import contextlib
-import csv
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -35,6 +33,11 @@ _LONGEST_DEFAULT_WINDOW = 8192
     show_default=True,
     help="Tokens to run at once.",
 )
+@click.option(
+    "--raw-ids",
+    is_flag=True,
+    help="Put no ' before an id that a spreadsheet would take for a formula, number or date.",
+)
 def score(
     model: str,
     fasta: str,
@@ -44,28 +47,31 @@ def score(
     precision: str,
     max_length: int | None,
     batch_tokens: int,
+    raw_ids: bool,
 ) -> None:
     """Write the log-likelihood of each record of FASTA, in nats. ESM-2 gives pseudo-likelihoods.
 
-    MODEL is a run folder, a Hugging Face folder or a hub name.
+    MODEL is a run folder, a Hugging Face folder or a hub name. FASTA may also be FASTQ, a folder
+    or a pattern.
     """
     import numpy as np
     from tqdm import tqdm
 
-    from jaxprec.data import read_fasta
-    from jaxprec.data.files import find_file
+    from jaxprec.data.documents import read_records
     from jaxprec.data.labels import scoring_labels
+    from jaxprec.data.sources import find_files
+    from jaxprec.data.spreadsheets import as_text, quoted
     from jaxprec.models.hf.source import DNA_LABELS
     from jaxprec.models.scoring import Scorer
 
-    path = find_file(fasta)
+    files = find_files(fasta)
     with _new_file(output, "w") as table, _new_file(embeddings, "wb") as vectors:
         network = _load(model, step, precision)
         tokenizer, options = (
             network.provenance.tokenizer(model),
             json.loads(network.provenance.options),
         )
-        labels = scoring_labels(path, tokenizer, options.get(DNA_LABELS))
+        labels = scoring_labels(files, tokenizer, options.get(DNA_LABELS))
         trained = options.get("max_position_embeddings") or _LONGEST_DEFAULT_WINDOW
         max_length = max_length or min(trained, _LONGEST_DEFAULT_WINDOW)
         scorer = Scorer(
@@ -73,14 +79,14 @@ def score(
         )
 
         delimiter = "," if (output or "").lower().endswith(".csv") else "\t"
-        writer = csv.writer(table or sys.stdout, delimiter=delimiter, lineterminator="\n")
-        writer.writerow(_COLUMNS)
+        print(*_COLUMNS, sep=delimiter, file=table)
         rows = []
-        scores = scorer(read_fasta(path), embed=vectors is not None)
+        scores = scorer(read_records(files), embed=vectors is not None)
         for one in tqdm(scores, unit=" records", disable=None if table else True):
             mean = one.log_likelihood / one.scored if one.scored else float("nan")
             counts = one.tokens, one.scored, one.windows
-            writer.writerow([one.id, *counts, f"{one.log_likelihood:.6f}", f"{mean:.6f}"])
+            cells = quoted(one.id if raw_ids else as_text(one.id)), *counts
+            print(*cells, f"{one.log_likelihood:.6f}", f"{mean:.6f}", sep=delimiter, file=table)
             rows += [one.embedding.astype(np.float32)] if one.embedding is not None else []
         if vectors is not None:
             np.save(vectors, np.stack(rows))

@@ -1,125 +1,128 @@
-"""The token cache: a file tokenized once, then memory-mapped."""
+"""The token cache: files tokenized once, under names that change whenever they do."""
 
-import dataclasses
-import hashlib
-import json
 import os
-import shutil
-from collections.abc import Iterable
+import re
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import filelock
 import numpy as np
+import xxhash
 
-from jaxprec.data.documents import Document, Format, read_documents
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data import chunks, store
+from jaxprec.data.corpus import Corpus
+from jaxprec.data.parts import INDEX, Part, Reading, plan_parts
+from jaxprec.data.sources import find_files
+from jaxprec.data.workers import write_parts
 from jaxprec.errors import InputError
 
-_FORMAT = 1
-_INDEX = np.dtype([("length", "<i8"), ("digest", "<u8")])
-_SLAB = 1 << 22
 
+class _Stamp(NamedTuple):
+    """`changed_ns` catches an edit that put the size and the time back, as `cp -p` does."""
 
-@dataclasses.dataclass(frozen=True)
-class Corpus:
-    """The documents of one file, end to end. Empty ones are left out.
-
-    Attributes:
-      digests: A hash of each document, which finds its copies.
-      histogram: How often each token id occurs.
-      fingerprint: A hash of all the documents, whatever the file's name, format or encoding.
-    """
-
-    tokens: np.ndarray
-    lengths: np.ndarray
-    digests: np.ndarray
-    histogram: np.ndarray
-    fingerprint: str
-
-    @property
-    def starts(self) -> np.ndarray:
-        return np.cumsum(self.lengths) - self.lengths
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
 
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxprec" / "tokens"
 
 
-def load_corpus(
-    path: Path, format: Format, field: str | None, tokenizer: Tokenizer, cache_dir: Path
-) -> Corpus:
-    """Open the cache of `path`, building it first if the file is new or has changed."""
-    stat = path.stat()
-    # ctime catches an edit that put the size and mtime back, as `cp -p` does.
-    source = [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    key = json.dumps([_FORMAT, *source, format, field, tokenizer.name])
-    folder = cache_dir.expanduser() / f"{path.name[:40]}-{_digest(key.encode())}"
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(f"{folder}.lock"):
-            if (corpus := _open(folder, tokenizer.dtype)) is None:
-                _build(folder, read_documents(path, format, field), tokenizer, path)
-                corpus = _open(folder, tokenizer.dtype)
-    except OSError as error:
-        raise InputError(
-            f"The token cache {folder} cannot be written: {error.strerror}. "
-            "Set data.cache_dir to a folder with room."
-        ) from None
-    assert corpus is not None
-    return corpus
+def load_corpus(name: str, reading: Reading, cache_dir: Path, workers: int | None) -> Corpus:
+    """Open the cache of what `name` names, building what is missing of it first."""
+    stamps = [(path, _stamp(path)) for path in find_files(name, leave_out=cache_dir)]
+    place = os.path.commonpath([stamp.path for _, stamp in stamps])
+    label = re.sub(r"[^\w.-]", "_", Path(place).name[:40], flags=re.ASCII)
+    # Without the format version, so that a newer cache is found, and refused.
+    key = place, reading.format, reading.field, reading.alphabet, reading.tokenizer.name
+    folder = cache_dir.absolute() / store.name_for(label, key)
+    stem = folder / store.name_for("corpus", [stamp for _, stamp in stamps])
+    if (summary := store.read_summary(stem)) is None:
+        with store.building(folder):
+            summary = store.read_summary(stem) or _build(stem, name, stamps, reading, workers)
+    return Corpus(folder, summary, reading.tokenizer.dtype)
 
 
-def _open(folder: Path, dtype: np.dtype) -> Corpus | None:
-    """None if the cache is absent, unfinished or cut short."""
-    try:
-        summary = json.loads((folder / "summary.json").read_text())
-        index = np.memmap(folder / "index.bin", _INDEX, "r")
-        tokens = np.memmap(folder / "tokens.bin", dtype, "r")
-    except (FileNotFoundError, ValueError):
-        return None
-    if not len(tokens) == index["length"].sum() == sum(summary["histogram"]):
-        return None
-    histogram = np.array(summary["histogram"])
-    return Corpus(tokens, index["length"], index["digest"], histogram, summary["fingerprint"])
+def _stamp(path: Path) -> _Stamp:
+    with chunks.reading(path):
+        stat = path.stat()
+    return _Stamp(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
-def _build(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer, source: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    try:
-        fingerprint = _write_tokens(folder, documents, tokenizer)
-        if (folder / "tokens.bin").stat().st_size == 0:
-            raise InputError(f"{source} holds no sequence or text. Give a file that does.")
-        tokens = np.memmap(folder / "tokens.bin", tokenizer.dtype, "r")
-        histogram = np.zeros(tokenizer.vocab_size, np.int64)
-        for start in range(0, len(tokens), _SLAB):
-            histogram += np.bincount(tokens[start : start + _SLAB], minlength=len(histogram))
-        if np.isin(histogram.nonzero(), tokenizer.encode(" \t\n")).all():
-            raise InputError(f"{source} holds only blank lines. Give a file with something in it.")
-        # Written last: a cache without it is unfinished.
-        summary = {"format": _FORMAT, "fingerprint": fingerprint, "histogram": histogram.tolist()}
-        (folder / "summary.json").write_text(json.dumps(summary))
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
+def _build(
+    stem: Path, name: str, stamps: list[tuple[Path, _Stamp]], reading: Reading, workers: int | None
+) -> store.Summary:
+    stamp_of = dict(stamps)
+    _wait_for_the_next_tick(max(stamp.changed_ns for stamp in stamp_of.values()))
+    # A part is named for its own files alone, so it outlives a change to the others.
+    plan = [
+        (stem.with_name(store.name_for("part", [(stamp_of[s.path], *s[1:]) for s in part])), part)
+        for part in plan_parts([path for path, _ in stamps], reading)
+    ]
+    write_parts(dict(plan), reading, workers)
+    for path, stamp in stamps:
+        if _stamp(path) != stamp:
+            raise InputError(
+                f"{path} changed while it was being read. Run the command again once it is whole."
+            )
+    histogram = _histogram([part for part, _ in plan], reading.tokenizer.vocab_size)
+    if not histogram.any():
+        raise InputError(f"{name} holds no sequence or text. Give a file that does.")
+    if np.isin(histogram.nonzero(), reading.tokenizer.encode(" \t\n")).all():
+        raise InputError(f"{name} holds only blank lines. Give a file with something in it.")
+    tokens = [part.with_suffix(".tokens") for part, _ in plan]
+    indexes = list(_indexes(plan, reading.tokenizer.dtype.itemsize))
+    return store.write_summary(
+        stem,
+        [*tokens, *indexes],
+        tokens=[path.name for path in tokens],
+        indexes=[path.name for path in indexes],
+        fingerprint=_digest(indexes).hexdigest(),
+        histogram=histogram.tolist(),
+    )
 
 
-def _write_tokens(folder: Path, documents: Iterable[Document], tokenizer: Tokenizer) -> str:
-    fingerprint = hashlib.sha256()
-    with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
-        for document in documents:
-            length, digest = 0, hashlib.sha256()
-            for piece in document:
-                ids = tokenizer.encode(piece)
-                tokens.write(ids.data)
-                digest.update(ids.data)
-                length += len(ids)
-            if length:
-                entry = length.to_bytes(8, "little") + digest.digest()[:8]
-                index.write(entry)
-                fingerprint.update(entry)
-    return fingerprint.hexdigest()[:16]
+def _wait_for_the_next_tick(changed_ns: int) -> None:
+    """An edit in the same tick of the file system's clock as the last would go unnoticed."""
+    tick = 2.0 if changed_ns % 10**9 == 0 else 0.02
+    if 0 <= (age := time.time() - changed_ns / 1e9) < tick:
+        time.sleep(tick - age)
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def _histogram(parts: list[Path], vocab_size: int) -> np.ndarray:
+    histogram = np.zeros(vocab_size, np.int64)
+    for part in parts:
+        if (summary := store.read_summary(part)) is None:
+            raise OSError("another program removed some of it")
+        histogram[summary["ids"]] += np.array(summary["counts"], np.int64)
+    return histogram
+
+
+def _indexes(plan: list[tuple[Path, Part]], itemsize: int) -> Iterator[Path]:
+    """A text file is one document, so the parts that it was divided among get one entry."""
+    groups: list[list[Path]] = []
+    for stem, (stretch, *_) in plan:
+        if not (stretch.format == "text" and stretch.start):
+            groups.append([])
+        groups[-1].append(stem)
+    for stems in groups:
+        if len(stems) == 1:
+            yield stems[0].with_suffix(".index")
+            continue
+        files, joined = [s.with_suffix(".tokens") for s in stems], stems[0].with_suffix(".joined")
+        length = sum(file.stat().st_size for file in files) // itemsize
+        with store.new_file(joined) as index:
+            index.write(np.array([(length, _digest(files).intdigest())][:length], INDEX).tobytes())
+        yield joined
+
+
+def _digest(files: Iterable[Path]) -> xxhash.xxh3_64:
+    digest = xxhash.xxh3_64()
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest

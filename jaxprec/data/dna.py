@@ -1,7 +1,7 @@
 """What is particular to DNA: which labels count, and the baseline to beat."""
 
+import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from jaxprec.errors import InputError
 _BASES = list(b"ACGTacgt")
 _BASELINE_TOKENS = 20_000_000
 _BASELINE_RECORDS = 20_000
+_PIECE = 1 << 18
 
 
 def label_table(*, mask_ambiguous: bool, uppercase: bool) -> np.ndarray:
@@ -26,7 +27,7 @@ def ambiguous_fraction(histogram: np.ndarray) -> float:
     return float(1 - histogram[_BASES].sum() / histogram.sum())
 
 
-def check_is_dna(histogram: np.ndarray, path: Path, fix: str) -> None:
+def check_is_dna(histogram: np.ndarray, path: object, fix: str) -> None:
     bases = histogram[_BASES].sum()
     uracil, gaps = histogram[list(b"Uu")].sum(), histogram[list(b"Nn-.")].sum()
     if uracil > 0.1 * bases and uracil > histogram[list(b"Tt")].sum():
@@ -53,15 +54,19 @@ def _count_words(spans: Spans, width: int) -> np.ndarray:
     digit = np.full(256, -(4**width), np.int32)
     digit[_BASES] = [0, 1, 2, 3] * 2
     counts = np.zeros(4**width, np.int64)
-    for tokens in _sample(spans):
+    for tokens in _sample(spans, overlap=width - 1):
         digits, words = digit[tokens], max(len(tokens) - width + 1, 0)
         number = np.sum([digits[i : i + words] << 2 * (width - 1 - i) for i in range(width)], 0)
         counts += np.bincount(number[number >= 0], minlength=len(counts))
     return counts
 
 
-def _sample(spans: Spans) -> Iterator[np.ndarray]:
+def _sample(spans: Spans, overlap: int) -> Iterator[np.ndarray]:
     left = _BASELINE_TOKENS
-    for start, length in zip(spans.starts[:_BASELINE_RECORDS], spans.lengths, strict=False):
-        yield spans.tokens[start : start + min(length, left)]
-        left -= min(length, left)
+    records = (record for block in spans.blocks() for record in zip(*block, strict=True))
+    for start, whole in itertools.islice(records, _BASELINE_RECORDS):
+        length = min(int(whole), left)
+        for at in range(0, length, _PIECE):
+            yield spans.corpus.tokens(int(start) + at, min(_PIECE + overlap, length - at))
+        if not (left := left - length):
+            return

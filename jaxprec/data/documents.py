@@ -1,84 +1,130 @@
-"""The documents of a FASTA, JSONL or text file."""
+"""The documents of a file in any format, or of one stretch of a large file."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
-from jaxprec.data.fasta import read_fasta
-from jaxprec.data.files import decode, read_chunks
+from jaxprec.data.chunks import Advance, LineError, decode, is_plain, read_chunks, reading
+from jaxprec.data.fasta import parse_fasta
+from jaxprec.data.fastq import parse_fastq
+from jaxprec.data.files import PathLike
+from jaxprec.data.sources import Format, detect_format, find_files
+from jaxprec.data.tables import parse_jsonl, parse_parquet
+from jaxprec.data.texts import Texts
 from jaxprec.errors import InputError
 
-Format = Literal["fasta", "jsonl", "text"]
-Document = Iterable[str]
-"""A document in pieces, since a text file is one document of any size."""
-
-_SUFFIXES: dict[Format, tuple[str, ...]] = {
-    "fasta": (".fa", ".fasta", ".fna", ".faa", ".ffn", ".fas", ".fsa"),
-    "jsonl": (".jsonl", ".ndjson", ".json"),
+_WINDOW = 1 << 18
+_FOUR_LINES = rb"@.*\n[A-Za-z.]++\r?\n\+.*\n.++\n@"
+# The group is where a stretch may begin. Text is cut where tokenizers merge nothing.
+_BOUNDARIES = {
+    "fasta": re.compile(rb"(>)(?<=\n>)"),
+    "fastq": re.compile(rb"\n(%s)" % _FOUR_LINES),
+    "jsonl": re.compile(rb"\n(.)"),
+    "text": re.compile(rb"( )(?<=[!-~] )(?=[!-~])|(?<=[^\s]\n)()(?=[^\s])"),
 }
-_COMPRESSED = {".gz", ".bgz", ".bz2", ".xz"}
-_USUAL_FIELDS = ("text", "sequence")
 
 
-def detect_format(path: Path, otherwise: Format) -> Format:
-    """By the file's suffix or, failing that, its first lines."""
-    suffixes = [suffix for suffix in map(str.lower, path.suffixes) if suffix not in _COMPRESSED]
-    for format, known in _SUFFIXES.items():
-        if suffixes and suffixes[-1] in known:
-            return format
-    head = next(read_chunks(path), b"")
-    if re.match(rb"\s*>.*\n\s*[A-Za-z*-]{10,}[ \t]*(\n|$)", head):
-        return "fasta"
-    return "jsonl" if re.match(rb'\s*\{\s*".*\}[ \t]*(\n|$)', head) else otherwise
+class Record(NamedTuple):
+    id: str
+    """The header up to its first space. It need not be unique."""
+    sequence: str
 
 
-def read_documents(path: Path, format: Format, field: str | None) -> Iterator[Document]:
-    if format == "fasta":
-        return ([record.sequence] for record in read_fasta(path))
-    if format == "jsonl":
-        return ([text] for text in _read_jsonl(path, field))
-    return iter([(text for _, text in _decoded_chunks(path))])
+class Stretch(NamedTuple):
+    """What opens between two offsets of a file. Neighbouring stretches miss and share nothing."""
+
+    path: Path
+    format: Format
+    start: int
+    stop: int
 
 
-def _decoded_chunks(path: Path) -> Iterator[tuple[int, str]]:
-    """Pieces of whole lines, each with the number of its first line."""
-    line = 1
-    for chunk in read_chunks(path):
-        yield line, decode(path, chunk, line)
-        line += chunk.count(b"\n")
+def read_fasta(path: PathLike) -> Iterator[Record]:
+    """Every record of a FASTA or FASTQ file, in order, with its letters in the case that they have.
+
+    `path` may also be a folder or a pattern, and files may be compressed. Blank lines, comment
+    lines (`;`, `#`, `!`), text before the first header, and spaces and digits among the letters
+    are passed over.
+    """
+    return read_records(find_files(path))
 
 
-def _read_jsonl(path: Path, field: str | None) -> Iterator[str]:
-    for first_line, chunk in _decoded_chunks(path):
-        for number, line in enumerate(chunk.split("\n"), first_line):
-            if not line.strip():
-                continue
-            where = f"{path}, line {number}"
-            entry = _parse_object(line.strip(), where)
-            field = field or next((name for name in _USUAL_FIELDS if name in entry), None)
-            if field not in entry:
-                wanted = repr(field) if field else " or ".join(map(repr, _USUAL_FIELDS))
-                raise InputError(
-                    f"{where}: there is no field {wanted}, only {list(entry)[:20]}. "
-                    "Name the one to train on in data.field."
-                )
-            if not isinstance(entry[field], str):
-                raise InputError(f"{where}: {field!r} must be a string, not {entry[field]!r:.40}.")
-            yield entry[field]
+def read_records(files: list[Path]) -> Iterator[Record]:
+    for path in files:
+        if (format := detect_format(path, "fasta")) not in ("fasta", "fastq"):
+            raise InputError(f"{path} is {format}, which has no record names. Give FASTA or FASTQ.")
+        header, parts = None, []
+        for block in (parse_fasta if format == "fasta" else parse_fastq)(path, read_chunks(path)):
+            parts += block.texts[: block.continues]
+            for following, text in zip(block.headers, block.texts[block.continues :], strict=True):
+                if header is not None:
+                    yield _record(header, parts)
+                header, parts = following, [text]
+        if header is not None:
+            yield _record(header, parts)
 
 
-def _parse_object(line: str, where: str) -> dict:
+def can_be_divided(path: Path, format: Format) -> bool:
+    if format == "parquet":
+        return True
+    # In wrapped FASTQ, nothing tells a header from a line of qualities.
+    is_wrapped = format == "fastq" and not re.match(_FOUR_LINES, next(read_chunks(path), b""))
+    return is_plain(path) and not is_wrapped
+
+
+def read_stretch(
+    stretch: Stretch, field: str | None, advance: Advance | None = None
+) -> Iterator[Texts]:
+    path, format, start, stop = stretch
+    if format == "parquet":
+        yield from parse_parquet(path, field, start, stop, advance)
+        return
+    with reading(path):
+        size = path.stat().st_size
+        if start and (start := _next_boundary(path, format, start, stop)) >= stop:
+            return
+        end = None if stop >= size else _next_boundary(path, format, stop, size)
+    chunks = read_chunks(path, start, end, advance)
     try:
-        entry = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        problem = getattr(error, "msg", "nested too deeply or a number too long")
-    else:
-        if isinstance(entry, dict):
-            return entry
-        problem = "not an object"
-    raise InputError(
-        f"{where}: {line[:40]!r} is not JSONL ({problem}). "
-        'Write one whole object to a line, like {"text": "..."}.'
-    )
+        if format == "jsonl":
+            yield from parse_jsonl(path, chunks, field)
+        else:
+            parse = {"fasta": parse_fasta, "fastq": parse_fastq, "text": _parse_text}[format]
+            yield from parse(path, chunks)
+    except LineError as error:
+        # Only now are the lines above worth counting.
+        above = sum(chunk.count(b"\n") for chunk in read_chunks(path, 0, start)) if start else 0
+        raise LineError(path, above + error.line, error.problem) from None
+
+
+def _next_boundary(path: Path, format: Format, offset: int, limit: int) -> int:
+    """The first at or after `offset`. Gives `limit`, or more, if there is none before it."""
+    with path.open("rb") as file:
+        # Windows are aligned, so that what a pattern sees does not depend on who is looking.
+        for window in range(offset - offset % _WINDOW, limit, _WINDOW):
+            first = file.seek(max(window - 2, 0))
+            text = file.read(window - first + _WINDOW * (2 if format == "fastq" else 1) + 2)
+            if format == "fasta" and b">" not in text:
+                continue
+            for match in _BOUNDARIES[format].finditer(text):
+                at = first + match.start(match.lastindex or 0)
+                if max(offset, window) <= at < window + _WINDOW:
+                    return at
+    return limit
+
+
+def _parse_text(path: Path, chunks: Iterator[bytes]) -> Iterator[Texts]:
+    line = 1
+    for chunk in chunks:
+        decode(path, chunk, line)
+        line += chunk.count(b"\n")
+        yield Texts([chunk], continues=True)
+
+
+def _record(header: bytes, parts: list[bytes]) -> Record:
+    try:
+        title = header.decode()
+    except UnicodeDecodeError:
+        title = header.decode("cp1252", errors="replace")
+    return Record(next(iter(title.split()), ""), b"".join(parts).decode("ascii"))

@@ -1,99 +1,145 @@
 """The FASTA reader."""
 
+import itertools
 import re
 import string
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from jaxprec.data.files import PathLike, find_file, read_chunks
+import numpy as np
+
+from jaxprec.data.chunks import LineError
+from jaxprec.data.texts import Texts
 from jaxprec.errors import InputError
+
+# NCBI's nr joins the titles of identical proteins into headers of some megabytes.
+LONGEST_HEADER = 64 << 20
+_LONGEST_PREAMBLE = 1 << 20
 
 # `*` is a stop codon, `-` and `.` are gaps, and OpenGenome2 joins contigs with `@` and `#`.
 _RESIDUES = (string.ascii_letters + "*-.@#").encode()
 # Digits are the position numbers of GenBank-style listings; 0x1A ends a DOS file.
 _LAYOUT = (string.whitespace + string.digits + "\x1a").encode()
-_COMMENT = re.compile(rb"^[ \t]*[;#!].*", re.MULTILINE)
-_INVISIBLE = re.compile(rb"\xc2\xa0|\xa0|\xe2\x80[\x80-\x8b\xaf]")
+_UNSEEN = rb"\xc2\xa0|\xa0|\xe2\x80[\x80-\x8b\xaf]"
+_INVISIBLE = re.compile(_UNSEEN)
+_INDENT = re.compile(rb"\n(?:[ \t\f]|%s)++(?=[>;#!])" % _UNSEEN)
+_COMMENT = re.compile(rb"\n[;#!].*")
+_COMMENT_OR_CONTIG = re.compile(rb"\n#[ACGTNacgtn]{20}")
+_OPENS_SEQUENCE = re.compile(rb"[ \t]*+[A-Za-z0-9*.@-]")
 _BARE_SEQUENCE = re.compile(rb"^[ \t]*(?:[ACGTUNacgtun]{12,}|[A-Z]{25,})[ \t]*$", re.MULTILINE)
+_FIRST_HEADER = re.compile(rb"^(?:[ \t\f]|%s)*+>" % _UNSEEN, re.MULTILINE)
 
 
-class Record(NamedTuple):
-    id: str
-    """The header up to its first space. It need not be unique."""
-    sequence: str
+def parse_fasta(path: Path, chunks: Iterator[bytes]) -> Iterator[Texts]:
+    """The records' letters, a chunk at a time, so that no record need fit in memory."""
+    line, first = _pass_preamble(path, chunks)
+    held, in_sequence_line = bytearray(), False
+    for chunk in itertools.chain([first], chunks, [b"\n"]):
+        ends_line = chunk.endswith(b"\n")
+        if not (ends_line or in_sequence_line or (not held and _OPENS_SEQUENCE.match(chunk))):
+            held += chunk
+            if len(held) > LONGEST_HEADER:
+                raise LineError(
+                    path,
+                    line,
+                    f"a header may have up to {LONGEST_HEADER >> 20} MiB. "
+                    "Put the sequence on the line below it.",
+                )
+            continue
+        # With a newline in front, the first line is like any other.
+        front = b"" if in_sequence_line else b"\n"
+        block, line = _parse(path, b"".join([front, held, chunk]), line - len(front))
+        held.clear()
+        in_sequence_line = not ends_line
+        yield block
 
 
-def read_fasta(path: PathLike) -> Iterator[Record]:
-    """Every record of a FASTA file, in order, with its letters in the case that they have.
-
-    The file may be compressed. Blank lines, comment lines (`;`, `#`, `!`), text before the first
-    header, and spaces and digits among the letters are passed over.
-    """
-    return _records(find_file(path))
-
-
-def _records(path: Path) -> Iterator[Record]:
-    header: bytes | None = None
-    parts: list[bytes] = []
-    line = 1
-    for chunk in read_chunks(path):
-        for next_header, body in _sections(chunk):
-            if next_header is not None:
-                if header is not None:
-                    yield _record(header, parts)
-                header, parts = next_header, []
-                line += 1
-            if header is None:
-                _check_preamble(path, body, line)
-            else:
-                parts.append(_residues(path, body, line))
-            line += body.count(b"\n")
-    if header is None:
-        raise InputError(f"{path} has no FASTA records. Each must open with a line like '>name'.")
-    yield _record(header, parts)
-
-
-def _sections(chunk: bytes) -> Iterator[tuple[bytes | None, bytes]]:
-    """Each header with the lines below it. The lines above the first come with None."""
-    header, start, mark = None, 0, chunk.find(b">")
-    while mark >= 0:
-        line_start = chunk.rfind(b"\n", 0, mark) + 1
-        line_end = chunk.find(b"\n", mark) + 1 or len(chunk)
-        if not _INVISIBLE.sub(b"", chunk[line_start:mark]).strip():
-            yield header, chunk[start:line_start]
-            header, start = chunk[mark + 1 : line_end], line_end
-        mark = chunk.find(b">", line_end)
-    yield header, chunk[start:]
-
-
-def _record(header: bytes, parts: list[bytes]) -> Record:
-    try:
-        title = header.decode()
-    except UnicodeDecodeError:
-        title = header.decode("cp1252", errors="replace")
-    return Record(next(iter(title.split()), ""), b"".join(parts).decode("ascii"))
-
-
-def _residues(path: Path, body: bytes, first_line: int) -> bytes:
-    letters = body.translate(None, _LAYOUT)
-    if letters.isalpha():
-        return letters
-    body = _INVISIBLE.sub(b"", _COMMENT.sub(b"", body))
-    if strays := body.translate(None, _LAYOUT + _RESIDUES):
-        at = body.index(strays[:1])
-        line = first_line + body.count(b"\n", 0, at)
-        stray = body[at : at + 4].decode(errors="replace")[0]
-        fix = "Start each header on a line of its own." if stray == ">" else "Remove it."
-        raise InputError(f"{path}, line {line}: {stray!r} cannot be part of a sequence. {fix}")
-    return body.translate(None, _LAYOUT)
-
-
-def _check_preamble(path: Path, text: bytes, first_line: int) -> None:
-    if first_line == 1 and re.match(rb"@.*\n.*\n\+", text):
-        raise InputError(f"{path} is FASTQ. Convert it to FASTA, for example with `seqtk seq -a`.")
-    if bare := _BARE_SEQUENCE.search(text):
-        line = first_line + text.count(b"\n", 0, bare.start())
-        raise InputError(
-            f"{path}, line {line}: a sequence has no header. Put a line like '>name' above it."
+def clean_letters(path: Path, lines: bytes, first_line: int) -> bytes:
+    """Lines of a sequence without their spaces and digits. Any other stray is an error."""
+    if not lines.isascii():
+        lines = _INVISIBLE.sub(b"", lines)
+    letters = lines.translate(None, _LAYOUT)
+    if strays := letters.translate(None, _RESIDUES):
+        at = lines.index(strays[:1])
+        stray = lines[at : at + 4].decode(errors="replace")[0]
+        raise LineError(
+            path,
+            first_line + lines.count(b"\n", 0, at),
+            f"{stray!r} cannot be part of a sequence. "
+            + ("Start each header on a line of its own." if stray == ">" else "Remove it."),
         )
+    return letters
+
+
+def _parse(path: Path, text: bytes, first_line: int) -> tuple[Texts, int]:
+    """Also gives the number of the line on which the text ends."""
+    starts, ends, _, lines = _find_headers(text)
+    spans = zip([0, *(ends + 1).tolist()], [*(starts - 1).tolist(), None], strict=True)
+    bodies = [text[start:end].replace(b"\n", b"") for start, end in spans]
+    if not _are_residues(b"".join(bodies)):
+        text = _without_comments(path, text, first_line)
+        starts, ends, numbers, _ = _find_headers(text)
+        spans = zip([0, *ends.tolist()], [*starts.tolist(), None], strict=True)
+        bodies = [
+            clean_letters(path, text[start:end], first_line + number)
+            for (start, end), number in zip(spans, [0, *numbers.tolist()], strict=True)
+        ]
+    headers = (text[start + 1 : end] for start, end in zip(starts, ends, strict=True))
+    return Texts(bodies, True, headers), first_line + lines
+
+
+def _find_headers(text: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    """Each header's start, end and line, and how many newlines there are."""
+    codes = np.frombuffer(text, np.uint8)
+    is_newline = codes == ord("\n")
+    if b">" not in text:
+        none = np.zeros(0, np.intp)
+        return none, none, none, int(np.count_nonzero(is_newline))
+    (newlines,) = is_newline.nonzero()
+    (before,) = (codes[newlines[:-1] + 1] == ord(">")).nonzero()
+    return newlines[before] + 1, newlines[before + 1], before + 1, len(newlines)
+
+
+def _are_residues(letters: bytes) -> bool:
+    """With no `#`, which may open a comment."""
+    from_a = np.frombuffer(letters, np.uint8) | np.uint8(ord("a") - ord("A"))
+    from_a -= np.uint8(ord("a"))
+    if from_a.max(initial=0) < 26:
+        return True
+    return b"#" not in letters and not letters.translate(None, _RESIDUES)
+
+
+def _without_comments(path: Path, text: bytes, first_line: int) -> bytes:
+    """Every line keeps its number."""
+    text = _INDENT.sub(b"\n", text)
+    if unclear := _COMMENT_OR_CONTIG.search(text):
+        raise LineError(
+            path,
+            first_line + text.count(b"\n", 0, unclear.end()),
+            "a line that opens with '#' is a comment, but this one holds bases. Join it to the "
+            "line above, or open it with ';' to leave it out.",
+        )
+    return _COMMENT.sub(b"\n", text)
+
+
+def _pass_preamble(path: Path, chunks: Iterator[bytes]) -> tuple[int, bytes]:
+    """The first header's line, and the rest of the chunk from there."""
+    text, header = b"", None
+    while not header and len(text) <= _LONGEST_PREAMBLE and (chunk := next(chunks, b"")):
+        text += chunk
+        header = _FIRST_HEADER.search(text)
+    preamble = text[: header.start()] if header else text
+    if re.match(rb"\s*@.*\n.*\n\+", preamble):
+        raise InputError(f"{path} is FASTQ, not FASTA. Leave data.format unset.")
+    if bare := _BARE_SEQUENCE.search(preamble):
+        raise LineError(
+            path,
+            1 + preamble.count(b"\n", 0, bare.start()),
+            "a sequence has no header. Put a line like '>name' above it.",
+        )
+    if not header:
+        raise InputError(
+            f"{path} has no FASTA records: it opens with {text[:30].decode(errors='replace')!r}. "
+            "Each must open with a line like '>name'."
+        )
+    return 1 + preamble.count(b"\n"), text[header.end() - 1 :]

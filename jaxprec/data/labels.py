@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxprec.data import dna, protein
-from jaxprec.data.fasta import read_fasta
+from jaxprec.data.documents import read_records
 from jaxprec.data.packing import IGNORED
 from jaxprec.data.tokenizer import ProteinTokenizer, Tokenizer
 
@@ -14,24 +14,32 @@ _SAMPLE = 1_000_000
 
 
 def scoring_labels(
-    fasta: Path, tokenizer: Tokenizer, dna_labels: Mapping[str, bool] | None
+    files: list[Path], tokenizer: Tokenizer, dna_labels: Mapping[str, bool] | None
 ) -> np.ndarray:
     """Each token id's label, as in training. Refuses a file of the wrong kind of sequence.
 
     `dna_labels` are the options of `dna.label_table`, for a model that was trained on DNA.
     """
-    histogram = np.zeros(tokenizer.vocab_size, np.int64)
-    for record in read_fasta(fasta):
-        ids = tokenizer.encode(record.sequence[:_SAMPLE])
-        np.add.at(histogram, ids, 1)
-        if histogram.sum() >= _SAMPLE:
-            break
+    for path in files:
+        if not (histogram := _sample(path, tokenizer)).any():
+            continue
+        if dna_labels is not None:
+            dna.check_is_dna(histogram, path, "Score it with a model of that kind of sequence.")
+        elif isinstance(tokenizer, ProteinTokenizer):
+            protein.check_is_protein(histogram, tokenizer, path)
     if dna_labels is not None:
-        if histogram.any():
-            dna.check_is_dna(histogram, fasta, "Score it with a model of that kind of sequence.")
         options = {name: bool(dna_labels.get(name)) for name in ("mask_ambiguous", "uppercase")}
         return dna.label_table(**options)
-    if isinstance(tokenizer, ProteinTokenizer) and histogram.any():
-        protein.check_is_protein(histogram, tokenizer, fasta)
     ids = np.arange(tokenizer.vocab_size)
     return np.where(np.isin(ids, list(tokenizer.special_ids)), IGNORED, ids)
+
+
+def _sample(path: Path, tokenizer: Tokenizer) -> np.ndarray:
+    histogram, left = np.zeros(tokenizer.vocab_size, np.int64), _SAMPLE
+    for record in read_records([path]):
+        # A human chromosome can open with ten million Ns.
+        letters = (record.sequence.lstrip("Nn") or record.sequence)[:left]
+        np.add.at(histogram, tokenizer.encode(letters), 1)
+        if not (left := left - len(letters)):
+            break
+    return histogram

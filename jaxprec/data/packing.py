@@ -1,12 +1,17 @@
 """Documents to fixed-length rows: overlapping windows, packed."""
 
+import bisect
+import dataclasses
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from jaxprec.data.split import Spans
+from jaxprec.data.split import Ranges
+from jaxprec.data.store import new_file
 from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
 
@@ -17,6 +22,10 @@ Row = dict[str, np.ndarray]
 Share = tuple[int, int]
 """Which of how many equal parts of each batch a process reads."""
 
+# `at` is a document's first row in the table of full windows, and a window's place in the rows laid
+# end to end in that of short ones. A last entry gives the end.
+_ENTRY = np.dtype([("at", "<i8"), ("start", "<i8"), ("length", "<i8")])
+
 
 def own_rows(rows: int, share: Share) -> slice:
     index, count = share
@@ -25,13 +34,59 @@ def own_rows(rows: int, share: Share) -> slice:
     return slice(rows // count * index, rows // count * (index + 1))
 
 
-class PackedRows:
-    """A random-access source of rows, whose index takes memory by documents, not by tokens.
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """Each document is cut into windows of up to `seq_len` tokens, BOS and EOS included.
 
-    Each document is cut into windows of up to `seq_len` tokens, BOS and EOS included. A full
-    window is a row. The short ones that end the documents go into rows in a seeded order, by
+    A full window is a row. The short ones that end the documents are shuffled, and go into rows by
     `fill`: "cut" lets one overflow into the next row, without a new BOS; "whole" moves it there;
     "pad" gives each its own row.
+    """
+
+    seq_len: int
+    overlap: int
+    fill: Literal["cut", "whole", "pad"]
+
+    @property
+    def body(self) -> int:
+        return self.seq_len - 2
+
+    @property
+    def stride(self) -> int:
+        return self.body - self.overlap
+
+
+def write_tables(stem: Path, blocks: Iterable[Ranges], packing: Packing) -> int:
+    """Write the `table_files` that `PackedRows` reads. Gives the number of tokens."""
+    rows = filled = tokens = 0
+    full_name, short_name = table_files(stem)
+    with new_file(full_name) as full, new_file(short_name) as short:
+        for number, (starts, lengths) in enumerate(blocks):
+            strides = -(-np.maximum(lengths - packing.body, 0) // packing.stride)
+            skipped = strides * packing.stride
+            is_short = lengths - skipped < packing.body
+            windows = strides + ~is_short
+            ends = rows + np.cumsum(windows)
+            full.write(_table(ends - windows, starts, lengths)[windows > 0].tobytes())
+            rows += int(windows.sum())
+
+            # Not by the run's seed, so that one cache serves every seed.
+            order = np.random.RandomState(number).permutation(is_short.nonzero()[0])
+            last_lengths = (lengths - skipped)[order]
+            at, filled = _lay_out(last_lengths + 2, filled, packing)
+            short.write(_table(at, (starts + skipped)[order], last_lengths).tobytes())
+            tokens += int(lengths.sum())
+        for file, end in [(full, rows), (short, filled)]:
+            file.write(np.array((end, 0, 0), _ENTRY).tobytes())
+    return tokens
+
+
+def table_files(stem: Path) -> tuple[Path, Path]:
+    return stem.with_suffix(".full"), stem.with_suffix(".short")
+
+
+class PackedRows:
+    """A random-access source of rows. Its tables stay on disk.
 
     A row has `input_ids`, `segment_ids` (from 1; 0 is padding) and `labels`: the next token of
     the same window, as `label_of` maps it. EOS is a label only where the document does end.
@@ -39,50 +94,40 @@ class PackedRows:
 
     def __init__(
         self,
-        spans: Spans,
+        stem: Path,
+        tokens: Callable[[int, int], np.ndarray],
+        packing: Packing,
         tokenizer: Tokenizer,
         label_of: np.ndarray,
-        *,
-        seq_len: int,
-        overlap: int,
-        fill: Literal["cut", "whole", "pad"],
-        seed: int,
     ):
-        self._spans, self._tokenizer, self._label_of = spans, tokenizer, label_of
-        self._seq_len, self._body = seq_len, seq_len - 2
-        self._stride = self._body - overlap
-
-        strides = -(-np.maximum(spans.lengths - self._body, 0) // self._stride)
-        last_length = spans.lengths - strides * self._stride
-        is_short = last_length < self._body
-        self._full_offsets = _offsets(strides + ~is_short)
-
-        short = np.random.RandomState(seed).permutation(is_short.nonzero()[0])
-        self._short_starts = (spans.starts + strides * self._stride)[short]
-        self._short_lengths = last_length[short]
-        sizes = np.where(fill == "pad", seq_len, self._short_lengths + 2)
-        self._short_offsets = _whole_offsets(sizes, seq_len) if fill == "whole" else _offsets(sizes)
+        self._tokens, self._tokenizer, self._label_of = tokens, tokenizer, label_of
+        self._packing, self._seq_len = packing, packing.seq_len
+        self._full, self._short = (np.asarray(np.memmap(f, _ENTRY, "r")) for f in table_files(stem))
+        self._full_rows, filled = int(self._full["at"][-1]), int(self._short["at"][-1])
+        self._rows = self._full_rows - (-filled // self._seq_len)
 
     def __len__(self) -> int:
-        return int(self._full_offsets[-1] - (-self._short_offsets[-1] // self._seq_len))
+        return self._rows
 
     def __getitem__(self, index: int) -> Row:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        row, full_rows = self.blank(), self._full_offsets[-1]
-        if index < full_rows:
-            document = self._full_offsets.searchsorted(index, "right") - 1
-            window = index - self._full_offsets[document]
-            self._place(row, 1, 0, self._spans.starts[document] + window * self._stride, self._body)
-            if window * self._stride + self._body < self._spans.lengths[document]:
+        row = self.blank()
+        if index < self._full_rows:
+            document = bisect.bisect_right(self._full["at"], index) - 1
+            first_row, start, length = self._full[document].item()
+            skipped = (index - first_row) * self._packing.stride
+            self._place(row, 1, 0, start + skipped, self._packing.body)
+            if skipped + self._packing.body < length:
                 row["labels"][-2] = IGNORED
             return row
-        begin = (index - full_rows) * self._seq_len
-        first = self._short_offsets.searchsorted(begin, "right") - 1
-        end = self._short_offsets[:-1].searchsorted(begin + self._seq_len)
-        for segment, window in enumerate(range(first, end), 1):
-            at = self._short_offsets[window] - begin
-            self._place(row, segment, at, self._short_starts[window], self._short_lengths[window])
+        begin = (index - self._full_rows) * self._seq_len
+        first = bisect.bisect_right(self._short["at"], begin) - 1
+        # A window is at least three tokens long.
+        near = self._short[first:-1][: self._seq_len // 3 + 2]
+        windows = near[: bisect.bisect_left(near["at"], begin + self._seq_len)]
+        for segment, (at, start, length) in enumerate(windows.tolist(), 1):
+            self._place(row, segment, at - begin, start, length)
         return row
 
     def blank(self) -> Row:
@@ -91,7 +136,7 @@ class PackedRows:
 
     def _place(self, row: Row, segment: int, at: int, start: int, length: int) -> None:
         """Write a window whose BOS falls at `at`, less what lies outside the row."""
-        body = self._spans.tokens[start : start + length]
+        body = self._tokens(start, length)
         ids = np.concatenate([[self._tokenizer.bos_id], body, [self._tokenizer.eos_id]])
         labels = np.append(self._label_of[ids[1:]], IGNORED)
         low, high = max(at, 0), min(at + len(ids), self._seq_len)
@@ -100,16 +145,19 @@ class PackedRows:
         row["segment_ids"][low:high] = segment
 
 
-def _offsets(sizes: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(sizes)])
+def _table(at: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.stack([at, starts, lengths], axis=1).astype("<i8", copy=False)
 
 
-def _whole_offsets(sizes: np.ndarray, row: int) -> np.ndarray:
-    """As `_offsets`, with a gap wherever a window would cross into the next row."""
+def _lay_out(sizes: np.ndarray, filled: int, packing: Packing) -> tuple[np.ndarray, int]:
+    """Where each window goes in the rows laid end to end, and how far those are then filled."""
+    row = packing.seq_len
 
     def end_of_next(end: int, size: int) -> int:
         return end + size if end % row + size <= row else end + -end % row + size
 
-    running: Iterator[int] = itertools.accumulate(map(int, sizes), end_of_next)
-    ends = np.fromiter(running, np.int64, len(sizes))
-    return np.concatenate([ends - sizes, ends[-1:] if len(ends) else [0]])
+    if packing.fill == "pad":
+        sizes = np.full_like(sizes, row)
+    step = end_of_next if packing.fill == "whole" else operator.add
+    ends = np.fromiter(itertools.accumulate(sizes.tolist(), step, initial=filled), np.int64)
+    return ends[1:] - sizes, int(ends[-1])

@@ -1,14 +1,12 @@
 """What is particular to protein: telling it from other data, and the baseline to beat."""
 
-from pathlib import Path
-
 import numpy as np
 
 from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
 
 
-def check_is_protein(histogram: np.ndarray, tokenizer: Tokenizer, source: Path) -> None:
+def check_is_protein(histogram: np.ndarray, tokenizer: Tokenizer, source: object) -> None:
     def share(letters: str) -> float:
         return float(histogram[np.unique(tokenizer.encode(letters))].sum() / histogram.sum())
 
@@ -21,7 +19,7 @@ def check_is_protein(histogram: np.ndarray, tokenizer: Tokenizer, source: Path) 
     if (residues := share("ACDEFGHIKLMNPQRSTVWYX-.")) < 0.9:
         raise InputError(
             f"{source} does not look like protein: only {residues:.0%} of it is the usual amino "
-            "acids. Give protein FASTA or JSONL."
+            "acids. Give a file of proteins."
         )
 
 

@@ -1,23 +1,32 @@
-"""Choosing held-out data that training never sees."""
+"""Choosing held-out data that training never sees, in passes over the index on disk."""
 
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxprec.data.cache import Corpus
+from jaxprec.data.corpus import Corpus, Documents
 from jaxprec.errors import InputError
+
+_MOST_DIGEST_BITS = 20
+
+Ranges = tuple[np.ndarray, np.ndarray]
+"""Starts and lengths."""
 
 
 class Spans(NamedTuple):
-    """Documents, or parts of them, as ranges of a token array."""
+    """Some of a corpus's documents, or parts of them."""
 
-    tokens: np.ndarray
-    starts: np.ndarray
-    lengths: np.ndarray
+    corpus: Corpus
+    choose: Callable[[Documents], Ranges]
 
-    @property
-    def total(self) -> int:
-        return int(self.lengths.sum())
+    def blocks(self) -> Iterator[Ranges]:
+        for starts, lengths in map(self.choose, self.corpus.documents()):
+            yield starts[lengths > 0], lengths[lengths > 0]
+
+    def count(self) -> int:
+        return sum(len(starts) for starts, _ in self.blocks())
 
 
 class Split(NamedTuple):
@@ -32,47 +41,71 @@ def split_corpus(corpus: Corpus, fraction: float) -> Split:
     Whole records are held out, each with its copies. If one record is most of the data, as in a
     single genome, or whole records cannot come near the fraction, the ends of the longest are.
     """
-    # Sorting by digest shuffles the records, and groups the copies.
-    _, group = np.unique(corpus.digests, return_inverse=True)
-    sizes = np.bincount(group, weights=corpus.lengths)
-    target = fraction * sizes.sum()
-    eligible = np.where(sizes <= min(2 * target, sizes.sum() / 2), sizes, 0)
-    chosen = (eligible > 0) & (np.cumsum(eligible) - eligible / 2 <= target)
-    if sizes.max() <= sizes.sum() / 2 and target / 2 <= sizes[chosen].sum() < sizes.sum():
-        held = chosen[group]
-        note = f"{held.sum():,} of {len(held):,} records"
-        return Split(_records(corpus, ~held), _records(corpus, held), note)
+    # Grouping by the digest's first bits shuffles the records, and keeps copies together.
+    bits = min(corpus.count.bit_length() + 12, _MOST_DIGEST_BITS)
 
-    cut = group == sizes.argmax()
-    tail = min(round(target / cut.sum()), int(corpus.lengths[cut][0] * max(fraction, 0.5)))
+    def group(documents: Documents) -> np.ndarray:
+        return (documents.digests >> np.uint64(64 - bits)).astype(np.intp)
+
+    sizes = np.zeros(1 << bits, np.int64)
+    for documents in corpus.documents():
+        np.add.at(sizes, group(documents), documents.lengths)
+    total, target = corpus.total, fraction * corpus.total
+    eligible = np.where(sizes <= min(2 * target, total / 2), sizes, 0)
+    chosen = (eligible > 0) & (np.cumsum(eligible) - eligible / 2 <= target)
+    if sizes.max() <= total / 2 and target / 2 <= sizes[chosen].sum() < total:
+        held_out = _records(corpus, lambda documents: chosen[group(documents)])
+        train = _records(corpus, lambda documents: ~chosen[group(documents)])
+        return Split(train, held_out, f"{held_out.count():,} of {corpus.count:,} records")
+    largest = sizes.argmax()
+    return _split_longest(corpus, fraction, lambda documents: group(documents) == largest)
+
+
+def _split_longest(
+    corpus: Corpus, fraction: float, among: Callable[[Documents], np.ndarray]
+) -> Split:
+    length, digest, start = max(
+        (int(length), digest, int(start))
+        for documents in corpus.documents()
+        for start, length, digest in zip(*(x[among(documents)] for x in documents), strict=True)
+    )
+    copies = _records(corpus, lambda documents: documents.digests == digest).count()
+    tail = min(round(fraction * corpus.total / copies), int(length * max(fraction, 0.5)))
     if tail == 0:
         raise InputError(
-            f"The data has only {len(corpus.tokens)} token(s), too few to hold out {fraction:.0%}."
+            f"The data has only {corpus.total} token(s), too few to hold out {fraction:.0%}."
             " Give a larger file, or set data.eval_path."
         )
-    kept = corpus.lengths - tail * cut
-    end = (corpus.starts + kept)[cut][:1]
     return Split(
-        Spans(corpus.tokens, corpus.starts[kept > 0], kept[kept > 0]),
-        Spans(corpus.tokens, end, np.array([tail])),
+        Spans(corpus, lambda d: (d.starts, d.lengths - tail * (d.digests == digest))),
+        Spans(corpus, lambda d: (d.starts + length - tail, tail * (d.starts == start))),
         "the end of the longest record",
     )
 
 
-def split_by_file(train: Corpus, held_out: Corpus) -> Split:
-    """Train on all but the records that the held-out file has too."""
-    shared = np.isin(train.digests, held_out.digests)
-    if shared.all():
+def split_by_file(corpus: Corpus, held_out: Corpus) -> Split:
+    """Train on all but the records that the held-out files have too."""
+    with tempfile.TemporaryFile(dir=corpus.folder, suffix=".tmp") as file:
+        for documents in held_out.documents():
+            file.write(documents.digests.tobytes())
+        file.flush()
+        unseen = np.memmap(file, "<u8", "r+")
+    unseen.sort()
+
+    def is_new(documents: Documents) -> np.ndarray:
+        return unseen.take(unseen.searchsorted(documents.digests), mode="clip") != documents.digests
+
+    train = _records(corpus, is_new)
+    if (shared := corpus.count - train.count()) == corpus.count:
         raise InputError(
             "Every record of data.path is also in data.eval_path, so nothing is left to train on. "
             "Give a different file, or drop data.eval_path to hold out part of data.path."
         )
     note = "data.eval_path"
-    if shared.any():
-        note += f"; {shared.sum():,} record(s) in both files are left out of training"
-    everything = np.ones(len(held_out.lengths), bool)
-    return Split(_records(train, ~shared), _records(held_out, everything), note)
+    if shared:
+        note += f"; {shared:,} record(s) in both files are left out of training"
+    return Split(train, Spans(held_out, lambda d: (d.starts, d.lengths)), note)
 
 
-def _records(corpus: Corpus, which: np.ndarray) -> Spans:
-    return Spans(corpus.tokens, corpus.starts[which], corpus.lengths[which])
+def _records(corpus: Corpus, which: Callable[[Documents], np.ndarray]) -> Spans:
+    return Spans(corpus, lambda documents: (documents.starts, documents.lengths * which(documents)))

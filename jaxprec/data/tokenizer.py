@@ -3,6 +3,7 @@
 import abc
 import hashlib
 import json
+import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ FILES = (
 )
 """What a tokenizer may be made of in a Hugging Face folder."""
 
+_SPACES = string.whitespace.encode()
 _ESM_VOCABULARY = (
     *("<cls>", "<pad>", "<eos>", "<unk>"),
     *"LAGVSERTIDPKQNFYMHWCXBUZO.-",
@@ -56,9 +58,13 @@ class Tokenizer(abc.ABC):
         """What a model's `config.json` says of its tokenizer."""
         return {f"{role}_token_id": getattr(self, f"{role}_id") for role in ("bos", "eos", "pad")}
 
-    @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text`, in `dtype`, with no special token added."""
+        return np.frombuffer(self.encode_each([text.encode(errors="replace")])[0], self.dtype)
+
+    @abc.abstractmethod
+    def encode_each(self, texts: list[bytes]) -> list[bytes]:
+        """As `encode`, from UTF-8 to the ids' bytes: an array for each short read would be slow."""
 
 
 class ByteTokenizer(Tokenizer):
@@ -88,9 +94,10 @@ class ByteTokenizer(Tokenizer):
             "tokenizer_config.json": _json(config, tokenizer_class="PreTrainedTokenizerFast"),
         }
 
-    def encode(self, text: str) -> np.ndarray:
-        # JSON can spell half a surrogate pair, which has no UTF-8 form.
-        return np.frombuffer(text.encode(errors="replace").translate(self._IDS), np.uint8)
+    def encode_each(self, texts: list[bytes]) -> list[bytes]:
+        if np.frombuffer(b"".join(texts), np.uint8).min(initial=255) not in self.special_ids:
+            return texts
+        return [text.translate(self._IDS) for text in texts]
 
 
 class ProteinTokenizer(Tokenizer):
@@ -103,13 +110,20 @@ class ProteinTokenizer(Tokenizer):
         self.bos_id, self.eos_id, self.pad_id = ids["<cls>"], ids["<eos>"], ids["<pad>"]
         self.mask_id, self.unk_id = ids["<mask>"], ids["<unk>"]
         self.special_ids = frozenset(index for token, index in ids.items() if len(token) > 1)
-        self._ids = np.array([ids.get(chr(byte), self.unk_id) for byte in range(256)], self.dtype)
+        letters = map(chr, bytes(range(256)).upper())
+        self._ids = np.array([ids.get(letter, self.unk_id) for letter in letters], self.dtype)
         config = _json({}, tokenizer_class="EsmTokenizer")
         self.files = {"vocab.txt": listing, "tokenizer_config.json": config}
 
-    def encode(self, text: str) -> np.ndarray:
-        letters = b"".join(text.encode("ascii", "replace").upper().split()).removesuffix(b"*")
-        return self._ids[np.frombuffer(letters, np.uint8)]
+    def encode_each(self, texts: list[bytes]) -> list[bytes]:
+        if not all(map(bytes.isascii, texts)):
+            texts = [text.decode().encode("ascii", "replace") for text in texts]
+        if any(map(b"".join(texts).__contains__, _SPACES + b"*")):
+            texts = [text.translate(None, _SPACES).removesuffix(b"*") for text in texts]
+        if self._ids.itemsize > 1:
+            return [self._ids[np.frombuffer(text, np.uint8)].tobytes() for text in texts]
+        table = self._ids.tobytes()
+        return [text.translate(table) for text in texts]
 
 
 class SubwordTokenizer(Tokenizer):
@@ -129,9 +143,10 @@ class SubwordTokenizer(Tokenizer):
         added = theirs.get_added_tokens_decoder()
         self.special_ids = frozenset([*ids.values(), *(i for i in added if added[i].special)])
 
-    def encode(self, text: str) -> np.ndarray:
-        text = text.encode(errors="replace").decode()
-        return np.array(self._theirs.encode(text, add_special_tokens=False).ids, self.dtype)
+    def encode_each(self, texts: list[bytes]) -> list[bytes]:
+        strings = [text.decode() for text in texts]
+        encoded = self._theirs.encode_batch_fast(strings, add_special_tokens=False)
+        return [np.array(one.ids, self.dtype).tobytes() for one in encoded]
 
 
 def tokenizer_from(files: Mapping[str, bytes], config: Mapping[str, Any], source: str) -> Tokenizer:

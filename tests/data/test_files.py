@@ -6,8 +6,9 @@ import lzma
 import pytest
 
 from jaxprec import data
-from jaxprec.data import files
-from jaxprec.data.documents import detect_format, read_documents
+from jaxprec.data import chunks
+from jaxprec.data.documents import Stretch, read_stretch
+from jaxprec.data.sources import detect_format
 
 FASTA = ">a first\nACGTN\nacgt\n>b\nGGCC\n>a second\nTT\n"
 RECORDS = [("a", "ACGTNacgt"), ("b", "GGCC"), ("a", "TT")]
@@ -30,7 +31,7 @@ SAVED_AS = {
 
 @pytest.fixture(params=[5, 1 << 22], ids=["tiny chunks", "one chunk"])
 def write(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_CHUNK", request.param)
+    monkeypatch.setattr(chunks, "_CHUNK", request.param)
 
     def write(content, name="file"):
         path = tmp_path / name
@@ -41,7 +42,11 @@ def write(request, tmp_path, monkeypatch):
 
 
 def documents(path, field=None):
-    return ["".join(pieces) for pieces in read_documents(path, detect_format(path, "text"), field)]
+    whole, found = Stretch(path, detect_format(path, "text"), 0, path.stat().st_size), [b""]
+    for block in read_stretch(whole, field):
+        found[-1] += b"".join(block.texts[: block.continues])
+        found += block.texts[block.continues :]
+    return [text.decode() for text in found if text]
 
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
@@ -91,17 +96,6 @@ def test_records_with_the_same_id_no_id_or_no_letters_are_all_kept(write):
 def test_bad_fasta_is_refused_with_the_cause(write, content, message):
     with pytest.raises(ValueError, match=message):
         list(data.read_fasta(write(content)))
-
-
-def test_fastq_a_folder_and_a_missing_file_are_named(tmp_path):
-    (tmp_path / "reads").write_text("@r1\nACGT\n+\n>>>>\n")
-    for name, message in [
-        ("reads", "is FASTQ"),
-        (".", "a folder"),
-        ("nothing.fa", "does not exist"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            list(data.read_fasta(tmp_path / name))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,10 @@
 import collections
-import os
 
 import chex
 import numpy as np
 import pytest
 
 from jaxprec.data import SequenceData, SequenceOptions
-from jaxprec.data.cache import default_cache_dir
 
 EOS, PAD, BOS = 0, 1, 2
 
@@ -153,28 +151,6 @@ def test_records_of_the_evaluation_file_are_left_out_of_training(load):
 def test_what_is_not_dna_is_refused(load, sequence, message):
     with pytest.raises(ValueError, match=message):
         load([sequence])
-
-
-def test_the_cache_is_mapped_reused_and_never_stale(tmp_path):
-    path = tmp_path / "changing.txt"
-
-    def first_row():
-        data = SequenceData(SequenceOptions(path=str(path), seq_len=32), batch_size=1)
-        assert isinstance(data._corpus.tokens, np.memmap)
-        return text(data.train_batch(0)["input_ids"])
-
-    path.write_text("0123456789")
-    assert first_row() == "012345678"
-    (tokens,) = default_cache_dir().glob("changing.txt-*/tokens.bin")
-    built = tokens.stat().st_mtime_ns
-    assert (first_row(), tokens.stat().st_mtime_ns) == ("012345678", built)
-    tokens.write_bytes(b"012")
-    assert first_row() == "012345678"
-
-    before = path.stat()
-    path.write_text("9876543210")
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert first_row() == "987654321"
 
 
 def test_the_bundled_genome_has_its_known_split_and_baseline():
