@@ -19,7 +19,7 @@ from jaxprec.data.prepared import Prepared, load_tokens
 from jaxprec.data.tokenizer import ByteTokenizer
 
 SIZE = 100_000_000
-ROUNDS = 9
+ROUNDS = 11
 
 
 def wrapped(letters: bytes, width: int) -> bytes:

@@ -49,13 +49,15 @@ class Corpus:
         return self._part_starts[-1]
 
     def tokens(self, start: int, length: int) -> np.ndarray:
-        pieces = [np.zeros(0, self._dtype)]
-        while length > 0:
+        number = bisect.bisect_right(self._part_starts, start) - 1
+        at = start - self._part_starts[number]
+        pieces = [self._map(self._parts[number])[at : at + length]]
+        # Only a text file's one document can go on in the next parts.
+        while (length := length - len(pieces[-1])) > 0:
+            start += len(pieces[-1])
             number = bisect.bisect_right(self._part_starts, start) - 1
-            part = self._map(self._parts[number])
-            pieces.append(part[start - self._part_starts[number] :][:length])
-            start, length = start + len(pieces[-1]), length - len(pieces[-1])
-        return np.concatenate(pieces)
+            pieces.append(self._map(self._parts[number])[:length])
+        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 
     def documents(self) -> Iterator[Documents]:
         """In blocks of a fixed size, whichever files and parts they came from."""

@@ -50,23 +50,24 @@ def markov_loss(train: Spans, held_out: Spans, order: int = 2) -> float:
 
 
 def _count_words(spans: Spans, width: int) -> np.ndarray:
-    # A word that holds any other letter gets a negative number.
-    digit = np.full(256, -(4**width), np.int32)
+    # In base 5, where the fifth digit is any other letter, or the gap between two records.
+    digit = np.full(256, 4, np.uint8)
     digit[_BASES] = [0, 1, 2, 3] * 2
-    counts = np.zeros(4**width, np.int64)
-    for tokens in _sample(spans, overlap=width - 1):
-        digits, words = digit[tokens], max(len(tokens) - width + 1, 0)
-        number = np.sum([digits[i : i + words] << 2 * (width - 1 - i) for i in range(width)], 0)
-        counts += np.bincount(number[number >= 0], minlength=len(counts))
-    return counts
+    digits = np.frombuffer(b" ".join(_sample(spans)).translate(digit.tobytes()), np.uint8)
+    counts = np.zeros(5**width, np.int64)
+    for start in range(0, len(digits) - width + 1, _PIECE):
+        piece = digits[start : start + _PIECE + width - 1]
+        words = np.zeros(len(piece) - width + 1, np.min_scalar_type(len(counts)))
+        for place in range(width):
+            words = words * 5 + piece[place:][: len(words)]
+        counts += np.bincount(words, minlength=len(counts))
+    return counts.reshape([5] * width)[(slice(4),) * width]
 
 
-def _sample(spans: Spans, overlap: int) -> Iterator[np.ndarray]:
+def _sample(spans: Spans) -> Iterator[bytes]:
     left = _BASELINE_TOKENS
     records = (record for block in spans.blocks() for record in zip(*block, strict=True))
-    for start, whole in itertools.islice(records, _BASELINE_RECORDS):
-        length = min(int(whole), left)
-        for at in range(0, length, _PIECE):
-            yield spans.corpus.tokens(int(start) + at, min(_PIECE + overlap, length - at))
-        if not (left := left - length):
+    for start, length in itertools.islice(records, _BASELINE_RECORDS):
+        yield spans.corpus.tokens(int(start), min(int(length), left)).tobytes()
+        if (left := left - int(length)) <= 0:
             return

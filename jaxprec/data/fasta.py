@@ -73,31 +73,33 @@ def clean_letters(path: Path, lines: bytes, first_line: int) -> bytes:
 
 def _parse(path: Path, text: bytes, first_line: int) -> tuple[Texts, int]:
     """Also gives the number of the line on which the text ends."""
-    starts, ends, _, lines = _find_headers(text)
-    spans = zip([0, *(ends + 1).tolist()], [*(starts - 1).tolist(), None], strict=True)
-    bodies = [text[start:end].replace(b"\n", b"") for start, end in spans]
+    unwrapped = text.replace(b"\n", b"")
+    last_line = first_line + len(text) - len(unwrapped)
+    starts, ends, lines = _find_headers(text)
+    # A header on line n has had n newlines taken from before it.
+    bodies = _around(unwrapped, starts - lines, ends - lines)
     if not _are_residues(b"".join(bodies)):
         text = _without_comments(path, text, first_line)
-        starts, ends, numbers, _ = _find_headers(text)
-        spans = zip([0, *ends.tolist()], [*starts.tolist(), None], strict=True)
+        starts, ends, lines = _find_headers(text)
         bodies = [
-            clean_letters(path, text[start:end], first_line + number)
-            for (start, end), number in zip(spans, [0, *numbers.tolist()], strict=True)
+            clean_letters(path, body, first_line + line)
+            for body, line in zip(_around(text, starts, ends), [0, *lines.tolist()], strict=True)
         ]
     headers = (text[start + 1 : end] for start, end in zip(starts, ends, strict=True))
-    return Texts(bodies, True, headers), first_line + lines
+    return Texts(bodies, True, headers), last_line
 
 
-def _find_headers(text: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
-    """Each header's start, end and line, and how many newlines there are."""
-    codes = np.frombuffer(text, np.uint8)
-    is_newline = codes == ord("\n")
-    if b">" not in text:
-        none = np.zeros(0, np.intp)
-        return none, none, none, int(np.count_nonzero(is_newline))
-    (newlines,) = is_newline.nonzero()
-    (before,) = (codes[newlines[:-1] + 1] == ord(">")).nonzero()
-    return newlines[before] + 1, newlines[before + 1], before + 1, len(newlines)
+def _find_headers(text: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each one's start, end and line. A header follows a newline, and ends in one."""
+    codes = np.frombuffer(text if b">" in text else b"", np.uint8)
+    (newlines,) = (codes == ord("\n")).nonzero()
+    (before,) = (codes[1:].take(newlines[:-1]) == ord(">")).nonzero()
+    return newlines[before] + 1, newlines[before + 1], before + 1
+
+
+def _around(text: bytes, starts: np.ndarray, ends: np.ndarray) -> list[bytes]:
+    spans = zip([0, *ends.tolist()], [*starts.tolist(), None], strict=True)
+    return [text[start:end] for start, end in spans]
 
 
 def _are_residues(letters: bytes) -> bool:

@@ -11,7 +11,7 @@ import xxhash
 from jaxprec.data.chunks import Advance, is_plain
 from jaxprec.data.documents import Stretch, can_be_divided, read_stretch
 from jaxprec.data.sources import Format, detect_format
-from jaxprec.data.store import new_file, write_summary
+from jaxprec.data.store import new_file, write_behind, write_summary
 from jaxprec.data.texts import cut_evenly
 from jaxprec.data.tokenizer import Tokenizer
 
@@ -21,6 +21,7 @@ INDEX = np.dtype([("length", "<i8"), ("digest", "<u8")])
 PART_BYTES = 64 << 20
 _USUAL_COMPRESSION = 4
 _CHECKED_EARLY = 1 << 22
+_FEW_LETTERS = 9
 
 Part = list[Stretch]
 
@@ -86,7 +87,7 @@ class _Index:
             last = opened.pop()
             entries = np.empty(len(opened), INDEX)
             entries["length"] = np.fromiter(map(len, opened), np.int64, len(opened)) // itemsize
-            entries["digest"] = np.fromiter(map(xxhash.xxh3_64_intdigest, opened), np.uint64)
+            entries["digest"] = np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, opened)), ">u8")
             self._file.write(entries[entries["length"] > 0].tobytes())
             self._extend(last, itemsize)
 
@@ -116,7 +117,7 @@ def _write_stretch(
     for block in cut_evenly(read_stretch(stretch, reading.field, advance_within)):
         documents = tokenizer.encode_each(block.texts)
         ids = np.frombuffer(b"".join(documents), tokenizer.dtype)
-        tokens.write(ids.data)
+        write_behind(tokens, ids.data)
         index.add(documents, block.continues, ids.itemsize)
         _count(ids, histogram)
         # So that a wrong file is refused at once, not after hours.
@@ -130,8 +131,13 @@ def _write_stretch(
 
 
 def _count(ids: np.ndarray, histogram: np.ndarray) -> None:
+    """Add to the histogram. `np.bincount` alone would be the slowest step of a build."""
     if ids.itemsize == 1 and len(ids) >= 1 << 16:
-        # Counting pairs of bytes halves the slowest step of a build.
+        if len(known := histogram.nonzero()[0].tolist()) <= _FEW_LETTERS:
+            counts = np.array([np.count_nonzero(ids == letter) for letter in known], np.int64)
+            if counts.sum() == len(ids):
+                histogram[known] += counts
+                return
         even = len(ids) & ~1
         pairs = np.bincount(ids[:even].view(np.uint16))
         (seen,) = (pairs != 0).nonzero()

@@ -16,6 +16,8 @@ from jaxprec.errors import InputError
 FORMAT = 1
 Summary = dict[str, Any]
 
+_BEHIND = 4 << 20
+
 
 def name_for(label: str, key: object) -> str:
     return f"{label}-{xxhash.xxh3_64_hexdigest(json.dumps(key).encode())}"
@@ -34,6 +36,14 @@ def new_file(path: Path) -> Iterator[IO[bytes]]:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def write_behind(file: IO[bytes], data: memoryview) -> None:
+    """Write, and now and then set the disk going, so that the last sync has little to wait for."""
+    before = file.tell() // _BEHIND
+    file.write(data)
+    if file.tell() // _BEHIND > before and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), before * _BEHIND, _BEHIND, os.POSIX_FADV_DONTNEED)
 
 
 def write_summary(stem: Path, files: Iterable[Path], **values: Any) -> Summary:
