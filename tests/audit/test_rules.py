@@ -240,6 +240,13 @@ def test_an_update_inside_a_loop(low, expected, rate):
     assert rules_of(train, W, X) == expected
 
 
+def test_a_gradient_that_is_added_with_no_rate_is_an_update():
+    def step(x):
+        return x - jax.grad(lambda x: ((x + 1) * x).astype(F32).sum())(x)
+
+    assert rules_of(step, X) == {"narrow-update"}
+
+
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 def test_the_partitioners_own_sum_is_found_at_the_forward_line(axis_type):
     mesh = user_mesh(axis_type)
@@ -283,6 +290,10 @@ ORDINARY = {
     ),
     "the sine of an input": with_gradient(lambda x, w, ids: jnp.sin(x)),
     "gates": with_gradient(lambda x, w, ids: jax.nn.silu(x) * jax.nn.softplus(x) * jax.nn.elu(x)),
+    "a polynomial": with_gradient(lambda x, w, ids: (x + 1) * (x + 2)),
+    "two gradients, added": lambda x, w, ids: (
+        jax.grad(lambda x: (x * x).sum())(x) + jax.grad(lambda x: (x * x * x).sum())(x)
+    ),
     "one label a row": with_gradient(lambda x, w, ids: jnp.take_along_axis(x, ids[:, None], 1)),
     "one label a row, indexed": with_gradient(lambda x, w, ids: x[jnp.arange(512), ids]),
     "a permutation": with_gradient(lambda x, w, ids: x[jnp.argsort(ids)]),

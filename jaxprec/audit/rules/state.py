@@ -131,8 +131,10 @@ def _is_update(old: Node, path: dict[Node, None], sums: list[Node]) -> bool:
     """Whether `old` decays or takes a small step. A residual block also returns `x + f(x)`."""
 
     def factors(node: Node) -> list[float | None]:
-        scalars = (x for x in node.inputs if x not in path and x is not old and is_scalar(x))
-        return [number(x) for x in scalars] if node.op == "mul" else []
+        # In a backward pass, a scalar factor is the loss's cotangent, and no rate or decay.
+        if node.op != "mul" or node.site.in_gradient:
+            return []
+        return [number(x) for x in node.inputs if x not in path and x is not old and is_scalar(x)]
 
     own = (node for node in path if any(source(x) is old for x in node.inputs))
     if any(f is None or 0.5 < f <= 1 for node in own for f in factors(node)):
@@ -140,9 +142,19 @@ def _is_update(old: Node, path: dict[Node, None], sums: list[Node]) -> bool:
     for addend in (x for node in sums for x in node.inputs if source(x) is not old):
         if (constant := number(addend)) is not None and 0 < abs(constant) < _LARGEST_STEP:
             return True
-        scalings = list(upstream([addend], lambda node: node.op in _SCALINGS))
+        scalings = upstream([addend], lambda node: node.op in _SCALINGS)
         if any(f is None or abs(f) < _LARGEST_STEP for node in scalings for f in factors(node)):
             return True
-        if any(node.site.in_gradient for node in scalings) and not sums[0].site.in_gradient:
-            return True
-    return any(node.site.passes_through("apply_updates") for node in sums)
+    return any(_applies_a_gradient(node) for node in sums)
+
+
+def _applies_a_gradient(total: Node) -> bool:
+    """A backward pass also has sums, and two gradients may be added, but neither takes a step."""
+
+    def is_gradient(addend: Node) -> bool:
+        scalings = upstream([addend], lambda node: node.op in _SCALINGS)
+        return any(node.site.in_gradient for node in scalings)
+
+    if total.site.passes_through("apply_updates"):
+        return True
+    return not total.site.in_gradient and sum(map(is_gradient, total.inputs)) == 1
