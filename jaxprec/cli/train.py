@@ -34,6 +34,9 @@ def train(
 ) -> None:
     """Train from RECIPE, a built-in name or a YAML file. The same command again resumes."""
     # Imported here so that --help does not wait for them.
+    from jaxprec.train.allocator import keep_freed_memory
+
+    keep_freed_memory()
     import jax
 
     if cpu_devices:

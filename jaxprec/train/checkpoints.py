@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import shutil
 from collections.abc import Iterator
@@ -34,6 +35,9 @@ class Checkpoints:
         self._writer = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler())
         self._background = ThreadPoolExecutor(1, "checkpoints")
         self._saving: Future[None] | None = None
+        # Orbax logs screens of traceback for a failure that we raise in a sentence.
+        self._quiet = lambda record: not record.exc_info
+        logging.getLogger("absl").addFilter(self._quiet)
 
     def resume(self, like: TrainState) -> tuple[int, TrainState | None]:
         """The newest step that is whole and its state, or else 0 and None for a new run."""
@@ -88,7 +92,10 @@ class Checkpoints:
             saving.result()
 
     def close(self) -> None:
-        with contextlib.closing(self._writer), self._background:
+        with contextlib.ExitStack() as stack:
+            stack.callback(logging.getLogger("absl").removeFilter, self._quiet)
+            stack.callback(self._writer.close)
+            stack.enter_context(self._background)
             self.wait()
 
     def _read(self, where: Path, like: TrainState) -> TrainState:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
 
-from jaxprec.data.files import find_file, read_chunks, read_json, read_text
+from jaxprec.data.files import read_json, read_text
 from jaxprec.errors import InputError
 
 MAX_DEPTH = 32
@@ -16,27 +16,11 @@ MAX_JSON_BYTES = 16_000_000
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    _check_size(find_file(path), MAX_JSON_BYTES)
-    try:
-        values = read_json(path)
-    except RecursionError:
-        raise _too_deep(path) from None
-    except InputError:
-        raise
-    except ValueError as error:  # Such as a number of thousands of digits.
-        raise InputError(f"{path} is not valid JSON: {str(error).partition(':')[0]}.") from None
-    level: list[Any] = [values]
-    for _ in range(MAX_DEPTH):
-        inside = (x.values() if isinstance(x, dict) else x for x in level)
-        level = [x for children in inside for x in children if isinstance(x, dict | list)]
-    if level:
-        raise _too_deep(path)
-    return values
+    return read_json(path, MAX_JSON_BYTES)
 
 
 def read_yaml(path: Path) -> Any:
-    _check_size(path, MAX_YAML_BYTES)
-    return parse_yaml(read_text(path), str(path))
+    return parse_yaml(read_text(path, MAX_YAML_BYTES), str(path))
 
 
 def parse_yaml(text: str, source: str) -> Any:
@@ -67,6 +51,7 @@ def to_yaml(values: Mapping[str, Any]) -> str:
 
 _FIXES = {
     "'\\t'": " Indent with spaces, not tabs.",
+    "'`'": " Remove Markdown's ``` lines.",
     "escape": " Put a path with backslashes in single quotes, or in none.",
     "another document": " Keep one, and remove the `---` between them.",
 }
@@ -75,19 +60,6 @@ _FIXES = {
 def _yaml() -> YAML:
     # The pure loader is YAML 1.2, in which 1e-4 is a number. It also refuses a repeated key.
     return YAML(typ="safe", pure=True)
-
-
-def _check_size(path: Path, limit: int) -> None:
-    size = 0
-    # The file's own size first, which costs no reading; it may be compressed, too.
-    for chunk in read_chunks(path) if path.stat().st_size <= limit else ():
-        if (size := size + len(chunk)) > limit:
-            break
-    if max(size, path.stat().st_size) > limit:
-        raise InputError(
-            f"{path} is larger than the {limit:,} bytes that a file of settings may be. "
-            "Check that it is the right file."
-        )
 
 
 def _check_expansion(text: str, source: str) -> None:
@@ -113,16 +85,12 @@ def _check_expansion(text: str, source: str) -> None:
             size += more
         opened[-1][2] = max(opened[-1][2], levels)
         if len(opened) - 1 + levels > MAX_DEPTH:
-            raise _too_deep(source)
+            raise InputError(
+                f"{source} is nested deeper than the {MAX_DEPTH} levels that a recipe may have. "
+                "Check that it is the right file."
+            )
         if size > MAX_YAML_BYTES:
             raise InputError(
                 f"{source} is larger than {MAX_YAML_BYTES:,} bytes with its aliases written out. "
                 "Remove those that repeat so much."
             )
-
-
-def _too_deep(source: object) -> InputError:
-    return InputError(
-        f"{source} is nested deeper than the {MAX_DEPTH} levels that settings may have. "
-        "Check that it is the right file."
-    )

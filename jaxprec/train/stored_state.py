@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -104,8 +105,8 @@ def reason(error: BaseException) -> str:
         error = error.__cause__
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    if system := re.search(r"OS error \d+: (?:E[A-Z]+ )?([^\]]+)\]", str(error)):
-        return system[1]
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.160}"
 
 

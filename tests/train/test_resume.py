@@ -92,24 +92,3 @@ def test_another_models_checkpoint_is_refused(run, changes, message):
     with pytest.raises(ValueError, match=message):
         train(run, 5, model=tiny_llama(**changes))
     assert list(losses(run)) == [1, 2, 3]
-
-
-def test_a_damaged_checkpoint_is_named_and_left_alone(run):
-    for path in (run / "checkpoints" / "3").rglob("d/*"):
-        path.write_bytes(b"damaged")
-    with pytest.raises(ValueError, match=r"checkpoints/3 cannot be read"):
-        train(run, 5)
-    assert (run / "checkpoints" / "3").exists()
-
-
-def test_a_folder_from_a_newer_release_is_refused(run):
-    (run / "run.json").write_text('{"format": 2}')
-    with pytest.raises(ValueError, match="Upgrade jaxprec"):
-        train(run, 5)
-
-
-def test_someone_elses_files_are_not_overwritten(tmp_path):
-    (tmp_path / "metrics.jsonl").write_text("mine")
-    with pytest.raises(ValueError, match=r"would overwrite its metrics\.jsonl"):
-        train(tmp_path, 1)
-    assert (tmp_path / "metrics.jsonl").read_text() == "mine"

@@ -1,0 +1,46 @@
+import pytest
+
+from jaxprec.errors import InputError
+from jaxprec.train.run_folder import read_manifest
+from jaxprec.train.run_record import record
+
+YARN = {"kind": "yarn", "factor": 4}
+
+
+def start(folder, model, path="a.fa", data="1234", tokenizer="bytes", **sections):
+    resolved = {"model": {"name": "llama"} | model, "data": {"path": path}, **sections}
+    own_model = resolved["model"]["name"] != "llama"
+    record(folder, resolved, data=data, tokenizer=tokenizer, own_model=own_model)
+    (folder / "checkpoints" / "1").mkdir(parents=True, exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "then", "message"),
+    [
+        ({"width": 1}, {"model": {"width": 2}}, "model.width was 1 and is now 2"),
+        ({"rope": None}, {"model": {"rope": YARN}}, "model.rope was None and is now {"),
+        ({"rope": YARN}, {"model": {"rope": None}}, "model.rope was {.*} and is now None"),
+        ({"rope": YARN}, {"model": {"rope": YARN | {"factor": 2}}}, "model.rope.factor was 4"),
+        ({"name": "a:B", "x": 1}, {"model": {"name": "a:B"}}, "model.x was 1 and is now unset"),
+        ({"name": "a:B"}, {"model": {"name": "a:B", "x": 1}}, "model.x was unset and is now 1"),
+        ({}, {"tokenizer": "esm", "data": "5"}, "the tokenizer was bytes and is now esm"),
+        ({}, {"data": "5"}, r"a.fa is not the data .*\(its contents have changed\)"),
+        ({}, {"data": "5", "path": "b.fa"}, r"b.fa is not the data .*\(that was a.fa\)"),
+    ],
+)
+def test_a_refusal_names_the_difference(tmp_path, model, then, message):
+    start(tmp_path, model)
+    before = read_manifest(tmp_path)
+    with pytest.raises(InputError, match=message):
+        start(tmp_path, **{"model": model} | then)
+    assert read_manifest(tmp_path) == before
+
+
+def test_what_may_change_is_told(tmp_path, capsys):
+    start(tmp_path, {"remat": "none"}, mesh={"fsdp": 1})
+    start(tmp_path, {"remat": "full", "of_a_later_release": 1}, "moved.fa", mesh={"fsdp": 2})
+    assert capsys.readouterr().err.splitlines() == [
+        "jaxprec: model.remat was none and is now full",
+        "jaxprec: data.path was a.fa and is now moved.fa",
+        "jaxprec: mesh.fsdp was 1 and is now 2",
+    ]
