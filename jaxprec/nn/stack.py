@@ -2,13 +2,11 @@
 
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array, lax
 
@@ -25,6 +23,14 @@ _SAVED = {
     "keep_matmuls": jax.checkpoint_policies.save_only_these_names(PRODUCT_NAME),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+
+
+class Run(nnx.Module):
+    """`length` repeats of the layers in `body`, whose variables have a leading axis for them."""
+
+    def __init__(self, body: nnx.List, length: int):
+        self.body = body
+        self.length = length
 
 
 class Stack(nnx.List):
@@ -72,7 +78,7 @@ class Stack(nnx.List):
         for index, entry in enumerate(entries):
             if paced and index + 1 < len(entries):
                 x = _hold_back(entries[index + 1], until=x)
-            if isinstance(entry, _Run):
+            if isinstance(entry, Run):
                 scan = functools.partial(_scanned, length=entry.length)
                 x, side = _purely(
                     [*offload, scan], lambda body, x: self._apply(body, call, x), entry.body, x
@@ -101,7 +107,7 @@ def _hold_back(layer: nnx.Module, until: Any) -> Any:
     In the backward pass it works the other way: their gradients are reduced before that of `until`
     is used.
     """
-    if isinstance(layer, _Run):
+    if isinstance(layer, Run):
         return until
     until, params = lax.optimization_barrier((until, nnx.state(layer, nnx.Param)))
     nnx.update(layer, params)
@@ -127,109 +133,6 @@ def _purely(transforms: list[Callable], call: Call, layer: nnx.Module, x: Any) -
     x, (side, state) = transformed(x, variables)
     nnx.update(layer, state)
     return x, side
-
-
-class _Run(nnx.Module):
-    """Repeats of a sequence of layers as one, with a leading axis on every variable."""
-
-    def __init__(self, repeats: Sequence[list[nnx.Module]]):
-        bodies = [nnx.List(repeat) for repeat in repeats]
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(nnx.state, bodies))
-        self.body = nnx.merge(nnx.graphdef(bodies[0]), stacked)
-        self.length = len(repeats)
-
-    def entries(self) -> list[nnx.Module]:
-        graphdef, state = nnx.split(self.body)
-        # XLA would bake a plain index into the kernels that read each layer, and share none.
-        indices = [lax.optimization_barrier(np.uint32(index)) for index in range(self.length)]
-        parts = [jax.tree.map(lambda x, at=at: _pick(x, at), state) for at in indices]
-        return [entry for part in parts for entry in nnx.merge(graphdef, part)]
-
-
-def _pick(stacked: Array, index: Array) -> Array:
-    layer = lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
-    return _apart(layer)
-
-
-@jax.jit
-def _apart(x: Array) -> Array:
-    """For a GPU, XLA would merge the readers of one stack into large kernels, no two alike."""
-    return lax.platform_dependent(x, cpu=lambda x: x, default=lax.optimization_barrier)
-
-
-def stack_runs(model: nnx.Module) -> None:
-    """Replace, in place, each repeating pattern of layers in the model's stacks by one scan."""
-    # Stacking copies, which would untie a variable that a layer shares with anything else.
-    tied = {
-        path[:end]
-        for paths in nnx.find_duplicates(model)
-        for path in paths
-        for end in range(len(path) + 1)
-    }
-    for path, stack in _outermost_stacks(model):
-        if stack.scan:
-            alone = {index for index in range(len(stack)) if (*path, index) in tied}
-            _refill(stack, _rolled(list(stack), _kinds(list(stack), alone)))
-
-
-def unstack_runs(model: nnx.Module) -> None:
-    """Undo `stack_runs`."""
-    for _, stack in _outermost_stacks(model):
-        _refill(stack, _unrolled(stack))
-
-
-def _outermost_stacks(model: nnx.Module) -> list[tuple[tuple, Stack]]:
-    stacks = {path: node for path, node in nnx.iter_modules(model) if isinstance(node, Stack)}
-    nested = [path for path in stacks if any(path[:end] in stacks for end in range(len(path)))]
-    return [(path, stack) for path, stack in stacks.items() if path not in nested]
-
-
-def _kinds(layers: list[nnx.Module], alone: Collection[int]) -> list[int]:
-    """A number for each layer, which it shares with those that it can be stacked with."""
-
-    def structure(index: int) -> Any:
-        if index in alone:
-            return index
-        graphdef, state = nnx.split(layers[index])
-        leaves, treedef = jax.tree.flatten(state)
-        return graphdef, treedef, [jax.typeof(leaf) for leaf in leaves]
-
-    structures = [structure(index) for index in range(len(layers))]
-    return [structures.index(own) for own in structures]
-
-
-def _rolled(layers: list[nnx.Module], kinds: list[int]) -> list[nnx.Module]:
-    """Take the repeat that saves the most layers first, and then look around and inside it."""
-    saved, start, period, repeats = max(
-        _repeats(kinds), key=lambda found: found[0], default=(0,) * 4
-    )
-    if not saved:
-        return layers
-    end, inner = start + period * repeats, kinds[start : start + period]
-    run = _Run([_rolled(layers[at : at + period], inner) for at in range(start, end, period)])
-    return [*_rolled(layers[:start], kinds[:start]), run, *_rolled(layers[end:], kinds[end:])]
-
-
-def _repeats(kinds: list[int]) -> Iterator[tuple[int, ...]]:
-    for period in range(1, len(kinds) // 2 + 1):
-        at = 0
-        for same, run in itertools.groupby(map(operator.eq, kinds, kinds[period:])):
-            length = len(list(run))
-            if same:
-                yield length // period * period, at, period, length // period + 1
-            at += length
-
-
-def _unrolled(entries: Iterable[nnx.Module]) -> list[nnx.Module]:
-    parts = [
-        _unrolled(entry.entries()) if isinstance(entry, _Run) else [entry] for entry in entries
-    ]
-    return list(itertools.chain(*parts))
-
-
-def _refill(stack: Stack, entries: list[nnx.Module]) -> None:
-    stack.clear()
-    stack.extend(entries)
 
 
 def _unstack(tree: Any, length: int) -> list[Any]:

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxprec import mxfp8
 from jaxprec.convert import apply_policy
 from jaxprec.errors import InputError
-from jaxprec.nn.stack import stack_runs
+from jaxprec.nn.stacking import stack_runs
 from jaxprec.ops.flops import training_flops
 from jaxprec.ops.kernels import use_kernels
 from jaxprec.train.components import Classes, resolve

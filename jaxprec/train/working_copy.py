@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxprec import nn
 from jaxprec.matmul import Backend, Shard, Weight, prepare
-from jaxprec.nn.stack import stack_runs, unstack_runs
+from jaxprec.nn.stacking import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
 from jaxprec.parallel.collectives import Axes, all_gather, all_reduce, reduce_scatter
 from jaxprec.parallel.mesh import AXES, split_axes

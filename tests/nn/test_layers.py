@@ -7,7 +7,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
-from jaxprec.nn.stack import stack_runs, unstack_runs
+from jaxprec.nn.stacking import stack_runs, unstack_runs
 from support import (
     AXIS_TYPES,
     BF16,

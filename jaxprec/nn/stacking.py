@@ -1,0 +1,112 @@
+"""Finding the patterns that repeat in a model's stacks, and joining each into one run to scan."""
+
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from jaxprec.nn.stack import Run, Stack
+
+
+def stack_runs(model: nnx.Module) -> None:
+    """Replace, in place, each repeating pattern of layers in the model's stacks by one scan."""
+    # Stacking copies, which would untie a variable that a layer shares with anything else.
+    tied = {
+        path[:end]
+        for paths in nnx.find_duplicates(model)
+        for path in paths
+        for end in range(len(path) + 1)
+    }
+    for path, stack in _outermost_stacks(model):
+        if stack.scan:
+            alone = {index for index in range(len(stack)) if (*path, index) in tied}
+            _refill(stack, _rolled(list(stack), _kinds(list(stack), alone)))
+
+
+def unstack_runs(model: nnx.Module) -> None:
+    """Undo `stack_runs`."""
+    for _, stack in _outermost_stacks(model):
+        _refill(stack, _unrolled(stack))
+
+
+def _outermost_stacks(model: nnx.Module) -> list[tuple[tuple, Stack]]:
+    stacks = {path: node for path, node in nnx.iter_modules(model) if isinstance(node, Stack)}
+    nested = [path for path in stacks if any(path[:end] in stacks for end in range(len(path)))]
+    return [(path, stack) for path, stack in stacks.items() if path not in nested]
+
+
+def _kinds(layers: list[nnx.Module], alone: Collection[int]) -> list[int]:
+    """A number for each layer, which it shares with those that it can be stacked with."""
+
+    def structure(index: int) -> Any:
+        if index in alone:
+            return index
+        graphdef, state = nnx.split(layers[index])
+        leaves, treedef = jax.tree.flatten(state)
+        return graphdef, treedef, [jax.typeof(leaf) for leaf in leaves]
+
+    structures = [structure(index) for index in range(len(layers))]
+    return [structures.index(own) for own in structures]
+
+
+def _rolled(layers: list[nnx.Module], kinds: list[int]) -> list[nnx.Module]:
+    """Take the repeat that saves the most layers first, and then look around and inside it."""
+    saved, start, period, repeats = max(
+        _repeats(kinds), key=lambda found: found[0], default=(0,) * 4
+    )
+    if not saved:
+        return layers
+    end, inner = start + period * repeats, kinds[start : start + period]
+    run = _joined([_rolled(layers[at : at + period], inner) for at in range(start, end, period)])
+    return [*_rolled(layers[:start], kinds[:start]), run, *_rolled(layers[end:], kinds[end:])]
+
+
+def _repeats(kinds: list[int]) -> Iterator[tuple[int, ...]]:
+    for period in range(1, len(kinds) // 2 + 1):
+        at = 0
+        for same, run in itertools.groupby(map(operator.eq, kinds, kinds[period:])):
+            length = len(list(run))
+            if same:
+                yield length // period * period, at, period, length // period + 1
+            at += length
+
+
+def _unrolled(entries: Iterable[nnx.Module]) -> list[nnx.Module]:
+    parts = [_unrolled(_parted(entry)) if isinstance(entry, Run) else [entry] for entry in entries]
+    return list(itertools.chain(*parts))
+
+
+def _refill(stack: Stack, entries: list[nnx.Module]) -> None:
+    stack.clear()
+    stack.extend(entries)
+
+
+def _joined(repeats: Sequence[list[nnx.Module]]) -> Run:
+    bodies = [nnx.List(repeat) for repeat in repeats]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(nnx.state, bodies))
+    return Run(nnx.merge(nnx.graphdef(bodies[0]), stacked), len(repeats))
+
+
+def _parted(run: Run) -> list[nnx.Module]:
+    graphdef, state = nnx.split(run.body)
+    # XLA would bake a plain index into the kernels that read each layer, and share none.
+    indices = [lax.optimization_barrier(np.uint32(index)) for index in range(run.length)]
+    parts = [jax.tree.map(lambda x, at=at: _pick(x, at), state) for at in indices]
+    return [entry for part in parts for entry in nnx.merge(graphdef, part)]
+
+
+def _pick(stacked: Array, index: Array) -> Array:
+    layer = lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
+    return _apart(layer)
+
+
+@jax.jit
+def _apart(x: Array) -> Array:
+    """For a GPU, XLA would merge the readers of one stack into large kernels, no two alike."""
+    return lax.platform_dependent(x, cpu=lambda x: x, default=lax.optimization_barrier)
