@@ -10,11 +10,11 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from jaxprec import train
 from jaxprec.plan.estimate import QUICK_KERNELS
-from jaxprec.plan.hlo import Program
 from jaxprec.plan.targets import TARGETS, without_a_driver
 from jaxprec.train.language import abstract_batch
 from jaxprec.train.step import Steps
 from support import BF16
+from support.hlo import Program
 
 
 def one_gpu():

@@ -14,12 +14,12 @@ import jaxprec as jp
 from jaxprec import models, train
 from jaxprec.configs import find_recipe
 from jaxprec.mxfp8 import te_grouped
-from jaxprec.plan.hlo import Program
 from jaxprec.plan.targets import TARGETS
 from jaxprec.train.parts import Parts
 from jaxprec.train.recipe import load_recipe
 from support import AXIS_TYPES, BF16, equations
 from support.gpu import calls, collectives, compile_for, compile_step, native_gemms, one_gpu
+from support.hlo import Program
 from support.linen_model import Transformer, users_step
 from support.training import tiny_deepseek, tiny_llama, tiny_nemotron
 

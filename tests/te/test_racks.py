@@ -11,7 +11,6 @@ from flax import nnx
 
 from jaxprec import train
 from jaxprec.configs import built_in_recipes, find_recipe
-from jaxprec.plan.hlo import Program
 from jaxprec.plan.targets import TARGETS, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
 from jaxprec.train.recipe import load_recipe
@@ -19,6 +18,7 @@ from jaxprec.train.step import Steps
 from support import BF16, F32
 from support.cli import command
 from support.gpu import calls, compile_for, compile_step
+from support.hlo import Program
 from support.training import tiny_llama, tiny_nemotron
 
 pytestmark = [pytest.mark.te, pytest.mark.usefixtures("quick_compilation")]
