@@ -1,4 +1,4 @@
-"""`check`."""
+"""The audit from end to end: trace, apply the rules, measure, and group what was found."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +9,7 @@ from flax import linen, nnx
 
 from jaxprec.audit.graph import Graph
 from jaxprec.audit.noise import layer_decibels, suggest_policy
+from jaxprec.audit.primitives import body_of
 from jaxprec.audit.report import Finding, Report
 from jaxprec.audit.rules import RULES, collectives
 from jaxprec.audit.rules.common import Hit
@@ -80,7 +81,7 @@ def _call_model(model: Any, *args: Any) -> Any:
 def _spans_devices(traced: Traced, graph: Graph) -> bool:
     placed = [getattr(x, "sharding", None) for x in traced.inputs]
     placed += [node.params.get("sharding") for node in graph.having("sharding_constraint")]
-    for equation in getattr(traced.stage.jaxpr, "jaxpr", traced.stage.jaxpr).eqns:
+    for equation in body_of(traced.stage.jaxpr).eqns:
         placed += [
             s for key in ("in_shardings", "out_shardings") for s in equation.params.get(key, ())
         ]

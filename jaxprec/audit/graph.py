@@ -72,10 +72,11 @@ class Node:
 
 
 class Graph:
-    """Attributes:
+    """A program's nodes.
 
-    nodes: Those that the outputs depend on.
-    opaque: Those among them that come from an operation with no inside to read.
+    Attributes:
+      nodes: Those that the outputs depend on.
+      opaque: Those among them that come from an operation with no inside to read.
     """
 
     def __init__(self, program: Any, input_names: Sequence[str]):

@@ -14,13 +14,14 @@ _MOST_LISTED = 8
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Attributes:
+    """One line of source that breaks one rule.
 
-    file, line: The innermost line of your own code. For a gradient, the forward line behind it.
-    inside: The library's function and line, if the operation is there.
-    module: The first of `modules`, in all of which this line does the same.
-    count: The operations that were grouped into this finding.
-    waiver: The reason for which it was waived.
+    Attributes:
+      file, line: The innermost line of your own code. For a gradient, the forward line behind it.
+      inside: The library's function and line, if the operation is there.
+      module: The first of `modules`, in all of which this line does the same.
+      count: The operations that were grouped into this finding.
+      waiver: The reason for which it was waived.
     """
 
     rule: str

@@ -36,10 +36,11 @@ class Frame(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """Attributes:
+    """The calls and the named scopes around an operation.
 
-    frames: Innermost first. For a gradient, those of the forward operation that caused it.
-    scopes: Outermost first.
+    Attributes:
+      frames: Innermost first. For a gradient, those of the forward operation that caused it.
+      scopes: Outermost first.
     """
 
     frames: Sequence[Frame]

@@ -21,10 +21,11 @@ class _Slices(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """Attributes:
+    """Where one device's rows go, and what it gets.
 
-    group_sizes: How many rows arrive for each of this device's experts, which is how they lie.
-    overflow: How many more should have, but found no room.
+    Attributes:
+      group_sizes: How many rows arrive for each of this device's experts, which is how they lie.
+      overflow: How many more should have, but found no room.
     """
 
     group_sizes: Int[Array, " own_experts"]

@@ -27,12 +27,13 @@ _ATOMIC_NUMBERS = 119
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PotentialConfig:
-    """Attributes:
+    """A potential's shape, and what it takes from its data.
 
-    channels: How many features of each degree, from 0, an atom has. The last is the harmonics'.
-    radial_basis, radial_size: The width of the distance's encoding, and of the edges' MLP.
-    cutoff, elements, element_energies, energy_scale, mean_neighbours: From the data, as
-      `AtomsData.model_options` gives them.
+    Attributes:
+      channels: How many features of each degree, from 0, an atom has. The last is the harmonics'.
+      radial_basis, radial_size: The width of the distance's encoding, and of the edges' MLP.
+      cutoff, elements, element_energies, energy_scale, mean_neighbours: From the data, as
+        `AtomsData.model_options` gives them.
     """
 
     channels: tuple[int, ...] = (16, 8, 4)
