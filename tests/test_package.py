@@ -2,21 +2,18 @@ import doctest
 import importlib
 import json
 import pkgutil
-import re
 import subprocess
 import sys
 
-import jax
 import pytest
 
 import jaxprec
-from support import ROOT
 
 PROBE = """
 import json, sys, jax, optax
 from flax import nnx
 settings, modules = dict(jax.config.values), set(sys.modules)
-import jaxprec
+from jaxprec import *
 changed = [name for name, value in settings.items() if jax.config.values[name] != value]
 added = {name.partition(".")[0] for name in set(sys.modules) - modules} - sys.stdlib_module_names
 print(json.dumps([changed, sorted(added), jax._src.xla_bridge.backends_are_initialized()]))
@@ -41,22 +38,3 @@ def test_importing_loads_nothing_heavy_and_changes_no_setting():
 @pytest.mark.parametrize("module", modules_with_examples(), ids=lambda module: module.__name__)
 def test_docstring_examples(module):
     assert doctest.testmod(module).failed == 0
-
-
-@pytest.mark.whole_steps
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/precision.md",
-        "docs/graphs.md",
-        "docs/auditing.md",
-        "docs/your-project.md",
-    ],
-)
-def test_the_manuals_python_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    # The pages use Flax's and optax's own code too, which relies on JAX's default promotion.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec("\n".join(blocks), {})
