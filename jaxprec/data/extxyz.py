@@ -1,6 +1,7 @@
 """Labelled structures from extended XYZ. ASE parses each frame."""
 
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,11 @@ import ase
 import ase.io
 import numpy as np
 
-from jaxprec.data.files import read_text
+from jaxprec.data.chunks import decode, read_chunks, whole_lines
 from jaxprec.errors import InputError, suggest
 
+# A Hessian on a frame's comment line can take megabytes.
+_LONGEST_LINE = 64 << 20
 _TYPOGRAPHY = str.maketrans(
     {"\u00a0": " ", "\u2212": "-", "\u201c": '"', "\u201d": '"', "\x1a": ""}
 )
@@ -36,22 +39,20 @@ def read_frames(path: Path, energy_key: str, forces_key: str | None) -> list[Fra
 
 def _structures(path: Path) -> Iterator[tuple[ase.Atoms, str]]:
     """The frames are found here, since ASE would take a blank line for the end of the file."""
-    lines = read_text(path).translate(_TYPOGRAPHY).rstrip().split("\n")
-    at = 0
-    while at < len(lines):
-        first, where = lines[at].strip(), f"{path}, line {at + 1}"
+    lines = _lines(path)
+    for number, line in lines:
+        first, where = line.strip(), f"{path}, line {number}"
         if not first or first.startswith("#"):
-            at += 1
             continue
-        if not re.fullmatch(r"0*[1-9]\d*", first, re.ASCII):
+        if not (count := re.fullmatch(r"0*([1-9]\d{0,8})", first, re.ASCII)):
             raise InputError(
                 f"{where}: a frame must open with its number of atoms, not {first[:40]!r}. Check "
                 "the count of the frame before, and that the file is extended XYZ."
             )
-        frame = lines[at : at + int(first) + 2]
-        if len(frame) < int(first) + 2:
+        frame = [count[1], *(line for _, line in itertools.islice(lines, int(count[1]) + 1))]
+        if len(frame) < int(count[1]) + 2:
             raise InputError(
-                f"{where}: the file ends before this frame's {first} atoms. Restore it."
+                f"{where}: the file ends before this frame's {count[1]} atoms. Restore it."
             )
         try:
             atoms: Any = ase.io.read(io.StringIO("\n".join(frame) + "\n"), format="extxyz")
@@ -61,7 +62,13 @@ def _structures(path: Path) -> Iterator[tuple[ase.Atoms, str]]:
                 " Check that its columns are those of its Properties."
             ) from None
         yield atoms, where
-        at += len(frame)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    pieces = whole_lines(path, read_chunks(path), _LONGEST_LINE, "Check that it is extended XYZ.")
+    for first, text in pieces:
+        lines = decode(path, text, first).translate(_TYPOGRAPHY).removesuffix("\n")
+        yield from enumerate(lines.split("\n"), first)
 
 
 def _label(atoms: ase.Atoms, where: str, energy_key: str, forces_key: str | None) -> Frame:

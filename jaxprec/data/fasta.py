@@ -26,7 +26,13 @@ _INDENT = re.compile(rb"\n(?:[ \t\f]|%s)++(?=[>;#!])" % _UNSEEN)
 _COMMENT = re.compile(rb"\n[;#!].*")
 _COMMENT_OR_CONTIG = re.compile(rb"\n#[ACGTNacgtn]{20}")
 _OPENS_SEQUENCE = re.compile(rb"[ \t]*+[A-Za-z0-9*.@-]")
-_BARE_SEQUENCE = re.compile(rb"^[ \t]*(?:[ACGTUNacgtun]{12,}|[A-Z]{25,})[ \t]*$", re.MULTILINE)
+_BARE_SEQUENCE = re.compile(
+    rb"^[ \t\d]*+(?:(?:[ACGTUNacgtun] ?){12,}|[A-Za-z]{25,}|(?:[A-Za-z]{10} ){2,}[A-Za-z]*+)"
+    rb"[*\d \t]*+$",
+    re.MULTILINE,
+)
+# A spreadsheet quotes a header that has a comma, and a terminal colours one.
+_HIDDEN_HEADER = re.compile(rb"""^(["']|\x1b\[[\d;]*+m)++>""", re.MULTILINE)
 _FIRST_HEADER = re.compile(rb"^(?:[ \t\f]|%s)*+>" % _UNSEEN, re.MULTILINE)
 
 
@@ -60,6 +66,7 @@ def clean_letters(path: Path, lines: bytes, first_line: int) -> bytes:
         lines = _INVISIBLE.sub(b"", lines)
     letters = lines.translate(None, _LAYOUT)
     if strays := letters.translate(None, _RESIDUES):
+        _check_no_header_is_hidden(path, lines, first_line)
         at = lines.index(strays[:1])
         stray = lines[at : at + 4].decode(errors="replace")[0]
         raise LineError(
@@ -124,6 +131,16 @@ def _without_comments(path: Path, text: bytes, first_line: int) -> bytes:
     return _COMMENT.sub(b"\n", text)
 
 
+def _check_no_header_is_hidden(path: Path, lines: bytes, first_line: int) -> None:
+    if hidden := _HIDDEN_HEADER.search(lines):
+        raise LineError(
+            path,
+            first_line + lines.count(b"\n", 0, hidden.start()),
+            f"a header opens with '>', not {hidden[0][:20].decode()!r}. Remove the quotation marks "
+            "or colour codes around it, which a spreadsheet or a terminal may have added.",
+        )
+
+
 def _pass_preamble(path: Path, chunks: Iterator[bytes]) -> tuple[int, bytes]:
     """The first header's line, and the rest of the chunk from there."""
     text, header = b"", None
@@ -133,6 +150,7 @@ def _pass_preamble(path: Path, chunks: Iterator[bytes]) -> tuple[int, bytes]:
     preamble = text[: header.start()] if header else text
     if re.match(rb"\s*@.*\n.*\n\+", preamble):
         raise InputError(f"{path} is FASTQ, not FASTA. Leave data.format unset.")
+    _check_no_header_is_hidden(path, preamble, 1)
     if bare := _BARE_SEQUENCE.search(preamble):
         raise LineError(
             path,

@@ -1,17 +1,42 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
+import struct
+import zipfile
+import zlib
 
 import pytest
 
 from jaxprec import data
-from jaxprec.data import chunks
+from jaxprec.data import chunks, fasta, tables
 from jaxprec.data.documents import Stretch, read_stretch
 from jaxprec.data.sources import detect_format
 
 FASTA = ">a first\nACGTN\nacgt\n>b\nGGCC\n>a second\nTT\n"
 RECORDS = [("a", "ACGTNacgt"), ("b", "GGCC"), ("a", "TT")]
+
+FASTQ = "@a first\nACGTN\nacgt\n+\n@II+I\n+III\n@b\nGGCC\n+b\n#;>@\n@a second\nTT\n+\n@@\n"
+
+
+def zipped(*texts):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for number, text in enumerate(texts):
+            archive.writestr(zipfile.ZipInfo(f"{number}.fa"), text, zipfile.ZIP_DEFLATED)
+    return file.getvalue()
+
+
+def bgzip(*texts):
+    """A block for each text, as the SAM specification has it. A whole file's last is empty."""
+
+    def block(text):
+        packed = zlib.compress(text, wbits=-15)
+        head = struct.pack("<4BI2BH2sHH", 31, 139, 8, 4, 0, 0, 255, 6, b"BC", 2, len(packed) + 25)
+        return head + packed + struct.pack("<II", zlib.crc32(text), len(text))
+
+    return b"".join(block(text.encode()) for text in texts)
+
 
 SAVED_AS = {
     "plain": str.encode,
@@ -21,6 +46,9 @@ SAVED_AS = {
     "gzip in members": lambda text: (
         gzip.compress(text[:9].encode(), mtime=0) + gzip.compress(text[9:].encode(), mtime=0)
     ),
+    "bgzip": lambda text: bgzip(text[:9], text[9:], ""),
+    "zstd": lambda text: chunks.zstd.compress(text.encode()),
+    "zip": zipped,
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
 } | {
@@ -52,6 +80,7 @@ def documents(path, field=None):
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
 def test_every_format_reads_the_same_however_it_was_saved(write, save):
     assert list(data.read_fasta(write(save(FASTA)))) == RECORDS
+    assert list(data.read_fasta(write(save(FASTQ)))) == RECORDS
     assert documents(write(save("So it\n\nbegins, café.\n"))) == ["So it\n\nbegins, café.\n"]
     lines = '{"text": "one\\ntwo"}\n\n{"id": 2, "text": "é\u2028"}'
     assert documents(write(save(lines), "file.jsonl")) == ["one\ntwo", "é\u2028"]
@@ -89,11 +118,26 @@ def test_records_with_the_same_id_no_id_or_no_letters_are_all_kept(write):
         (">a\nAC\n\nGT>b\nAC\n", "line 4: '>' .* line of its own"),
         (">a\nAC\n>b\nAC,GT\n", "line 4: ','"),
         (gzip.compress(FASTA.encode(), mtime=0)[:-12], "cut off or damaged"),
+        ("  1 acgtacgtac gtacgtacgt\n>b\nAC\n", "line 1: a sequence has no header"),
+        ('">a, whole"\nAC\n>b\nAC\n', "line 1: .* quotation marks"),
+        ('>a\nAC\n">b, whole"\nAC\n', "line 3: .* quotation marks"),
+        ("\x1b[32m>a\x1b[0m\nAC\n>b\nAC\n", "line 1: .* colour codes"),
+        (bgzip(FASTA), "lacks bgzip's last block"),
+        (chunks.zstd.compress(FASTA.encode())[:-4], "cut off or damaged"),
+        (gzip.compress(lzma.compress(FASTA.encode()), mtime=0), "compressed twice"),
+        (zipped(FASTA, FASTA), "zip archive of 2 files"),
+        ("{\\rtf1\\ansi >a", "rich text"),
+        ("version https://git-lfs", "git lfs pull"),
+        ("@a\nACGT\n+\nIII\n@b\nAC\n+\nII\n", "line 1: .* not as many as its 4 letters"),
+        ("@a\nAC\n+\nII\n@b\nAC\n@c\nAC\n+\nII\n", "line 5: this record has no '\\+' line"),
+        ("@a\nAC\n+\nII\n@b\nAC", "line 5: the file ends within this record"),
+        ("@a\nAC\n+\nII\nII\n", "line 5: a FASTQ record opens with '@'"),
         (b"PK\x03\x04 and so on", "zip archive"),
         (b"\x01\x02\x03\x00\x00\x07", "not text"),
     ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )
-def test_bad_fasta_is_refused_with_the_cause(write, content, message):
+def test_bad_fasta_or_fastq_is_refused_with_the_cause(write, content, message):
     with pytest.raises(ValueError, match=message):
         list(data.read_fasta(write(content)))
 
@@ -104,9 +148,12 @@ def test_bad_fasta_is_refused_with_the_cause(write, content, message):
         ('{"text": "a"}\n{"text": "b"\n', "line 2: .* not JSONL"),
         (json.dumps([{"text": "a"}], indent=1), "line 1: .* one whole object to a line"),
         ('{"text": "a"}\n{"body": "b"}\n', r"line 2: there is no field 'text', only \['body'\]"),
+        ('{"text": "a", "b": ' + "[" * 101 + "]" * 101 + "}", "line 1: .* up to 100 levels"),
+        ('{"text": "a", "b": ' + "[" * 20_000, "line 1: .* up to 100 levels"),
         ('{"text": null}\n', "must be a string"),
         (b'{"text": "a"}\n{"text": "caf\xe9"}\n', "line 2: the byte 0xE9 is not UTF-8"),
     ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )
 def test_bad_jsonl_is_refused_with_the_line(write, content, message):
     with pytest.raises(ValueError, match=message):
@@ -125,3 +172,51 @@ def test_bad_jsonl_is_refused_with_the_line(write, content, message):
 def test_the_format_is_found_from_the_content(tmp_path, content, field, expected):
     (tmp_path / "download.txt").write_text(content)
     assert documents(tmp_path / "download.txt", field) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "module", "limit"),
+    [("a.fa", ">", fasta, "LONGEST_HEADER"), ("a.jsonl", '{"text": "', tables, "_LONGEST_LINE")],
+)
+def test_a_line_past_its_limit_is_refused_before_its_end(
+    tmp_path, monkeypatch, name, opening, module, limit
+):
+    monkeypatch.setattr(module, limit, 1 << 20)
+    # The zero byte would be another error.
+    (tmp_path / name).write_text(opening + "A" * (4 << 20) + "\0")
+    with pytest.raises(ValueError, match=r"line 1: .* may have up to 1 MiB"):
+        documents(tmp_path / name)
+
+
+def test_parquet_is_read_by_its_field(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    columns = {"sequence": ["AC", "é\r\n", "GT"], "note": ["x", "y", None]}
+    parquet.write_table(pyarrow.table(columns), path := tmp_path / "download", row_group_size=2)
+    assert documents(path) == columns["sequence"]
+    with pytest.raises(ValueError, match="row 3: 'note' must be a string"):
+        documents(path, "note")
+    with pytest.raises(ValueError, match=r"no field 'dna', only \['sequence', 'note'\]"):
+        documents(path, "dna")
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ValueError, match="cut off or damaged"):
+        documents(path)
+
+
+def test_a_folder_or_a_pattern_gives_its_data_in_order_of_name(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "loop").symlink_to(tmp_path)
+    (tmp_path / "sub" / "c.fa").write_text(">c\nC")
+    (tmp_path / "b[1].FASTA").write_text(">b\nG")
+    (tmp_path / "a.fq.gz").write_bytes(gzip.compress(b"@a\nA\n+\nI\n"))
+    for clutter in ("._c.fa", "c.fa.fai", "Thumbs.db", "README.md"):
+        (tmp_path / clutter).write_text("not data")
+
+    def ids(path):
+        return [record.id for record in data.read_fasta(path)]
+
+    with pytest.warns(UserWarning, match=r"1 file\(s\) .* not read: README.md"):
+        assert ids(tmp_path) == ["a", "b", "c"]
+    assert ids(tmp_path / "[ab]*") == ["a", "b"]
+    assert ids(tmp_path / "b[1].FASTA") == ["b"]
+    with pytest.raises(ValueError, match="has no file to read"):
+        ids(tmp_path / "*.fna")

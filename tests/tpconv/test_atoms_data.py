@@ -7,7 +7,7 @@ import chex
 import numpy as np
 import pytest
 
-from jaxprec.data import AtomsData, AtomsOptions
+from jaxprec.data import AtomsData, AtomsOptions, chunks
 from jaxprec.data.extxyz import read_frames
 from jaxprec.data.files import find_file
 from jaxprec.data.graphs import to_graph
@@ -58,7 +58,7 @@ def test_neighbours_are_all_images_within_the_cutoff(pbc):
     assert np.abs(actual[:, None] - np.array(expected)[None]).max(-1).min(0).max() < 1e-5
 
 
-@pytest.mark.parametrize("group_by", [None, "name"])
+@pytest.mark.parametrize("group_by", [None, pytest.param("name", marks=pytest.mark.exhaustive)])
 def test_batches_have_few_shapes_and_held_out_molecules_are_new(group_by):
     data = load(batch_size=12, rows=2, group_by=group_by)
     epoch = [data.train_batch(step) for step in range(65)]
@@ -99,6 +99,14 @@ def test_a_file_gives_the_same_frames_however_it_was_saved(saved, tmp_path):
     assert load(tmp_path / "saved.xyz").fingerprint == load(tmp_path / "clean.xyz").fingerprint
 
 
+def test_frames_may_straddle_the_chunks_that_a_file_is_read_in(tmp_path, monkeypatch):
+    (tmp_path / "a.xyz").write_text(CLEAN)
+    monkeypatch.setattr(chunks, "_CHUNK", 50)
+    frames = read_frames(tmp_path / "a.xyz", "energy", "forces")
+    assert [frame.atoms for frame in frames] == ase.io.read(tmp_path / "a.xyz", ":")
+    assert frames[-1].where.endswith("line 37")
+
+
 def test_it_reads_what_ase_reads():
     ours, theirs = read_frames(find_file(G2), "energy", "forces"), ase.io.read(find_file(G2), ":")
     assert [frame.atoms for frame in ours] == theirs
@@ -119,6 +127,7 @@ def test_it_reads_what_ase_reads():
         ("H 0.0 0.0 0.7899999999999999 0.0 0.0 0.5\n", "", "line 37: the file ends before"),
         ("H 0.0 0.0 0.78999", "He 0.0 0.0 0.78999", "has He, which training did not see"),
         ("F F F", "T T T", "is periodic, but has no cell"),
+        ("2\nProp", "9" * 5000 + "\nProp", "must open with its number of atoms"),
         (CLEAN, ">a\nACGT\n", "must open with its number of atoms"),
     ],
     ids=lambda text: text[:20],
