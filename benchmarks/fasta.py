@@ -6,8 +6,10 @@ Needs the `bench` extra.
 """
 
 import itertools
+import os
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import needletail
@@ -15,11 +17,11 @@ import numpy as np
 from timing import describe_machine, race, report_ratio
 
 from jaxprec.data import SequenceOptions
-from jaxprec.data.prepared import Prepared, load_tokens
+from jaxprec.data.prepared import load_tokens
 from jaxprec.data.tokenizer import ByteTokenizer
 
 SIZE = 100_000_000
-ROUNDS = 11
+ROUNDS = 7
 
 
 def wrapped(letters: bytes, width: int) -> bytes:
@@ -47,27 +49,35 @@ def transcripts(random: np.random.Generator) -> Iterator[bytes]:
         yield b">seq%d a short description\n" % number + wrapped(letters[start:end], 60)
 
 
+def counting_cpu(work: Callable[[], int], seconds: list[float]) -> Callable[[], None]:
+    def counted() -> None:
+        start = time.process_time()
+        work()
+        seconds.append(time.process_time() - start)
+
+    return counted
+
+
 def compare(path: Path) -> None:
     caches, tokenizer = (path.with_name(f"cache{n}") for n in itertools.count()), ByteTokenizer()
-
-    def options() -> SequenceOptions:
-        new = str(next(caches))
-        return SequenceOptions(path=str(path), seq_len=8192, alphabet="dna", cache_dir=new)
 
     def parse() -> int:
         return sum(len(record.seq) for record in needletail.parse_fastx_file(str(path)))
 
     def tokenize() -> int:
-        return load_tokens(str(path), options(), tokenizer).total
-
-    def prepare() -> int:
-        return len(Prepared(options(), tokenizer, masked=False).train)
+        new = str(next(caches))
+        options = SequenceOptions(path=str(path), seq_len=8192, alphabet="dna", cache_dir=new)
+        return load_tokens(str(path), options, tokenizer).total
 
     assert parse() == tokenize()
-    rivals = {"needletail": parse, "token cache": tokenize, "with split, rows, baseline": prepare}
-    theirs, ours, whole = race(rivals, ROUNDS).values()
-    report_ratio("token cache, speed over needletail's", theirs, ours, "0.5 or more")
-    report_ratio("all that `prepare` does, likewise", theirs, whole, "none")
+    their_cpu, our_cpu = [], []
+    rivals = {
+        "needletail": counting_cpu(parse, their_cpu),
+        "token cache": counting_cpu(tokenize, our_cpu),
+    }
+    theirs, ours = race(rivals, ROUNDS).values()
+    report_ratio("speed over needletail's", theirs, ours, "0.5 or more")
+    report_ratio("by CPU time", their_cpu[-ROUNDS:], our_cpu[-ROUNDS:], "0.5 or more")
 
 
 def main() -> None:
@@ -77,6 +87,9 @@ def main() -> None:
             path = Path(folder) / "input.fa"
             with path.open("wb") as file:
                 file.writelines(make(np.random.default_rng(0)))
+                # Or the first rounds would wait for the disk to take the input.
+                file.flush()
+                os.fsync(file.fileno())
             print(f"{make.__name__}, {path.stat().st_size / 1e6:.0f} MB")
             compare(path)
 

@@ -11,7 +11,7 @@ import xxhash
 from jaxprec.data.chunks import Advance, is_plain
 from jaxprec.data.documents import Stretch, can_be_divided, read_stretch
 from jaxprec.data.sources import Format, detect_format
-from jaxprec.data.store import new_file, write_behind, write_summary
+from jaxprec.data.store import Write, new_file, syncing_behind, write_summary
 from jaxprec.data.texts import cut_evenly
 from jaxprec.data.tokenizer import Tokenizer
 
@@ -66,9 +66,9 @@ def plan_parts(files: list[Path], reading: Reading) -> Iterator[Part]:
 def write_part(stem: Path, part: Part, reading: Reading, advance: Advance) -> None:
     files = stem.with_suffix(".tokens"), stem.with_suffix(".index")
     histogram = np.zeros(reading.tokenizer.vocab_size, np.int64)
-    with new_file(files[0]) as tokens, new_file(files[1]) as index:
+    with new_file(files[0]) as tokens, new_file(files[1]) as index, syncing_behind(tokens) as write:
         for stretch in part:
-            histogram += _write_stretch(stretch, reading, tokens, _Index(index), advance)
+            histogram += _write_stretch(stretch, reading, write, _Index(index), advance)
     (ids,) = histogram.nonzero()
     write_summary(stem, files, ids=ids.tolist(), counts=histogram[ids].tolist())
 
@@ -103,7 +103,7 @@ class _Index:
 
 
 def _write_stretch(
-    stretch: Stretch, reading: Reading, tokens: IO[bytes], index: _Index, advance: Advance
+    stretch: Stretch, reading: Reading, write: Write, index: _Index, advance: Advance
 ) -> np.ndarray:
     tokenizer, done, reported = reading.tokenizer, 0, 0
     histogram = np.zeros(tokenizer.vocab_size, np.int64)
@@ -115,9 +115,8 @@ def _write_stretch(
         advance(size)
 
     for block in cut_evenly(read_stretch(stretch, reading.field, advance_within)):
-        documents = tokenizer.encode_each(block.texts)
-        ids = np.frombuffer(b"".join(documents), tokenizer.dtype)
-        write_behind(tokens, ids.data)
+        documents, ids = tokenizer.encode_together(block.texts)
+        write(ids.data)
         index.add(documents, block.continues, ids.itemsize)
         _count(ids, histogram)
         # So that a wrong file is refused at once, not after hours.

@@ -1,10 +1,11 @@
 """Files of the cache, written so that a crash at any moment leaves each whole or absent."""
 
+import concurrent.futures as futures
 import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ from jaxprec.errors import InputError
 
 FORMAT = 1
 Summary = dict[str, Any]
+Write = Callable[[memoryview], None]
 
 _BEHIND = 4 << 20
 
@@ -38,12 +40,22 @@ def new_file(path: Path) -> Iterator[IO[bytes]]:
         unfinished.unlink(missing_ok=True)
 
 
-def write_behind(file: IO[bytes], data: memoryview) -> None:
-    """Write, and now and then set the disk going, so that the last sync has little to wait for."""
-    before = file.tell() // _BEHIND
-    file.write(data)
-    if file.tell() // _BEHIND > before and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(file.fileno(), before * _BEHIND, _BEHIND, os.POSIX_FADV_DONTNEED)
+@contextlib.contextmanager
+def syncing_behind(file: IO[bytes]) -> Iterator[Write]:
+    """Gives a `write` that keeps the disk going, so that the last sync has little to wait for."""
+    with futures.ThreadPoolExecutor(1) as thread:
+        sync, synced = thread.submit(lambda: None), 0
+
+        def write(data: memoryview) -> None:
+            nonlocal sync, synced
+            file.write(data)
+            if file.tell() - synced >= _BEHIND and sync.done():
+                # The system reports a failed write to one sync only.
+                sync.result()
+                sync, synced = thread.submit(os.fsync, file.fileno()), file.tell()
+
+        yield write
+        sync.result()
 
 
 def write_summary(stem: Path, files: Iterable[Path], **values: Any) -> Summary:

@@ -62,6 +62,11 @@ class Tokenizer(abc.ABC):
         """The ids of `text`, in `dtype`, with no special token added."""
         return np.frombuffer(self.encode_each([text.encode(errors="replace")])[0], self.dtype)
 
+    def encode_together(self, texts: list[bytes]) -> tuple[list[bytes], np.ndarray]:
+        """What `encode_each` gives, and those ids end to end."""
+        each = self.encode_each(texts)
+        return each, np.frombuffer(b"".join(each), self.dtype)
+
     @abc.abstractmethod
     def encode_each(self, texts: list[bytes]) -> list[bytes]:
         """As `encode`, from UTF-8 to the ids' bytes: an array for each short read would be slow."""
@@ -95,9 +100,13 @@ class ByteTokenizer(Tokenizer):
         }
 
     def encode_each(self, texts: list[bytes]) -> list[bytes]:
-        if np.frombuffer(b"".join(texts), np.uint8).min(initial=255) not in self.special_ids:
-            return texts
         return [text.translate(self._IDS) for text in texts]
+
+    def encode_together(self, texts: list[bytes]) -> tuple[list[bytes], np.ndarray]:
+        ids = np.frombuffer(b"".join(texts), np.uint8)
+        if ids.min(initial=255) in self.special_ids:
+            return super().encode_together(texts)
+        return texts, ids
 
 
 class ProteinTokenizer(Tokenizer):
