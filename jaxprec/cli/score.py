@@ -1,6 +1,7 @@
 """`jaxprec score`."""
 
 import contextlib
+import errno
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from jaxprec.errors import InputError
 
 _COLUMNS = ("id", "tokens", "scored", "windows", "log_likelihood", "mean_log_likelihood")
 _LONGEST_DEFAULT_WINDOW = 8192
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @click.command()
@@ -122,6 +124,14 @@ def _new_file(name: str | None, mode: str) -> Iterator[IO | None]:
             ) from None
         try:
             yield file
-        except BaseException:
+            file.close()
+        except BaseException as error:
             path.unlink()
+            with contextlib.suppress(OSError):
+                file.close()
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+                raise InputError(
+                    f"The results cannot be written: {error.strerror}. Make room, or choose "
+                    "another folder."
+                ) from None
             raise
