@@ -1,0 +1,257 @@
+"""What must hold for any input. The examples are seeded."""
+
+import collections
+import gzip
+import json
+import tempfile
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import xxhash
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+import jaxprec as jp
+from jaxprec.data import SequenceOptions, chunks, documents, parts, read_fasta, texts
+from jaxprec.data.packing import PackedRows, Packing, write_tables
+from jaxprec.data.prepared import load_tokens
+from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.errors import InputError
+from support import BF16, f64, mxfp8_reference
+
+BYTES = ByteTokenizer()
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@pytest.fixture(autouse=True)
+def _without_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+
+
+RECORDS = st.lists(
+    st.tuples(st.text("ab1|>@+#é", max_size=6), st.text("ACGTNacgtn*-", max_size=60)),
+    min_size=1,
+    max_size=8,
+)
+PROSE = st.text('ab  \n.é中🧬"\\>{', min_size=1, max_size=200).map("x{}".format)
+
+
+@st.composite
+def saved(draw, text):
+    text = text.replace("\n", draw(st.sampled_from(["\n", "\r\n", "\r"])))
+    content = text.encode(draw(st.sampled_from(["utf-8"] * 3 + ["utf-8-sig", "utf-16", "utf-32"])))
+    return gzip.compress(content, mtime=0) if draw(st.integers(0, 3)) == 3 else content
+
+
+@st.composite
+def as_fasta(draw, records):
+    width, margin = draw(st.integers(1, 70)), draw(st.sampled_from(["", " ", "  61 "]))
+    between = draw(st.sampled_from(["\n", "\n\n", " \n", "\n; a > b\n"]))
+    lines = []
+    for id, letters in records:
+        lines += [f">{id} x>y" if id else ">"]
+        lines += [margin + letters[at : at + width] for at in range(0, len(letters), width)]
+    return between.join(lines) + draw(st.sampled_from(["", "\n"]))
+
+
+@st.composite
+def as_fastq(draw, records):
+    width, text = draw(st.sampled_from([7, 100])), ""
+    for id, letters in records:
+        qualities = draw(st.text("@+>#;5", min_size=len(letters), max_size=len(letters)))
+        body = (textwrap.fill(x, width, break_on_hyphens=False) for x in (letters, qualities))
+        text += f"@{id}\n" + "\n+\n".join(body) + "\n"
+    return text
+
+
+def tokenized(path, chunk, part_bytes):
+    """The documents in the cache, with every size made tiny."""
+    options = SequenceOptions(path=str(path), seq_len=8, cache_dir=str(path.parent / "cache"))
+    with (
+        mock.patch.object(chunks, "_CHUNK", chunk),
+        mock.patch.object(parts, "PART_BYTES", part_bytes),
+        mock.patch.object(documents, "_WINDOW", 64),
+        mock.patch.multiple(texts, _LONGEST_PIECE=16, _SEARCHED=4),
+    ):
+        corpus = load_tokens(str(path), options, BYTES)
+    (block,) = corpus.documents()
+    spans = zip(block.starts.tolist(), block.lengths.tolist(), strict=True)
+    found = [corpus.tokens(*span).tobytes() for span in spans]
+    counts = {byte: count for byte, count in enumerate(corpus.histogram) if count}
+    assert counts == collections.Counter(b"".join(found))
+    assert block.digests.tolist() == list(map(xxhash.xxh3_64_intdigest, found))
+    return [document.decode() for document in found]
+
+
+@seeded(150)
+@given(RECORDS, st.sampled_from([(as_fasta, "a.fa"), (as_fastq, "a.fq")]), st.data())
+def test_records_come_back_however_they_were_saved_and_divided(records, kind, data):
+    write, name = kind
+    content = data.draw(write(records).flatmap(saved))
+    chunk, part_bytes = data.draw(st.integers(5, 300)), data.draw(st.integers(30, 300))
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, name)).write_bytes(content)
+        with mock.patch.object(chunks, "_CHUNK", chunk):
+            assert list(read_fasta(path)) == records
+        if sequences := [letters for _, letters in records if letters]:
+            assert tokenized(path, chunk, part_bytes) == sequences
+
+
+@seeded(80)
+@given(st.lists(PROSE, min_size=1, max_size=5), st.sampled_from(["a.txt", "a.jsonl"]), st.data())
+def test_text_comes_back_however_it_was_saved_and_divided(expected, name, data):
+    if name == "a.txt":
+        expected = [text := "".join(expected)]
+    else:
+        escaped = data.draw(st.booleans())
+        text = "\n".join(json.dumps({"text": one}, ensure_ascii=escaped) for one in expected)
+    chunk, part_bytes = data.draw(st.integers(5, 300)), data.draw(st.integers(30, 300))
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, name)).write_bytes(data.draw(saved(text)))
+        assert tokenized(path, chunk, part_bytes) == expected
+
+
+SCRAPS = [b">", b"@", b"+", b"\n", b"\r", b"ACGT", b" ", b"#", b'"', b"\xff\xfe", b"\xc2", b"\0"]
+SCRAPS += [b"\x1f\x8b", b"PK\x03\x04", b"\xef\xbb\xbf", b"\x28\xb5\x2f\xfd", b">a\n", b"@a\nA\n+\n"]
+
+
+@seeded(200)
+@given(st.lists(st.sampled_from(SCRAPS), max_size=12).map(b"".join), st.integers(5, 20))
+def test_any_bytes_give_records_or_a_message_whatever_the_chunks(content, chunk):
+    def outcome(path):
+        try:
+            return list(read_fasta(path))
+        except InputError as error:
+            return str(path) in str(error)
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "a.fa")).write_bytes(content)
+        whole = outcome(path)
+        assert whole is not False
+        with mock.patch.object(chunks, "_CHUNK", chunk):
+            assert outcome(path) == whole
+
+
+@seeded(120)
+@given(
+    st.lists(st.integers(1, 50), min_size=1, max_size=12),
+    st.integers(3, 20),
+    st.sampled_from(["cut", "whole", "pad"]),
+    st.data(),
+)
+def test_packing_keeps_every_window_and_labels_each_token_with_the_next(
+    lengths, seq_len, fill, data
+):
+    overlap, cut = data.draw(st.integers(0, seq_len - 3)), data.draw(st.integers(0, len(lengths)))
+    lengths, tokens = np.array(lengths), np.arange(4, 4 + sum(lengths))
+    starts, (bos, eos) = np.cumsum(lengths) - lengths, (BYTES.bos_id, BYTES.eos_id)
+    expected = []
+    for rest in np.split(tokens, starts[1:]):
+        while len(rest) > seq_len - 2:
+            window, rest = rest[: seq_len - 2], rest[seq_len - 2 - overlap :]
+            expected.append(([bos, *window, eos], [*window, -100, -100]))
+        expected.append(([bos, *rest, eos], [*rest, eos, -100]))
+
+    packing, labels = Packing(seq_len, overlap, fill), np.arange(4 + len(tokens))
+    with tempfile.TemporaryDirectory() as folder:
+        blocks = [(starts[:cut], lengths[:cut]), (starts[cut:], lengths[cut:])]
+        write_tables(stem := Path(folder, "rows"), blocks, packing)
+        rows = list(PackedRows(stem, lambda at, n: tokens[at : at + n], packing, BYTES, labels))
+    found = []
+    for row in rows:
+        segments = row["segment_ids"]
+        assert (row["labels"][segments == 0] == -100).all()
+        assert segments.max() == 1 if fill == "pad" else segments.max() >= 1
+        for segment in range(1, segments.max() + 1):
+            ids, labels = (
+                row[key][segments == segment].tolist() for key in ("input_ids", "labels")
+            )
+            if ids[0] != bos:
+                assert (fill, segment) == ("cut", 1)
+                ids, labels = (a + b for a, b in zip(found.pop(), (ids, labels), strict=True))
+            found.append((ids, labels))
+    assert sorted(found) == sorted(expected)
+    if fill == "cut":
+        assert all(row["segment_ids"].all() for row in rows[:-1])
+
+
+@st.composite
+def finite_floats(draw, shape):
+    """Bit patterns, with exponents near enough to each other that most elements survive."""
+    dtype, bits, mantissa = draw(
+        st.sampled_from([(BF16, np.uint16, 7), (np.float32, np.uint32, 23)])
+    )
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
+    top, spread = draw(st.integers(0, 254)), draw(st.sampled_from([1, 4, 20, 255]))
+    exponent = np.maximum(top - random.integers(spread, size=shape), 0)
+    # With its low bits cleared, a value is often a tie, or exactly 448 times a scale.
+    cleared = draw(st.integers(0, mantissa))
+    fraction = random.integers(1 << mantissa, size=shape) >> cleared << cleared
+    sign = random.integers(2, size=shape)
+    return ((sign << 8 | exponent) << mantissa | fraction).astype(bits).view(dtype)
+
+
+quantize = jax.jit(jp.mxfp8.quantize, static_argnums=1)
+
+
+@seeded(200)
+@given(finite_floats((33, 70)), st.integers(0, 1))
+def test_the_quantizer_gives_the_bytes_of_the_definition(x, axis):
+    elements, scales, _ = mxfp8_reference.quantize(x, axis)
+    q = quantize(x, axis)
+    np.testing.assert_array_equal(np.asarray(q.data).view(np.uint8), elements.view(np.uint8))
+    np.testing.assert_array_equal(np.asarray(q.scale).view(np.uint8), scales)
+
+
+@seeded(50)
+@given(
+    finite_floats((33, 70)),
+    st.integers(0, 32),
+    st.integers(0, 69),
+    st.sampled_from([np.nan, np.inf, -np.inf]),
+)
+def test_a_value_that_is_not_finite_spoils_its_block_and_no_other(x, row, column, value):
+    x[row, column] = value
+    spoilt = np.zeros(x.shape, bool)
+    spoilt[row, column // 32 * 32 :][:32] = True
+    np.testing.assert_array_equal(np.isnan(quantize(x, 1).dequantize()), spoilt)
+
+
+@jax.jit
+def scatters(values, ids):
+    table = jax.numpy.zeros((7, 2), values.dtype)
+    (gradient,) = jax.vjp(lambda table: jp.gather(table, ids), table)[1](values)
+    return jp.segment_sum(values, ids, 7), gradient, jp.segment_mean(values, ids, 7)
+
+
+@seeded(60)
+@given(
+    arrays(np.int16, (1500, 2), elements=st.integers(-256, 256)),
+    arrays(np.int32, 1500, elements=st.integers(0, 8)),
+    st.sampled_from([BF16, np.float16, np.float32]),
+)
+def test_a_scatter_is_the_exact_sum_rounded_once(integers, ids, dtype):
+    # FP32 adds these sixteenths exactly, in any order. Ids 7 and 8 are past the end.
+    values = (integers / 16).astype(dtype)
+    member = f64(np.arange(7)[:, None] == ids[None])
+    exact = member @ f64(values)
+    total, gradient, mean = scatters(values, ids)
+    np.testing.assert_array_equal(f64(total), f64(exact.astype(dtype)))
+    np.testing.assert_array_equal(f64(gradient), f64(exact.astype(dtype)))
+    exact_mean = exact / np.maximum(member.sum(1, keepdims=True), 1)
+    eps = float(jax.numpy.finfo(dtype).eps)
+    np.testing.assert_allclose(f64(mean), exact_mean, rtol=eps, atol=1e-7)
