@@ -29,7 +29,7 @@ class Corpus:
     """The documents of some files, end to end. Empty ones are left out.
 
     Attributes:
-      histogram: How often each token id occurs.
+      histogram: How often each token id occurs. DNA is counted as upper case.
       fingerprint: A hash of all the documents, whatever the files' names, formats or encodings.
     """
 

@@ -84,16 +84,15 @@ def _parse(path: Path, text: bytes, first_line: int) -> tuple[Texts, int]:
     last_line = first_line + len(text) - len(unwrapped)
     starts, ends, lines = _find_headers(text)
     # A header on line n has had n newlines taken from before it.
-    bodies = _around(unwrapped, starts - lines, ends - lines)
-    if not _are_residues(b"".join(bodies)):
+    block = _around(unwrapped, starts - lines, ends - lines)
+    if not _are_residues(block.joined):
         text = _without_comments(path, text, first_line)
         starts, ends, lines = _find_headers(text)
-        bodies = [
-            clean_letters(path, body, first_line + line)
-            for body, line in zip(_around(text, starts, ends), [0, *lines.tolist()], strict=True)
-        ]
-    headers = (text[start + 1 : end] for start, end in zip(starts, ends, strict=True))
-    return Texts(bodies, True, headers), last_line
+        bodies = zip(_around(text, starts, ends).texts, [0, *lines.tolist()], strict=True)
+        letters = [clean_letters(path, body, first_line + line) for body, line in bodies]
+        block = Texts(letters, continues=True)
+    block.headers = (text[start + 1 : end] for start, end in zip(starts, ends, strict=True))
+    return block, last_line
 
 
 def _find_headers(text: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -104,9 +103,12 @@ def _find_headers(text: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return newlines[before] + 1, newlines[before + 1], before + 1
 
 
-def _around(text: bytes, starts: np.ndarray, ends: np.ndarray) -> list[bytes]:
-    spans = zip([0, *ends.tolist()], [*starts.tolist(), None], strict=True)
-    return [text[start:end] for start, end in spans]
+def _around(text: bytes, starts: np.ndarray, ends: np.ndarray) -> Texts:
+    firsts, lasts = np.append(0, ends), np.append(starts, len(text))
+    spans = zip(firsts.tolist(), lasts.tolist(), strict=True)
+    block = Texts([text[first:last] for first, last in spans], continues=True)
+    block.lengths = lasts - firsts
+    return block
 
 
 def _are_residues(letters: bytes) -> bool:

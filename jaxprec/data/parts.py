@@ -12,7 +12,7 @@ from jaxprec.data.chunks import Advance, is_plain
 from jaxprec.data.documents import Stretch, can_be_divided, read_stretch
 from jaxprec.data.sources import Format, detect_format
 from jaxprec.data.store import Write, new_file, syncing_behind, write_summary
-from jaxprec.data.texts import cut_evenly
+from jaxprec.data.texts import Texts
 from jaxprec.data.tokenizer import Tokenizer
 
 INDEX = np.dtype([("length", "<i8"), ("digest", "<u8")])
@@ -21,7 +21,6 @@ INDEX = np.dtype([("length", "<i8"), ("digest", "<u8")])
 PART_BYTES = 64 << 20
 _USUAL_COMPRESSION = 4
 _CHECKED_EARLY = 1 << 22
-_FEW_LETTERS = 9
 
 Part = list[Stretch]
 
@@ -79,14 +78,14 @@ class _Index:
     def __init__(self, file: IO[bytes]):
         self._file, self._length, self._digest = file, 0, xxhash.xxh3_64()
 
-    def add(self, documents: list[bytes], continues: bool, itemsize: int) -> None:
-        if continues:
-            self._extend(documents[0], itemsize)
-        if opened := documents[continues:]:
+    def add(self, block: Texts, itemsize: int) -> None:
+        if block.continues:
+            self._extend(block.texts[0], itemsize)
+        if opened := block.texts[block.continues :]:
             self.end_document()
             last = opened.pop()
             entries = np.empty(len(opened), INDEX)
-            entries["length"] = np.fromiter(map(len, opened), np.int64, len(opened)) // itemsize
+            entries["length"] = block.lengths[block.continues : -1] // itemsize
             entries["digest"] = np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, opened)), ">u8")
             self._file.write(entries[entries["length"] > 0].tobytes())
             self._extend(last, itemsize)
@@ -107,6 +106,7 @@ def _write_stretch(
 ) -> np.ndarray:
     tokenizer, done, reported = reading.tokenizer, 0, 0
     histogram = np.zeros(tokenizer.vocab_size, np.int64)
+    count = _count_bases if reading.alphabet == "dna" else _count
 
     def advance_within(size: int) -> None:
         nonlocal reported
@@ -114,11 +114,11 @@ def _write_stretch(
         reported += size
         advance(size)
 
-    for block in cut_evenly(read_stretch(stretch, reading.field, advance_within)):
-        documents, ids = tokenizer.encode_together(block.texts)
+    for block in tokenizer.encode_blocks(read_stretch(stretch, reading.field, advance_within)):
+        ids = np.frombuffer(block.joined, tokenizer.dtype)
         write(ids.data)
-        index.add(documents, block.continues, ids.itemsize)
-        _count(ids, histogram)
+        index.add(block, ids.itemsize)
+        count(ids, histogram)
         # So that a wrong file is refused at once, not after hours.
         if done < _CHECKED_EARLY <= done + len(ids):
             reading.check(histogram, stretch.path)
@@ -129,14 +129,20 @@ def _write_stretch(
     return histogram
 
 
+def _count_bases(ids: np.ndarray, histogram: np.ndarray) -> None:
+    """As upper case. A few comparisons are faster still than `_count`."""
+    upper, counts = ids & np.uint8(0xDF), {}
+    for letter in b"ACGTN":
+        counts[letter] = np.count_nonzero(upper == letter)
+        if sum(counts.values()) == len(ids):
+            histogram[list(counts)] += list(counts.values())
+            return
+    _count(np.frombuffer(ids.tobytes().upper(), np.uint8), histogram)
+
+
 def _count(ids: np.ndarray, histogram: np.ndarray) -> None:
     """Add to the histogram. `np.bincount` alone would be the slowest step of a build."""
     if ids.itemsize == 1 and len(ids) >= 1 << 16:
-        if len(known := histogram.nonzero()[0].tolist()) <= _FEW_LETTERS:
-            counts = np.array([np.count_nonzero(ids == letter) for letter in known], np.int64)
-            if counts.sum() == len(ids):
-                histogram[known] += counts
-                return
         even = len(ids) & ~1
         pairs = np.bincount(ids[:even].view(np.uint16))
         (seen,) = (pairs != 0).nonzero()

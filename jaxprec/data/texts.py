@@ -1,8 +1,11 @@
 """What every reader yields, and how long documents are cut for a tokenizer."""
 
+import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+
+import numpy as np
 
 from jaxprec.data.chunks import start_of_character
 
@@ -12,8 +15,9 @@ _SEARCHED = 1 << 12
 _SEAMS = re.compile(rb"( )(?<=\S )(?=\S)"), re.compile(rb"\n(?<=\S\n)(\S)")
 
 
-class Texts(NamedTuple):
-    """Neighbouring documents, in UTF-8.
+@dataclasses.dataclass
+class Texts:
+    """Neighbouring documents, in UTF-8 or as the bytes of their ids.
 
     Attributes:
       continues: Whether the first text is more of the document before.
@@ -23,6 +27,15 @@ class Texts(NamedTuple):
     texts: list[bytes]
     continues: bool = False
     headers: Iterable[bytes] = ()
+
+    @functools.cached_property
+    def joined(self) -> bytes:
+        return b"".join(self.texts)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """A reader that knows them may set them."""
+        return np.fromiter(map(len, self.texts), np.int64, len(self.texts))
 
 
 def cut_evenly(blocks: Iterable[Texts]) -> Iterator[Texts]:

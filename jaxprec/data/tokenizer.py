@@ -4,12 +4,13 @@ import abc
 import hashlib
 import json
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tokenizers
 
+from jaxprec.data.texts import Texts, cut_evenly
 from jaxprec.errors import InputError
 
 FILES = (
@@ -62,10 +63,9 @@ class Tokenizer(abc.ABC):
         """The ids of `text`, in `dtype`, with no special token added."""
         return np.frombuffer(self.encode_each([text.encode(errors="replace")])[0], self.dtype)
 
-    def encode_together(self, texts: list[bytes]) -> tuple[list[bytes], np.ndarray]:
-        """What `encode_each` gives, and those ids end to end."""
-        each = self.encode_each(texts)
-        return each, np.frombuffer(b"".join(each), self.dtype)
+    def encode_blocks(self, blocks: Iterable[Texts]) -> Iterator[Texts]:
+        for block in cut_evenly(blocks):
+            yield Texts(self.encode_each(block.texts), block.continues)
 
     @abc.abstractmethod
     def encode_each(self, texts: list[bytes]) -> list[bytes]:
@@ -102,11 +102,12 @@ class ByteTokenizer(Tokenizer):
     def encode_each(self, texts: list[bytes]) -> list[bytes]:
         return [text.translate(self._IDS) for text in texts]
 
-    def encode_together(self, texts: list[bytes]) -> tuple[list[bytes], np.ndarray]:
-        ids = np.frombuffer(b"".join(texts), np.uint8)
-        if ids.min(initial=255) in self.special_ids:
-            return super().encode_together(texts)
-        return texts, ids
+    def encode_blocks(self, blocks: Iterable[Texts]) -> Iterator[Texts]:
+        """Where a document is cut changes no id, and most text is its own ids."""
+        for block in blocks:
+            lowest = np.frombuffer(block.joined, np.uint8).min(initial=255)
+            is_clean = lowest not in self.special_ids
+            yield block if is_clean else Texts(self.encode_each(block.texts), block.continues)
 
 
 class ProteinTokenizer(Tokenizer):

@@ -262,8 +262,9 @@ def test_parquet_is_divided_by_row_group(tmp_path):
     assert prepared.corpus.fingerprint == build().corpus.fingerprint
 
 
-def test_a_chromosome_on_one_line_is_never_held_whole(tmp_path):
-    letters = np.random.default_rng(0).bytes(1 << 15).translate(b"ACGTacgN" * 32) * 1000
+@pytest.mark.parametrize("alphabet", [b"ACGTacgN", b"ACGTacr-"])
+def test_a_chromosome_on_one_line_is_never_held_whole(tmp_path, alphabet):
+    letters = np.random.default_rng(0).bytes(1 << 15).translate(alphabet * 32) * 1000
     (tmp_path / "big.fa.gz").write_bytes(gzip.compress(b">chr\n" + letters, compresslevel=0))
     options = SequenceOptions(path="big.fa.gz", seq_len=32, alphabet="dna", cache_dir="cache")
     tracemalloc.start()
@@ -273,7 +274,8 @@ def test_a_chromosome_on_one_line_is_never_held_whole(tmp_path):
     assert peak < len(letters) / 2
     assert corpus.count == 1
     assert corpus.tokens(0, corpus.total).tobytes() == letters
-    assert corpus.histogram[list(b"ANc")].tolist() == [letters.count(byte) for byte in b"ANc"]
+    counts = {chr(byte): count / 1000 for byte, count in enumerate(corpus.histogram) if count}
+    assert counts == collections.Counter(letters[: 1 << 15].decode().upper())
 
 
 def test_offsets_and_rows_past_32_bits(tmp_path):
