@@ -1,15 +1,23 @@
-"""An MXFP8 dense layer, forward and backward, beside JAX's own MXFP8 and a BF16 matmul."""
+"""An MXFP8 dense layer, forward and backward, beside three other MXFP8s and a BF16 matmul."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
-from timing import describe_machine, race, report_ratio
+import numpy as np
+import torch
+from qwix._src.core.dot_general_qt import DotGeneralQtConfig, dot_general_qt
+from timing import describe_machine, race, report_ratio, time_call
+from torchao.prototype.moe_training.mxfp8_linear import mx_mm
+from torchao.prototype.mx_formats import config as mx
+from torchao.quantization.quantize_.common import KernelPreference
 
 import jaxprec as jp
 from jaxprec.ops.linear import linear
 
 M, K, N = 2048, 1024, 1024
+DIMENSIONS = (((1,), (0,)), ((), ()))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -19,7 +27,7 @@ def forward_and_backward(product, x, w, dy):
 
 
 def ours(x, w):
-    return jp.mxfp8.dot_general(x, w, (((1,), (0,)), ((), ())))
+    return jp.mxfp8.dot_general(x, w, DIMENSIONS)
 
 
 def ours_in_bf16(x, w):
@@ -31,6 +39,43 @@ def scaled_dot_general(x, w):
     configs = [jax.nn.get_scaled_dot_general_config("mxfp8")] * 3
     dims = (((2,), (2,)), ((0,), (0,)))
     return jax.nn.scaled_dot_general(x, w, dims, jnp.bfloat16, configs)
+
+
+def qwix(x, w):
+    operands = ["lhs", "rhs", "dlhs_grad", "drhs_grad", "dlhs_residual", "drhs_residual"]
+    config = DotGeneralQtConfig(
+        **{f"{operand}_qtype": "mxfp8" for operand in operands},
+        **dict.fromkeys(["tile_size", "dlhs_tile_size", "drhs_tile_size"], 32),
+        use_original_residuals=True,
+    )
+    return dot_general_qt(x, w, DIMENSIONS, config)
+
+
+def torchao(x, w):
+    kernels = mx.MXFP8Dim0CastKernelChoice.TORCH, mx.MXFP8Dim1CastKernelChoice.TORCH
+    formats = [torch.float8_e4m3fn] * 3
+    rule = mx.ScaleCalculationMode.RCEIL
+    return mx_mm.apply(x, w, *formats, 32, KernelPreference.EMULATED, *kernels, rule, False)
+
+
+def best_torchao(x, w, dy):
+    """The fastest of eager and compiled, with the emulation in BF16 or in FP32."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    def call(product, x, w, dy):
+        return torch.autograd.grad(product(x, w), (x, w), dy)[0][0, 0].item()
+
+    settings = {}
+    products = {"eager": torchao, "compiled": torch.compile(torchao)}
+    for (mode, product), dtype in itertools.product(products.items(), ["bfloat16", "float32"]):
+        tensors = [
+            torch.tensor(np.array(v, np.float32, order="C")).to(device, getattr(torch, dtype))
+            for v in (x, w.T, dy)
+        ]
+        run = functools.partial(call, product, *(t.requires_grad_() for t in tensors))
+        run()
+        settings[f"torchao, {mode}, {dtype}"] = run
+    return min(settings.items(), key=lambda setting: time_call(setting[1]))
 
 
 def main() -> None:
@@ -46,16 +91,20 @@ def main() -> None:
         "BF16 jnp.matmul": lambda: forward_and_backward(jnp.matmul, x, w, dy),
         "BF16 jaxprec matmul": lambda: forward_and_backward(ours_in_bf16, x, w, dy),
         "jax.nn.scaled_dot_general": lambda: forward_and_backward(scaled_dot_general, *batched),
+        "Qwix": lambda: forward_and_backward(qwix, x, w, dy),
     }
     try:
         rivals["jax.nn.scaled_dot_general"]()
     except NotImplementedError:
         raise SystemExit(
-            "The peer does not run on this device. On CPU it needs jax 0.12."
+            "scaled_dot_general does not run on this device. On CPU it needs jax 0.12."
         ) from None
-    mxfp8, *bf16, peer = race(rivals, rounds=60).values()
-    report_ratio("speed over scaled_dot_general", peer, mxfp8, "1.2 or more")
-    report_ratio("time over the faster BF16", mxfp8, min(bf16, key=sum), "1.35 or less")
+    times = race(rivals | dict([best_torchao(x, w, dy)]), rounds=12)
+    mxfp8, *others = times.values()
+    fastest = min(list(times)[3:], key=lambda name: sum(times[name]))
+    report_ratio(f"MXFP8 dense, speed over {fastest}", times[fastest], mxfp8, "1.5 or more")
+    bf16 = min(others[:2], key=sum)
+    report_ratio("MXFP8 dense, time over the faster BF16", mxfp8, bf16, "1.35 or less")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Timing of rivals in turns, so that a machine's drift reaches all of them alike."""
 
+import os
 import platform
 import statistics
 import time
@@ -7,6 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
+
+RATIOS: list[tuple[str, str, str]] = []
+"""The label, figure and target of every ratio reported so far."""
 
 
 def describe_machine() -> str:
@@ -16,25 +20,41 @@ def describe_machine() -> str:
         info = Path("/proc/cpuinfo")
         lines = info.read_text().splitlines() if info.exists() else []
         models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-        name = f"{len(models)} cores of {models[0]}" if models else platform.processor()
+        name = platform.processor()
+        if models:
+            has = "with" if any("bf16" in line for line in lines) else "without"
+            name = f"{len(os.sched_getaffinity(0))} cores of {models[0]}, {has} BF16 instructions"
     return f"jax {jax.__version__} on {name}"
 
 
-def race(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Seconds for each call of each rival, after two calls to compile and warm up."""
+def race(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, *, warm_up: int = 2
+) -> dict[str, list[float]]:
+    """Seconds for each call of each rival, after calls to compile and warm up."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
-    for turn in range(-2, rounds):
+    for turn in range(-warm_up, rounds):
         for name in list(rivals)[:: 1 if turn % 2 else -1]:
-            start = time.perf_counter()
-            jax.block_until_ready(rivals[name]())
+            seconds = time_call(rivals[name])
             if turn >= 0:
-                times[name].append(time.perf_counter() - start)
+                times[name].append(seconds)
     for name, seconds in times.items():
         print(f"  {name:<34}{statistics.median(seconds) * 1e3:8.1f} ms")
     return times
 
 
+def time_call(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
 def report_ratio(label: str, above: list[float], below: list[float], target: str) -> None:
     """The median and quartiles of the round-by-round ratio."""
-    low, middle, high = statistics.quantiles(a / b for a, b in zip(above, below, strict=True))
-    print(f"  {label}: {middle:.2f} (quartiles {low:.2f} to {high:.2f}; target {target})")
+    ratios = [a / b for a, b in zip(above, below, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    report(label, f"{middle:.2f} (quartiles {low:.2f} to {high:.2f})", target)
+
+
+def report(label: str, figure: str, target: str) -> None:
+    RATIOS.append((label, figure, target))
+    print(f"  {label}: {figure}" + (f"; target {target}" if target else ""))

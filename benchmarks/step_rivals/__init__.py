@@ -1,0 +1,1 @@
+"""One training step of the same model and batch, as each library would run it."""

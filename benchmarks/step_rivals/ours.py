@@ -1,0 +1,24 @@
+"""The step that `jaxprec train` runs."""
+
+import jax
+
+from jaxprec import train
+from jaxprec.train.step import Steps
+from step_rivals.works import Work
+
+
+class Step:
+    def __init__(self, work: Work, preset: str):
+        parts, device = work.parts(preset), jax.devices()[0]
+        model, mesh = parts.build_model(), train.make_mesh(devices=[device])
+        steps = Steps(model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype)
+        self._state, self._batch = steps.start(model), steps.place(work.batch())
+        with parts.kernels(device):
+            self.program = steps.trace(self._state, self._batch).lower().compile()
+
+    def __call__(self) -> float:
+        self._state, metrics = jax.block_until_ready(self.program(self._state, self._batch))
+        return float(metrics["loss"])
+
+    def device_peak(self) -> int:
+        return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
