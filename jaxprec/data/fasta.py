@@ -162,6 +162,6 @@ def _pass_preamble(path: Path, chunks: Iterator[bytes]) -> tuple[int, bytes]:
     if not header:
         raise InputError(
             f"{path} has no FASTA records: it opens with {text[:30].decode(errors='replace')!r}. "
-            "Each must open with a line like '>name'."
+            "Each must open with a line like '>name', the first within 1 MiB."
         )
     return 1 + preamble.count(b"\n"), text[header.end() - 1 :]

@@ -159,5 +159,6 @@ def _lay_out(sizes: np.ndarray, filled: int, packing: Packing) -> tuple[np.ndarr
     if packing.fill == "pad":
         sizes = np.full_like(sizes, row)
     step = end_of_next if packing.fill == "whole" else operator.add
-    ends = np.fromiter(itertools.accumulate(sizes.tolist(), step, initial=filled), np.int64)
+    running: Iterable[int] = itertools.accumulate(sizes.tolist(), step, initial=filled)
+    ends = np.fromiter(running, np.int64)
     return ends[1:] - sizes, int(ends[-1])

@@ -25,7 +25,7 @@ class Spans(NamedTuple):
         for starts, lengths in map(self.choose, self.corpus.documents()):
             yield starts[lengths > 0], lengths[lengths > 0]
 
-    def count(self) -> int:
+    def records(self) -> int:
         return sum(len(starts) for starts, _ in self.blocks())
 
 
@@ -56,7 +56,7 @@ def split_corpus(corpus: Corpus, fraction: float) -> Split:
     if sizes.max() <= total / 2 and target / 2 <= sizes[chosen].sum() < total:
         held_out = _records(corpus, lambda documents: chosen[group(documents)])
         train = _records(corpus, lambda documents: ~chosen[group(documents)])
-        return Split(train, held_out, f"{held_out.count():,} of {corpus.count:,} records")
+        return Split(train, held_out, f"{held_out.records():,} of {corpus.count:,} records")
     largest = sizes.argmax()
     return _split_longest(corpus, fraction, lambda documents: group(documents) == largest)
 
@@ -69,7 +69,7 @@ def _split_longest(
         for documents in corpus.documents()
         for start, length, digest in zip(*(x[among(documents)] for x in documents), strict=True)
     )
-    copies = _records(corpus, lambda documents: documents.digests == digest).count()
+    copies = _records(corpus, lambda documents: documents.digests == digest).records()
     tail = min(round(fraction * corpus.total / copies), int(length * max(fraction, 0.5)))
     if tail == 0:
         raise InputError(
@@ -96,7 +96,7 @@ def split_by_file(corpus: Corpus, held_out: Corpus) -> Split:
         return unseen.take(unseen.searchsorted(documents.digests), mode="clip") != documents.digests
 
     train = _records(corpus, is_new)
-    if (shared := corpus.count - train.count()) == corpus.count:
+    if (shared := corpus.count - train.records()) == corpus.count:
         raise InputError(
             "Every record of data.path is also in data.eval_path, so nothing is left to train on. "
             "Give a different file, or drop data.eval_path to hold out part of data.path."
