@@ -1,6 +1,7 @@
 """YAML and JSON files of settings, within limits that no real one comes near."""
 
 import io
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,16 @@ MAX_JSON_BYTES = 16_000_000
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    return read_json(path, MAX_JSON_BYTES)
+    try:
+        return read_json(path, MAX_JSON_BYTES)
+    except InputError as error:
+        # People edit these by hand, and the parser says only what it expected.
+        if isinstance(syntax := error.__context__, json.JSONDecodeError):
+            raise InputError(
+                f"{error} There it has {syntax.doc[syntax.pos :][:12]!r}. JSON allows no comments, "
+                "comma after the last item, curly quotes or no-break spaces."
+            ) from None
+        raise
 
 
 def read_yaml(path: Path) -> Any:

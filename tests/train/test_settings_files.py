@@ -90,6 +90,8 @@ def test_overrides_and_extends_have_limits_too(tmp_path):
 
 
 BAD_OPTIONS = {
+    "comment": ("// mine\n", "line 1.* has '// mine.* no comments"),
+    "no-break space": ('\N{NO-BREAK SPACE}"use_cache": true', r"has '\\xa0.* no-break spaces"),
     "deep": ('"use_cache": ' + "[" * 101 + "]" * 101, "up to 100 levels"),
     "very deep": ('"use_cache": ' + "[" * 500_000, "up to 100 levels"),
     "large": ('"use_cache": true' + " " * 16_000_000, "up to 16,000,000 bytes"),
@@ -102,6 +104,6 @@ BAD_OPTIONS = {
 def test_a_config_is_refused_with_its_cause(tmp_path, case):
     option, message = BAD_OPTIONS[case]
     path = shutil.copytree(GOLDEN / "llama", tmp_path / "model") / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()))[:-1] + f", {option}}}")
+    path.write_bytes((json.dumps(json.loads(path.read_text()))[:-1] + f", {option}}}").encode())
     with pytest.raises(InputError, match=message):
         Checkpoint(path.parent)
