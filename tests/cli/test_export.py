@@ -24,15 +24,16 @@ pytestmark = pytest.mark.whole_steps
 GENOME = "bundled:ecoli_536.fa.gz"
 EXACT = [*SHORT, "precision.preset=fp32", "eval.every=2", "checkpoint.every=2"]
 DNA = [*EXACT, f"data.path={GENOME}", "data.alphabet=dna", "data.uppercase_labels=true"]
+DNA += ["mesh.expert=2"]
 features_of = nnx.jit(lambda model, ids: model.features(ids)[0])
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, quick_compilation):
     folder = tmp_path_factory.mktemp("runs")
-    small = ["model.pattern=ME", "model.mtp_depth=1", "model.mtp_pattern=E", "mesh.expert=2"]
+    small = ["model.pattern=ME", "model.mtp_depth=1", "model.mtp_pattern=E"]
     command("train", "nemotron-h-tiny", *DNA, *small, f"run_dir={folder}/dna")
-    command("train", "esm2-tiny", *EXACT, f"run_dir={folder}/protein")
+    command("train", "esm2-tiny", *EXACT, "model.num_layers=1", f"run_dir={folder}/protein")
     for name in ("dna", "protein"):
         command("export", folder / name, folder / f"{name}-model")
     return folder
@@ -69,7 +70,7 @@ def test_an_export_is_the_chosen_step(runs, tmp_path):
 def test_init_from_takes_the_architecture_starts_afresh_and_resumes_alone(runs, tmp_path):
     source = shutil.copytree(runs / "dna-model", tmp_path / "source")
     (source / "generation_config.json").write_text('{"top_k": 4}')
-    arguments = ["train", "quickstart", *DNA, "init_from=source", "run_dir=tuned"]
+    arguments = ["train", "nemotron-h-tiny", *DNA, "init_from=source", "run_dir=tuned"]
     assert "init_from sets the architecture" in command(*arguments, "train.steps=2")
     first = read_metrics(tmp_path / "tuned")[0]
     start = dna_loss(models.from_pretrained(source), lambda data: [data.train_batch(0)])

@@ -18,7 +18,10 @@ RECIPE = ["esm2-tiny", *SHORT, "precision.preset=fp32", "model.num_layers=1", "e
 
 
 def stop_one_of_two(*arguments):
-    """Sends SIGTERM to the second process alone, while both compile. Returns what each said."""
+    """Sends SIGTERM to the second process alone, while both compile. Returns what each said.
+
+    Just before, a second job is refused the folder.
+    """
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         job = [f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
@@ -32,6 +35,7 @@ def stop_one_of_two(*arguments):
         for line in processes[0].stderr:
             if re.search("starting a run|resuming from", seen := seen + line):
                 break
+        assert "Another job is using" in command("train", *arguments, succeeds=False)
         processes[1].send_signal(signal.SIGTERM)
         first, second = (process.communicate(timeout=600)[1] for process in processes)
     finally:

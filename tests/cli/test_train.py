@@ -6,7 +6,6 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from jaxprec.configs import find_recipe
-from jaxprec.train.run_folder import open_run_folder
 from support import ROOT
 from support.cli import SHORT, command, in_a_process
 from support.training import read_metrics
@@ -28,18 +27,17 @@ def tensorboard_scalars(folder, tag):
     return dict(scalars)
 
 
-def test_a_run_writes_its_folder_and_the_same_command_resumes(tmp_path):
-    output = train("quickstart", *SHORT, "train.steps=3")
+def test_a_run_writes_its_folder_and_its_recipe_resumes(tmp_path):
+    small = ["quickstart", *SHORT, "model.num_layers=1", "precision.preset=bf16"]
+    output = train(*small, "train.steps=3")
     assert "tokens/s" in output
     assert " left" in output
-    assert "resuming from step 3" in train("quickstart", *SHORT)
-    assert "already at step 6" in train("runs/quickstart/recipe.yaml")
-    train("quickstart", *SHORT, "run_dir=unbroken")
+    assert "resuming from step 3" in train("runs/quickstart/recipe.yaml", "train.steps=6")
+    assert "already at step 6" in train(*small)
 
     run = tmp_path / "runs" / "quickstart"
-    records, unbroken = read_metrics(run), read_metrics(tmp_path / "unbroken")
-    assert [record["loss"] for record in records] == [record["loss"] for record in unbroken]
-    assert records[-1]["eval_loss"] == unbroken[-1]["eval_loss"]
+    records = read_metrics(run)
+    assert [record["step"] for record in records] == [1, 2, 3, 4, 5, 6]
     assert [record["step"] for record in records if "eval_loss" in record] == [3, 6]
     assert all(record["tokens_per_second"] > 0 for record in records)
     assert tensorboard_scalars(run / "tensorboard", "loss") == {
@@ -47,13 +45,14 @@ def test_a_run_writes_its_folder_and_the_same_command_resumes(tmp_path):
     }
 
     assert "model.rope_theta was 100.0 and is now 5.0" in train(
-        "quickstart", *SHORT, "model.rope_theta=5", succeeds=False
+        *small, "model.rope_theta=5", succeeds=False
     )
     (tmp_path / "other.fa").write_text(">a\n" + "ACGT" * 99)
-    assert "not the data" in train("quickstart", *SHORT, "data.path=other.fa", succeeds=False)
+    assert "not the data" in train(*small, "data.path=other.fa", succeeds=False)
     assert read_metrics(run) == records
 
 
+@pytest.mark.exhaustive
 def test_one_device_eight_devices_and_four_microbatches_give_the_same_fp32_losses(tmp_path):
     def losses(name, *overrides):
         common = [
@@ -76,7 +75,8 @@ def test_one_device_eight_devices_and_four_microbatches_give_the_same_fp32_losse
 
 def test_a_recipe_can_name_a_users_own_class(tmp_path):
     name = f"{ROOT}/examples/train_own_model.py:WindowModel"
-    train("quickstart", *SHORT, f"model={{name: '{name}', window: 4}}", "run_dir=own")
+    model = f"model={{name: '{name}', window: 4}}"
+    train("quickstart", *SHORT, model, "precision.preset=bf16", "run_dir=own")
     records = read_metrics(tmp_path / "own")
     assert records[-1]["loss"] < records[0]["loss"]
     output = train("quickstart", f"model={{name: '{name}', windwo: 4}}", succeeds=False)
@@ -142,13 +142,6 @@ def test_a_mistake_gets_a_short_error_and_leaves_no_run(tmp_path, arguments, mes
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_second_job_on_the_same_folder_is_refused():
-    with open_run_folder("busy"):
-        result = in_a_process("-m", "jaxprec.cli", "train", "quickstart", "run_dir=busy")
-    assert result.returncode == 1
-    assert result.stderr.startswith("Error: Another job is using")
-
-
 @pytest.mark.exhaustive
 def test_cpu_devices_makes_a_mesh_possible():
     arguments = ["quickstart", *SHORT, "mesh.data=2", "mesh.fsdp=2", "--cpu-devices", 4]
@@ -158,6 +151,7 @@ def test_cpu_devices_makes_a_mesh_possible():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_quickstart_beats_an_order_2_markov_model(tmp_path):
     result = in_a_process("-m", "jaxprec.cli", "train", "quickstart")
     assert result.returncode == 0, result.stderr
@@ -166,12 +160,13 @@ def test_the_quickstart_beats_an_order_2_markov_model(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("recipe", "order_0"),
     [
-        pytest.param("text-tiny", 3.0269, marks=pytest.mark.exhaustive),
-        pytest.param("deepseek-v3-tiny", 3.0269, marks=pytest.mark.exhaustive),
-        pytest.param("nemotron-h-tiny", 3.0269, marks=pytest.mark.exhaustive),
+        ("text-tiny", 3.0269),
+        ("deepseek-v3-tiny", 3.0269),
+        ("nemotron-h-tiny", 3.0269),
         ("esm2-tiny", 2.8926),
     ],
 )
@@ -183,6 +178,7 @@ def test_a_tiny_recipe_soon_beats_letter_frequencies(tmp_path, recipe, order_0):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_example_trains_its_own_model(tmp_path):
     result = in_a_process(ROOT / "examples" / "train_own_model.py", 300, "own")
     assert result.returncode == 0, result.stderr

@@ -15,10 +15,11 @@ from support.training import dna_batch, read_metrics, tiny_llama
 pytestmark = [pytest.mark.whole_steps, pytest.mark.usefixtures("quick_compilation")]
 
 
-def train(run_dir, steps, preset="mxfp8", batches=dna_batch, model=None, mesh=None, **options):
+def train(run_dir, steps, preset="bf16", batches=dna_batch, model=None, mesh=None):
     policy, model = jp.Policy.named(preset), model or tiny_llama()
     optimizer = jp.optim.adamw(1e-2, moment_dtype=policy.moment_dtype)
-    options = {"policy": policy, "mesh": mesh or make_mesh(data=1), "log_every": 1} | options
+    options = {"policy": policy, "mesh": mesh or make_mesh(data=2, fsdp=2), "microbatches": 2}
+    options |= {"log_every": 1, "checkpoint_every": 3}
     fit(model, CausalLM(), optimizer, batches, steps=steps, run_dir=run_dir, **options)
     return jax.device_get(nnx.state(model))
 
@@ -32,39 +33,42 @@ def stored(run_dir, step):
 
 
 @pytest.fixture(scope="module")
-def three_steps(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("three_steps")
-    train(folder, 3)
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(folder, 7)
     return folder
 
 
 @pytest.fixture
-def run(three_steps, tmp_path):
-    return shutil.copytree(three_steps, tmp_path / "run")
+def run(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
 
 
-def test_a_crashed_run_resumes_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("preset", ["bf16", pytest.param("mxfp8", marks=pytest.mark.exhaustive)])
+def test_a_crashed_run_resumes_bit_for_bit(unbroken, tmp_path, preset):
     def failing(step):
         if step == 5:
             raise OSError("the data went away")
         return dna_batch(step)
 
-    options = {"mesh": make_mesh(data=2, fsdp=2), "microbatches": 2, "checkpoint_every": 3}
-    unbroken = train(tmp_path / "a", 7, **options)
+    if preset != "bf16":
+        train(unbroken := tmp_path / "unbroken", 7, preset)
+    run = tmp_path / "run"
     with pytest.raises(OSError, match="went away"):
-        train(tmp_path / "b", 7, batches=failing, **options)
-    assert max(losses(tmp_path / "b")) > 3
-    with (tmp_path / "b" / "metrics.jsonl").open("a") as log:
+        train(run, 7, preset, failing)
+    assert max(losses(run)) > 3
+    with (run / "metrics.jsonl").open("a") as log:
         log.write('{"step": 6, "lo')
-    chex.assert_trees_all_equal(train(tmp_path / "b", 7, **options), unbroken)
+    model = train(run, 7, preset)
 
-    assert [record["step"] for record in read_metrics(tmp_path / "b")] == list(range(1, 8))
-    assert losses(tmp_path / "b") == losses(tmp_path / "a")
-    chex.assert_trees_all_equal(stored(tmp_path / "b", 7), stored(tmp_path / "a", 7), strict=True)
+    assert [record["step"] for record in read_metrics(run)] == list(range(1, 8))
+    assert losses(run) == losses(unbroken)
+    chex.assert_trees_all_equal(stored(run, 7), expected := stored(unbroken, 7), strict=True)
+    np.testing.assert_array_equal(model.head.kernel[...], expected["params"]["head"]["kernel"])
 
 
-def test_a_checkpoint_has_fp32_parameters_per_layer_and_bf16_moments(three_steps):
-    state = stored(three_steps, 3)
+def test_a_checkpoint_has_fp32_parameters_per_layer_and_bf16_moments(unbroken):
+    state = stored(unbroken, 7)
     assert state["params"]["layers"]["1"]["mlp"]["down"]["kernel"].shape == (64, 64)
     chex.assert_type(jax.tree.leaves(state["params"]), F32)
     chex.assert_type(
@@ -73,12 +77,12 @@ def test_a_checkpoint_has_fp32_parameters_per_layer_and_bf16_moments(three_steps
 
 
 def test_a_checkpoint_outlives_its_mesh_and_policy_but_is_never_cast_silently(run, capsys):
-    before = stored(run, 3)["params"]["head"]["kernel"]
-    restored = train(run, 3, "fp32", mesh=make_mesh(fsdp=4))
+    before = stored(run, 7)["params"]["head"]["kernel"]
+    restored = train(run, 7, "fp32", mesh=make_mesh(data=1, fsdp=4))
     np.testing.assert_array_equal(restored.head.kernel[...], before)
     assert "from bfloat16 to float32" in capsys.readouterr().err
-    train(run, 4, "fp32", mesh=make_mesh(fsdp=4))
-    assert losses(run)[4] < losses(run)[1]
+    train(run, 8, "fp32", mesh=make_mesh(data=1, fsdp=4))
+    assert losses(run)[8] < losses(run)[1]
 
 
 @pytest.mark.parametrize(
@@ -90,5 +94,5 @@ def test_a_checkpoint_outlives_its_mesh_and_policy_but_is_never_cast_silently(ru
 )
 def test_another_models_checkpoint_is_refused(run, changes, message):
     with pytest.raises(ValueError, match=message):
-        train(run, 5, model=tiny_llama(**changes))
-    assert list(losses(run)) == [1, 2, 3]
+        train(run, 8, model=tiny_llama(**changes))
+    assert list(losses(run)) == list(range(1, 8))
