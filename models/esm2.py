@@ -22,6 +22,7 @@ from jaxprec.models.layers import (
 )
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.packing import document_counts, document_positions
+from jaxprec.ops.recompute import recomputed
 from jaxprec.ops.shapes import with_rank
 from jaxprec.parallel.tensor import own_tokens, whole_sequence
 
@@ -62,6 +63,7 @@ class Esm2Config:
             )
 
 
+@recomputed
 def _gelu(x: Array) -> Array:
     return jax.nn.gelu(x.astype(jnp.float32), approximate=False)
 

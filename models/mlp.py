@@ -9,6 +9,17 @@ from jax import Array
 
 import jaxprec as jp
 from jaxprec.models.layers import linear, share_out
+from jaxprec.ops.recompute import recomputed
+
+
+@recomputed
+def _gated(gate: Array, up: Array) -> Array:
+    return jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+
+
+@recomputed
+def _squared_relu(x: Array) -> Array:
+    return jnp.square(jax.nn.relu(x.astype(jnp.float32)))
 
 
 def _projection(
@@ -43,8 +54,7 @@ class SwiGLU(nnx.Module):
             gate, up = jnp.split(self.gate_up(x, *group_sizes), 2, axis=-1)
         else:
             gate, up = self.gate_up.split(x, [self.down.in_features] * 2)
-        active = jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
-        return self.down(active, *group_sizes)
+        return self.down(_gated(gate, up), *group_sizes)
 
 
 class SquaredRelu(nnx.Module):
@@ -66,5 +76,4 @@ class SquaredRelu(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
-        active = jnp.square(jax.nn.relu(self.up(x, *group_sizes).astype(jnp.float32)))
-        return self.down(active, *group_sizes)
+        return self.down(_squared_relu(self.up(x, *group_sizes)), *group_sizes)

@@ -5,18 +5,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
-from jaxprec.policy import is_narrow, wide_dtype
+from jaxprec.matmul.dot import wide_dot
 
 Operand = Any
 """A matrix in a back end's own form: a pytree of arrays that split as the matrix does."""
-
-
-def dot_precision(dtype: DTypeLike) -> lax.Precision:
-    """What to ask of a dot on `dtype`: on a GPU, the default would make FP32 into TF32."""
-    return lax.Precision.DEFAULT if is_narrow(dtype) else lax.Precision.HIGHEST
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +57,5 @@ class Native(Backend):
     def gemm(
         self, a: Array, b: Array, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
     ) -> Array:
-        product = lax.dot_general(
-            a,
-            b,
-            (((contract[0],), (contract[1],)), ((), ())),
-            precision=dot_precision(a.dtype),
-            preferred_element_type=wide_dtype(a.dtype),
-        )
+        product = wide_dot(a, b, (((contract[0],), (contract[1],)), ((), ())))
         return (product if factor == 1 else product * factor).astype(dtype)

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxprec.errors import InputError
-from jaxprec.matmul import dot_precision
+from jaxprec.matmul import wide_dot
 from jaxprec.ops.packing import document_starts
 from jaxprec.parallel.explicit import dims_of, with_output
 from jaxprec.policy import wide_dtype
@@ -34,6 +34,22 @@ class _Tiling:
     group: int
     causal: bool
     scale: float
+    passes: int
+
+    def in_passes(self, fn: Callable, *arrays: Array) -> Any:
+        """`fn(*arrays)`, on an equal share of the rows and key-value heads at a time."""
+        if self.passes == 1:
+            return fn(*arrays)
+        batch, groups = arrays[0].shape[:2]
+        rows = max(batch // self.passes, 1)
+
+        def split(x: Array) -> Array:
+            if x.ndim == 2:  # The documents, which a row's heads share.
+                return jnp.repeat(x.reshape(-1, rows, x.shape[1]), rows * self.passes // batch, 0)
+            return x.reshape(self.passes, rows, -1, *x.shape[2:])
+
+        results = lax.map(lambda parts: fn(*parts), [split(x) for x in arrays])
+        return [x.reshape(batch, groups, *x.shape[3:]) for x in results]
 
     def cut(self, x: Array, tile: Any, axis: int = 2) -> Array:
         size = x.shape[axis] // self.count
@@ -80,13 +96,20 @@ def attention(
     causal: bool = True,
     scale: float | None = None,
     tile: int = 512,
+    max_scores: int | None = None,
 ) -> Float[Array, "B T heads E"]:
-    """Each token attends within its own document. Query heads share keys in runs: a, a, b, b."""
+    """Each token attends within its own document. Query heads share keys in runs: a, a, b, b.
+
+    Args:
+      max_scores: Take rows and heads in turn, so that about this many scores exist at once.
+    """
     check_shapes(q, k)
     batch, length, heads, width = q.shape
     count = -(-length // tile)
     scale = width**-0.5 if scale is None else scale
-    tiling = _Tiling(-(-length // count), count, heads // k.shape[2], causal, scale)
+    size, groups = -(-length // count), k.shape[2]
+    passes = _passes(batch, groups, size * size * heads // groups, max_scores)
+    tiling = _Tiling(size, count, heads // groups, causal, scale, passes)
     spare = tiling.size * count - length
 
     def by_group(x: Array) -> Array:
@@ -115,11 +138,17 @@ def check_shapes(q: Array, k: Array) -> None:
         )
 
 
+def _passes(batch: int, groups: int, scores_each: int, max_scores: int | None) -> int:
+    """The fewest that keep to `max_scores`, with whole rows or an equal share of one in each."""
+    shares = [(rows, groups) for rows in range(batch, 0, -1) if batch % rows == 0]
+    shares += [(1, own) for own in range(groups, 0, -1) if groups % own == 0]
+    fitting = (r * g for r, g in shares if max_scores is None or r * g * scores_each <= max_scores)
+    return batch * groups // next(fitting, 1)
+
+
 def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
     """For each of B and G, a matmul with operands in `b`'s dtype and a wide result."""
-    wide, precision = wide_dtype(b.dtype), dot_precision(b.dtype)
-    dimensions = (((a_axis,), (b_axis,)), ((0, 1), (0, 1)))
-    return lax.dot_general(a.astype(b.dtype), b, dimensions, precision, wide)
+    return wide_dot(a.astype(b.dtype), b, (((a_axis,), (b_axis,)), ((0, 1), (0, 1))))
 
 
 def _to_keys(tile_BGQK: Array, x_BGQD: Array) -> Array:
@@ -127,7 +156,7 @@ def _to_keys(tile_BGQK: Array, x_BGQD: Array) -> Array:
     return _dot(x_BGQD, tile_BGQK.astype(x_BGQD.dtype), 2, 2).swapaxes(2, 3)
 
 
-def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tuple[Array, tuple]:
+def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tuple[Array, Array]:
     wide = wide_dtype(q.dtype)
 
     def query_tile(i: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -151,11 +180,10 @@ def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tu
 
     zero = jnp.zeros_like(q[..., :1])
     empty = jnp.repeat(zero, v.shape[-1], -1), zero.astype(wide)
-    out, log_total = tiling.over_queries(query_tile, empty)
-    return out, (q, k, v, starts, out, log_total)
+    return tiling.over_queries(query_tile, empty)
 
 
-def _backward(tiling: _Tiling, residuals: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
+def _backward(tiling: _Tiling, d_out: Array, *residuals: Array) -> tuple[Array, Array, Array]:
     q, k, v, starts, out, log_total = residuals
     wide = wide_dtype(q.dtype)
     mean_d_weight = (d_out.astype(wide) * out.astype(wide)).sum(-1, keepdims=True)
@@ -183,12 +211,21 @@ def _backward(tiling: _Tiling, residuals: tuple, d_out: Array) -> tuple[Array, A
 
     empty = jnp.zeros_like(q), jnp.zeros_like(k, wide), jnp.zeros_like(v, wide)
     dq, dk, dv = tiling.over_queries(query_tile, empty)
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
+    return dq, dk.astype(k.dtype), dv.astype(v.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> Array:
-    return _forward(tiling, q, k, v, starts)[0]
+    return _attend_and_keep(tiling, q, k, v, starts)[0]
 
 
-_attend.defvjp(_forward, _backward)
+def _attend_and_keep(tiling: _Tiling, *inputs: Array) -> tuple[Array, tuple]:
+    out, log_total = tiling.in_passes(functools.partial(_forward, tiling), *inputs)
+    return out, (*inputs, out, log_total)
+
+
+def _attend_backward(tiling: _Tiling, residuals: tuple, d_out: Array) -> tuple:
+    return *tiling.in_passes(functools.partial(_backward, tiling), d_out, *residuals), None
+
+
+_attend.defvjp(_attend_and_keep, _attend_backward)

@@ -30,6 +30,9 @@ def attention(
     note_flops(2 * pairs * (q.shape[-1] + v.shape[-1]))
     kernels = current_kernels()
     plain = functools.partial(tiled.attention, causal=causal, scale=scale)
+    if kernels.platform == "cpu":
+        # Scores that stay in cache. Small tiles also skip more of what a causal mask hides.
+        plain = functools.partial(plain, tile=128 if causal else 256, max_scores=2**18)
     if kernels.attention == "tiled":
         return plain(q, k, v, segment_ids)
     documents = min(kernels.max_documents, q.shape[1])

@@ -25,6 +25,7 @@ class Kernels(NamedTuple):
     norm: str
     max_documents: int
     exchange: str
+    platform: str
 
 
 # Part of jit's cache key, so that a change traces again.
@@ -80,10 +81,10 @@ def _select(attention: str, norm: str, max_documents: int, exchange: str, device
         raise InputError(f'The norm kernel "cudnn" cannot run: {reason}. Choose "xla".')
     if attention == "auto":
         best = next(name for name in get_args(Attention)[1:] if not obstacle(name, device))
-        return Kernels(best, False, norm, max_documents, exchange)
+        return Kernels(best, False, norm, max_documents, exchange, device.platform)
     if reason := obstacle(attention, device):
         raise InputError(f'The attention kernel {attention!r} cannot run: {reason}. Choose "auto".')
-    return Kernels(attention, True, norm, max_documents, exchange)
+    return Kernels(attention, True, norm, max_documents, exchange, device.platform)
 
 
 def placement_obstacle(x: Array) -> str | None:

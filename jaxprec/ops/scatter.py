@@ -3,16 +3,20 @@
 A running BF16 sum of ones stops at 256. Each function here widens, adds, and narrows once.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxprec.errors import InputError
 from jaxprec.parallel.explicit import dims_of, with_output, without
-from jaxprec.policy import wide_dtype
+from jaxprec.policy import is_narrow, wide_dtype
+
+_PIECE = 2**15  # Elements that fit a CPU's cache once they are widened.
 
 
 def segment_sum(
@@ -41,12 +45,14 @@ def segment_sum(
         )
 
     def add(data: Array, ids: Array) -> Array:
-        return jax.ops.segment_sum(
-            data, ids, num_segments, indices_are_sorted, unique_indices, bucket_size, mode
-        )
+        options = indices_are_sorted, unique_indices, bucket_size, mode
+        return jax.ops.segment_sum(data.astype(wide_dtype(data.dtype)), ids, num_segments, *options)
 
-    out = [(), *dims_of(data)[ids.ndim :]]
-    total = with_output(add, out, data.astype(wide_dtype(data.dtype)), ids).astype(data.dtype)
+    is_plain = ids.ndim == 1 and bucket_size is None and mode is None and num_segments is not None
+    if is_plain and _gains_from_pieces(data):
+        total = _in_pieces_on_cpu(add, data, ids).astype(data.dtype)
+    else:
+        total = with_output(add, [(), *dims_of(data)[ids.ndim :]], data, ids).astype(data.dtype)
     return total if out_sharding is None else jax.sharding.reshard(total, out_sharding)
 
 
@@ -81,6 +87,36 @@ def gather(
     wide = table.astype(wide_dtype(table.dtype))
     rows = with_output(lambda x, at: jnp.take(x, at, axis=0, mode=mode), out, wide, indices)
     return rows.astype(table.dtype if dtype is None else dtype)
+
+
+def _gains_from_pieces(data: Array) -> bool:
+    is_large = is_narrow(data.dtype) and data.size > 16 * _PIECE
+    return is_large and jax.default_backend() == "cpu" and jax.typeof(data).sharding.mesh.empty
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _in_pieces_on_cpu(add: Callable[[Array, Array], Array], data: Array, ids: Array) -> Array:
+    """`add(data, ids)`. XLA:CPU would first write out a wide copy of all the data."""
+
+    def in_pieces(data: Array, ids: Array) -> Array:
+        rows = max(_PIECE * len(data) // data.size, 1)
+        count, first = divmod(len(data), rows)
+
+        def add_piece(index: Array, total: Array) -> Array:
+            piece, at = (
+                lax.dynamic_slice_in_dim(x, first + index * rows, rows) for x in (data, ids)
+            )
+            wide = piece.astype(total.dtype)
+            return total.at[at].add(wide, mode="drop", wrap_negative_indices=False)
+
+        return lax.fori_loop(0, count, add_piece, add(data[:first], ids[:first]))
+
+    return lax.platform_dependent(data, ids, cpu=in_pieces, default=add)
+
+
+@_in_pieces_on_cpu.defjvp
+def _pieces_jvp(add: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _in_pieces_on_cpu(add, *primals), add(tangents[0], primals[1])
 
 
 def _integers(name: str, values: ArrayLike) -> Array:

@@ -33,6 +33,14 @@ def test_it_equals_jaxs_attention_with_gradients(causal, tile):
     chex.assert_trees_all_close(with_gradients(ours, *qkv, cotangent=dy), expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("max_scores", [1, 1100, 2100])  # A head, a row, and two rows at a time.
+def test_rows_and_heads_in_turn_give_the_same(max_scores):
+    *qkv, dy = inputs()
+    ours = functools.partial(attention, segment_ids=SEGMENTS, tile=16, max_scores=max_scores)
+    expected = with_gradients(stock, *qkv, cotangent=dy)
+    chex.assert_trees_all_close(with_gradients(ours, *qkv, cotangent=dy), expected, atol=2e-5)
+
+
 def test_bf16_is_within_its_rounding():
     *qkv, dy = inputs(BF16)
     ours = with_gradients(

@@ -13,7 +13,7 @@ from jaxprec.ops import kernels
 from jaxprec.train.cuda_graphs import graph_options
 from support import BF16, normal, relative_error, with_gradients
 
-HOPPER = types.SimpleNamespace(device_kind="Some GPU", compute_capability="9.0")
+HOPPER = types.SimpleNamespace(platform="gpu", device_kind="Some GPU", compute_capability="9.0")
 SEGMENTS = np.repeat([[1, 2, 1, 0]], [5, 9, 6, 4], axis=1)
 
 

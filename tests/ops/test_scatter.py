@@ -107,3 +107,15 @@ def test_bad_ids():
         jp.gather(jnp.ones(3), jnp.ones(3, BF16))
     with pytest.raises(ValueError, match=r"\(4, 2\).*\(3,\)"):
         jp.segment_sum(jnp.ones((4, 2)), jnp.zeros(3, int), 1)
+
+
+def test_a_large_sum_equals_numpys_and_so_does_its_gradient():
+    rng = np.random.default_rng(0)
+    data, ids = rng.integers(0, 4, (20_011, 3, 11)), rng.integers(-2, 9, 20_011)
+    kept = (ids >= 0) & (ids < 7)
+    expected = np.zeros((7, 3, 11))
+    np.add.at(expected, ids[kept], data[kept])
+    total, pullback = jax.vjp(lambda x: jp.segment_sum(x, ids, 7), jnp.asarray(data, BF16))
+    np.testing.assert_array_equal(total, expected.astype(BF16))
+    rows = np.where(kept[:, None, None], np.asarray(total, float)[ids.clip(0, 6)], 0)
+    np.testing.assert_array_equal(pullback(total)[0], rows.astype(BF16))
