@@ -156,6 +156,8 @@ class Block(nnx.Module):
 
 
 class DeepseekV3(SparseDecoder):
+    """A decoder with latent attention, and experts in all but its first `dense_layers`."""
+
     def __init__(
         self, config: DeepseekV3Config, *, policy: jp.Policy | None = None, rngs: nnx.Rngs
     ):

@@ -104,6 +104,8 @@ class Head(nnx.Module):
 
 
 class Esm2(nnx.Module):
+    """An encoder of proteins: `model(input_ids)` gives logits for the residue at each position."""
+
     is_bidirectional = True
     _splits_sequences = True
 

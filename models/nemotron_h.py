@@ -125,6 +125,8 @@ class Layer(nnx.Module):
 
 
 class NemotronH(SparseDecoder):
+    """A decoder of Mamba-2, attention, MLP and expert layers, in the order of `pattern`."""
+
     def __init__(self, config: NemotronHConfig, *, policy: jp.Policy | None = None, rngs: nnx.Rngs):
         self.config = config
         hidden, std, eps = config.hidden_size, config.init_std, config.norm_eps
