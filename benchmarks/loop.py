@@ -1,0 +1,99 @@
+"""What input, logging and checkpoints add to a run: `fit` against its own steps, bare.
+
+`fit` reads the recipe's data, logs as often as it says, and saves; the bare steps take batches that
+are already on the device. A round is too short to save as rarely as a run does, so it is timed with
+a checkpoint and without, and a checkpoint's cost is spread over the recipe's steps between two.
+Compilation, evaluation and the plot at the end are left out.
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from unittest import mock
+
+import jax
+from timing import describe_machine, report_ratio
+
+from jaxprec.configs import built_in_recipes, find_recipe
+from jaxprec.data import SequenceData
+from jaxprec.models import _BUILT_IN
+from jaxprec.train import fit, loop, make_mesh
+from jaxprec.train.allocator import keep_freed_memory
+from jaxprec.train.parts import Parts
+from jaxprec.train.recipe import load_recipe
+from jaxprec.train.step import Steps
+
+
+def main(name: str, overrides: list[str], steps: int, rounds: int, cpu_time: bool) -> None:
+    keep_freed_memory()
+    clock = time.process_time if cpu_time else time.perf_counter
+    recipe = load_recipe(find_recipe(name), overrides, built_in_recipes())
+    parts = Parts(recipe, _BUILT_IN)
+    data = SequenceData(recipe.data, batch_size=recipe.train.batch_size)
+    model, mesh = parts.build_model(), make_mesh()
+    compiled = Steps(model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype)
+    placed = [compiled.place(data.train_batch(step)) for step in range(steps)]
+
+    def bare() -> float:
+        state = jax.block_until_ready(compiled.start(model))
+        start = clock()
+        for batch in placed:
+            state, _ = compiled.train(state, batch)
+        jax.block_until_ready(state)
+        return clock() - start
+
+    def fitted(save: bool) -> float:
+        """From the first batch that is read ahead, until the last checkpoint is on the disk."""
+        marks = []
+
+        def marking(function: Callable) -> Callable:
+            return lambda *given: marks.append(clock()) or function(*given)
+
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.redirect_stderr(io.StringIO()),
+            # The very same program as the bare steps, and compiled once.
+            mock.patch.object(loop, "Steps", return_value=compiled),
+            mock.patch.object(loop, "_prefetch", marking(loop._prefetch)),
+            mock.patch.object(loop, "save_plot", marking(str)),
+        ):
+            options = {"run_dir": folder, "mesh": mesh, "schedule": parts.schedule, "save": save}
+            options |= {"log_every": recipe.log.every, "checkpoint_every": 0}
+            fit(model, parts.task, parts.optimizer, data.train_batch, steps=steps, **options)
+        return marks[1] - marks[0]
+
+    rivals = {
+        "bare steps": bare,
+        "with input and logging": lambda: fitted(save=False),
+        "and a checkpoint": lambda: fitted(save=True),
+    }
+    print(f"{describe_machine()}; {rounds} rounds of {steps} steps")
+    times: dict[str, list[float]] = {rival: [] for rival in rivals}
+    fitted(save=True)
+    for turn in range(rounds):
+        for rival in list(rivals)[:: 1 if turn % 2 else -1]:
+            times[rival].append(rivals[rival]())
+    for rival, seconds in times.items():
+        print(f"  {rival:<34}{statistics.median(seconds) * 1e3:8.1f} ms")
+    alone, logged, saved = times.values()
+    share = steps / recipe.checkpoint.every
+    whole = [a + (b - a) * share for a, b in zip(logged, saved, strict=True)]
+    report_ratio("input and logging / bare", logged, alone, "under 1.03")
+    label = f"and saving every {recipe.checkpoint.every:,} steps / bare"
+    report_ratio(label, whole, alone, "under 1.03")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", nargs="?", default="text-tiny", help="a recipe of a causal model")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine: all threads' work, no waits"
+    )
+    main(**vars(parser.parse_args()))
