@@ -37,7 +37,7 @@ def tensor(x):
     ],
 )
 def test_transformers_loads_an_export_with_its_tokenizer(transformers, recipe, auto, text, ids):
-    command("train", recipe, *SHORT, "precision.preset=fp32", "run_dir=run")
+    command("train", recipe, *SHORT, "precision.preset=fp32", "model.num_layers=1", "run_dir=run")
     command("export", "run", "out")
     tokenizer = transformers.AutoTokenizer.from_pretrained("out")
     inputs = tokenizer(text, return_tensors="pt")
@@ -59,12 +59,13 @@ def test_transformers_loads_an_export_with_its_tokenizer(transformers, recipe, a
             {"path": "bundled:swissprot.fa.gz", "alphabet": "protein"},
             PROTEIN,
         ),
-        (
+        pytest.param(
             "HuggingFaceTB/SmolLM2-135M",
             CAUSAL,
             "text-tiny",
             {"path": "bundled:kjv_new_testament.txt.gz"},
             TEXT,
+            marks=pytest.mark.exhaustive,
         ),
     ],
 )
