@@ -11,7 +11,7 @@ from jaxprec.parallel.hosts import is_first_process
 from jaxprec.train.metrics_log import read_records
 from jaxprec.train.run_folder import PLOT, replace_file
 
-_CURVES = {
+_CURVES: dict[str, dict[str, Any]] = {
     "loss": {"label": "training", "linewidth": 1, "color": "tab:blue"},
     "eval_loss": {"label": "held-out", "marker": "o", "markersize": 4, "color": "tab:orange"},
 }
