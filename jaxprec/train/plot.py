@@ -35,7 +35,7 @@ def loss_figure(records: Sequence[dict], title: str) -> Any:
     for name, style in _CURVES.items():
         if points := [(record["step"], record[name]) for record in records if name in record]:
             steps, losses = np.array(points, float).T
-            lone = {"marker": "."} if len(points) == 1 else {}
+            lone: dict[str, Any] = {"marker": "."} if len(points) == 1 else {}
             axes.plot(steps, losses, **lone | style)
     if axes.lines:
         axes.legend(loc="upper right")
