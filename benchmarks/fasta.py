@@ -58,7 +58,7 @@ def counting_cpu(work: Callable[[], int], seconds: list[float]) -> Callable[[], 
     return counted
 
 
-def compare(path: Path) -> None:
+def compare(path: Path, kind: str) -> None:
     caches, tokenizer = (path.with_name(f"cache{n}") for n in itertools.count()), ByteTokenizer()
 
     def parse() -> int:
@@ -76,8 +76,10 @@ def compare(path: Path) -> None:
         "token cache": counting_cpu(tokenize, our_cpu),
     }
     theirs, ours = race(rivals, ROUNDS).values()
-    report_ratio("speed over needletail's", theirs, ours, "0.5 or more")
-    report_ratio("by CPU time", their_cpu[-ROUNDS:], our_cpu[-ROUNDS:], "0.5 or more")
+    report_ratio(f"FASTA, {kind}, speed over needletail's", theirs, ours, "0.5 or more")
+    report_ratio(
+        f"FASTA, {kind}, by CPU time", their_cpu[-ROUNDS:], our_cpu[-ROUNDS:], "0.5 or more"
+    )
 
 
 def main() -> None:
@@ -91,7 +93,7 @@ def main() -> None:
                 file.flush()
                 os.fsync(file.fileno())
             print(f"{make.__name__}, {path.stat().st_size / 1e6:.0f} MB")
-            compare(path)
+            compare(path, make.__name__)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import io
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from unittest import mock
 
 import jax
@@ -28,7 +28,13 @@ from jaxprec.train.recipe import load_recipe
 from jaxprec.train.step import Steps
 
 
-def main(name: str, overrides: list[str], steps: int, rounds: int, cpu_time: bool) -> None:
+def main(
+    name: str = "text-tiny",
+    overrides: Sequence[str] = (),
+    steps: int = 100,
+    rounds: int = 9,
+    cpu_time: bool = False,
+) -> None:
     keep_freed_memory()
     clock = time.process_time if cpu_time else time.perf_counter
     recipe = load_recipe(find_recipe(name), overrides, built_in_recipes())
@@ -82,17 +88,16 @@ def main(name: str, overrides: list[str], steps: int, rounds: int, cpu_time: boo
     alone, logged, saved = times.values()
     share = steps / recipe.checkpoint.every
     whole = [a + (b - a) * share for a, b in zip(logged, saved, strict=True)]
-    report_ratio("input and logging / bare", logged, alone, "under 1.03")
-    label = f"and saving every {recipe.checkpoint.every:,} steps / bare"
+    label = f"{name}, time with input, logging and checkpoints over bare steps'"
     report_ratio(label, whole, alone, "under 1.03")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", nargs="?", default="text-tiny", help="a recipe of a causal model")
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("name", nargs="?", help="a recipe of a causal model")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--rounds", type=int)
     parser.add_argument(
         "--cpu-time", action="store_true", help="for a busy machine: all threads' work, no waits"
     )

@@ -47,7 +47,8 @@ class SequenceData:
         self._tokenizer = tokenizer or default_tokenizer(options.alphabet)
         self._mask = Masker(self._tokenizer, options.mask_fraction) if masked else None
         self._prepared = Prepared(options, self._tokenizer, masked=masked)
-        self._shuffled = grain.MapDataset.source(self._prepared.train).shuffle(seed).repeat()
+        # Of indices: grain would measure the size of every row that passed through it.
+        self._order = grain.MapDataset.range(len(self._prepared.train)).shuffle(seed).repeat()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -65,7 +66,7 @@ class SequenceData:
 
     def train_batch(self, step: int) -> Row:
         """The batch for `step`, from 0: a pure function of it and the seed."""
-        batch = self._batch(self._shuffled.__getitem__, step)
+        batch = self._batch(lambda index: self._prepared.train[self._order[index]], step)
         return self._mask(batch, [self._seed, step], self._share) if self._mask else batch
 
     def eval_batches(self, limit: int | None = None) -> Sequence[Row]:
