@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import jax
@@ -16,7 +17,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require", action="append", default=[], metavar="EXTRA", help="fail, not skip, without it"
     )
-    parser.addoption("--exhaustive", action="store_true", help="also the tests marked so")
+    parser.addoption("--slow", action="store_true", help="also the tests marked slow, as in CI")
+    parser.addoption("--exhaustive", action="store_true", help="also the slow and the exhaustive")
 
 
 def pytest_configure(config):
@@ -29,11 +31,14 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
-        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+        unwanted = ["exhaustive"] if config.getoption("--slow") else ["exhaustive", "slow"]
+        left_out = [item for item in items if any(map(item.get_closest_marker, unwanted))]
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if item not in left_out]
     # The longest single compilation goes first, so that no worker is left waiting for it.
     items.sort(key=lambda item: item.get_closest_marker("te") is None)
+    # Tracing makes many objects, and each collection would walk every library's too.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -59,15 +64,10 @@ def xla_on_cpu(monkeypatch):
     jax.clear_caches()
 
 
-@pytest.fixture(scope="module")
-def quick_compilation():
-    """For tests of whole steps, which are all compilation: this halves it."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 @pytest.fixture(autouse=True, scope="module")
-def _free_compiled_programs():
+def _compilation(request):
+    # Most tests are all compilation, and leaving out LLVM's optimizations halves it.
+    quick = request.node.get_closest_marker("optimized") is None
+    jax.config.update("jax_disable_most_optimizations", quick)
     yield
     jax.clear_caches()

@@ -21,7 +21,7 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
 
     from jaxprec.models import _BUILT_IN
     from jaxprec.plan.estimate import count_devices_for, make_plan
-    from jaxprec.plan.targets import TARGETS
+    from jaxprec.plan.targets import TARGETS, has_gpu_compiler
     from jaxprec.train.recipe import load_recipe
 
     loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes(), needs_data=False)
@@ -37,12 +37,6 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
         jax.config.update("jax_num_cpu_devices", count)
     result = make_plan(loaded, _BUILT_IN, target, for_gpu=for_gpu)
     click.echo(json.dumps(dataclasses.asdict(result), indent=2) if as_json else _text(result))
-
-
-def has_gpu_compiler() -> bool:
-    from jaxprec.plan import targets
-
-    return targets.has_gpu_compiler()
 
 
 def _text(plan: Any) -> str:

@@ -29,7 +29,7 @@ features_of = nnx.jit(lambda model, ids: model.features(ids)[0])
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, quick_compilation):
+def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     small = ["model.pattern=ME", "model.mtp_depth=1", "model.mtp_pattern=E"]
     command("train", "nemotron-h-tiny", *DNA, *small, f"run_dir={folder}/dna")

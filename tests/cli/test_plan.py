@@ -1,7 +1,6 @@
 """`plan`, with the CPU compiler, and the figures that a run logs."""
 
 import json
-import sys
 
 import pytest
 
@@ -24,7 +23,7 @@ def megatrons_flops(rows, length):
 
 
 def test_a_plan_counts_memory_traffic_and_flops(monkeypatch):
-    monkeypatch.setattr(sys.modules["jaxprec.cli.plan"], "has_gpu_compiler", lambda: False)
+    monkeypatch.setattr("jaxprec.plan.targets.has_gpu_compiler", lambda: False)
     arguments = ["plan", "quickstart", "mesh.data=1", "mesh.fsdp=2", "train.microbatches=2"]
     output = command(*arguments, "--json")
     plan = json.JSONDecoder().raw_decode(output, output.index("{"))[0]

@@ -151,7 +151,6 @@ def test_cpu_devices_makes_a_mesh_possible():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_the_quickstart_beats_an_order_2_markov_model(tmp_path):
     result = in_a_process("-m", "jaxprec.cli", "train", "quickstart")
     assert result.returncode == 0, result.stderr

@@ -28,7 +28,7 @@ from support import mxfp8_reference as reference
 from support.projection import assert_split_equals_plain
 from support.training import dna_batch, tiny_deepseek, tiny_llama, tiny_nemotron
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.optimized]
 product = functools.partial(jp.mxfp8.dot_general, dimension_numbers=MATRIX_PRODUCT)
 
 

@@ -25,7 +25,6 @@ from support.training import (
     tiny_nemotron,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 every_model = pytest.mark.parametrize("build", [tiny_llama, tiny_deepseek, tiny_nemotron])
 every_preset = pytest.mark.parametrize("preset", ["fp32", "bf16", "mxfp8"])
 

@@ -25,7 +25,7 @@ from support.training import (
     tiny_nemotron,
 )
 
-pytestmark = [pytest.mark.whole_steps, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.whole_steps
 both_models = pytest.mark.parametrize("build", [tiny_deepseek, tiny_nemotron])
 # Values near 7 that BF16 cannot tell apart.
 CLOSE = (7 + np.arange(8) / 1000).astype(np.float32)

@@ -9,6 +9,7 @@ from jaxprec.mxfp8.format import round_values
 from support import AXIS_TYPES, BF16, F32, f64, normal, raw_bytes, user_mesh
 from support import mxfp8_reference as reference
 
+pytestmark = pytest.mark.optimized
 quantize = jax.jit(jp.mxfp8.quantize, static_argnames="axis")
 SMALLEST_NORMAL = 2.0**-126
 

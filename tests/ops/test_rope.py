@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from support import AXIS_TYPES, BF16, F32, f64, normal, user_mesh
 
+pytestmark = pytest.mark.optimized
+
 
 def rotate_as_complex(x, positions, frequencies, interleaved):
     x, pairs = f64(x), len(frequencies)

@@ -10,6 +10,7 @@ from jax.test_util import check_grads
 import jaxprec as jp
 from support import AXIS_TYPES, BF16, F32, equations, f64, normal, user_mesh, with_gradients
 
+pytestmark = pytest.mark.optimized
 NARROW = [BF16, jnp.float16]
 
 

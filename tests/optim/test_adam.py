@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from support import AXIS_TYPES, BF16, F32, f64, normal, relative_error, user_mesh
 
+pytestmark = pytest.mark.optimized
+
 
 def parameters():
     return {"w": normal(0, (16, 24)), "b": normal(1, (24,))}

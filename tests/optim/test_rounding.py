@@ -6,6 +6,7 @@ import pytest
 from jaxprec.optim.rounding import Noise, redrawn, round_stochastically
 from support import BF16, f64
 
+pytestmark = pytest.mark.optimized
 STEPS = 4000
 
 

@@ -23,7 +23,7 @@ from support.hlo import Program
 from support.linen_model import Transformer, users_step
 from support.training import tiny_deepseek, tiny_llama, tiny_nemotron
 
-pytestmark = [pytest.mark.te, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.te
 
 
 def test_the_whole_og2_step_compiles_for_72_gb200s():

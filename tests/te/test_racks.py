@@ -21,7 +21,7 @@ from support.gpu import calls, compile_for, compile_step
 from support.hlo import Program
 from support.training import tiny_llama, tiny_nemotron
 
-pytestmark = [pytest.mark.te, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.te
 
 
 def racks_of(devices, size=72):

@@ -29,7 +29,7 @@ from support import (
     with_gradients,
 )
 
-pytestmark = [pytest.mark.whole_steps, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.whole_steps
 
 Conv = models.tpconv.FullyConnectedTensorProductConv
 IN, SH, OUT = "3x0e + 2x1o + 1x0o", "1x0e + 1x1o + 1x2e", "2x0e + 3x1o + 2x1e + 2x0o + 1x0e"

@@ -15,8 +15,6 @@ from support import BF16, relative_error
 from support.cli import command, in_a_process
 from support.training import make_steps, read_metrics
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 G2 = "bundled:g2_rattled_emt.extxyz.gz"
 KNOWN = {"elements": (1, 6, 8), "element_energies": (-13.6, -1030.0, -2040.0)}
 

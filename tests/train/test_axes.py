@@ -14,7 +14,7 @@ from support import BF16, equations, relative_error
 from support.meshes import BATCH, MODELS, check_against_one_device
 from support.training import dna_batch, make_steps, step_gradients, tiny_llama, tiny_nemotron
 
-pytestmark = [pytest.mark.whole_steps, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.whole_steps
 
 MIXED = {
     "llama": {"fsdp": 2, "tensor": 3},

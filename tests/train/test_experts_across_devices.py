@@ -11,8 +11,6 @@ from jaxprec.parallel.exchange import plan_exchange, send_rows
 from support import relative_error
 from support.training import dna_batch, make_steps, step_gradients, tiny_nemotron
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 # Three devices own two experts each. One expert gets nothing, and one device sends nothing.
 LOADS = np.array([[3, 0, 1, 0, 0, 2], [0, 0, 0, 0, 0, 0], [4, 1, 2, 0, 1, 0]], np.int32)
 

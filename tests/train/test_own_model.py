@@ -13,7 +13,7 @@ from jaxprec.train import Task, fit, make_mesh
 from support import normal
 from support.training import make_steps, read_metrics
 
-pytestmark = [pytest.mark.whole_steps, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.whole_steps
 
 
 class Layer(nnx.Module):

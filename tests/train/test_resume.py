@@ -12,7 +12,7 @@ from jaxprec.train import CausalLM, fit, make_mesh
 from support import BF16, F32
 from support.training import dna_batch, read_metrics, tiny_llama
 
-pytestmark = [pytest.mark.whole_steps, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.whole_steps
 
 
 def train(run_dir, steps, preset="bf16", batches=dna_batch, model=None, mesh=None):

@@ -18,7 +18,7 @@ from jaxprec.train.gradients import add_gradients
 from support import BF16, F32, equations, f64, normal, relative_error
 from support.training import dna_batch, make_steps, step_gradients, tiny_llama
 
-pytestmark = [pytest.mark.whole_steps, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.whole_steps
 
 BATCH = dna_batch(0, rows=24)
 

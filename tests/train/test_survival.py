@@ -21,7 +21,7 @@ from jaxprec.train.run_folder import saved_steps
 from jaxprec.train.stored_state import Damaged, read_model
 from support.training import read_metrics
 
-pytestmark = [pytest.mark.whole_steps, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.whole_steps
 
 STEPS = 20
 
