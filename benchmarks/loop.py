@@ -31,8 +31,8 @@ from jaxprec.train.step import Steps
 def main(
     name: str = "text-tiny",
     overrides: Sequence[str] = (),
-    steps: int = 100,
-    rounds: int = 9,
+    steps: int = 50,
+    rounds: int = 31,
     cpu_time: bool = False,
 ) -> None:
     keep_freed_memory()

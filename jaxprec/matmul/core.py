@@ -71,9 +71,10 @@ def prepare(weight: Weight, backend: Backend) -> Weight:
         return weight
 
     def quantize(value: Array) -> tuple[Operand, Operand]:
-        if value.ndim > 2:  # Stacked layers.
-            return lax.map(quantize, value)
-        return quantize_padded(backend, value, stored=True)
+        if value.ndim == 2:
+            return quantize_padded(backend, value, stored=True)
+        # Stacked layers. In a loop, XLA:CPU would convert the whole FP8 stack for each layer.
+        return lax.map(quantize, value) if backend.custom_calls else jax.vmap(quantize)(value)
 
     return dataclasses.replace(weight, prepared=quantize(weight.value))
 

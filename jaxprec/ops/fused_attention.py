@@ -32,7 +32,7 @@ def attention(
     plain = functools.partial(tiled.attention, causal=causal, scale=scale)
     if kernels.platform == "cpu":
         # Scores that stay in cache. Small tiles also skip more of what a causal mask hides.
-        plain = functools.partial(plain, tile=128 if causal else 256, max_scores=2**18)
+        plain = functools.partial(plain, tile=128 if causal else 256, max_scores=2**19)
     if kernels.attention == "tiled":
         return plain(q, k, v, segment_ids)
     documents = min(kernels.max_documents, q.shape[1])
