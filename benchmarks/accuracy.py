@@ -21,10 +21,10 @@ from timing import describe_machine
 
 import jaxprec as jp
 from jaxprec import audit, data, models, train
-from jaxprec.train.allocator import keep_freed_memory
+from jaxprec.recipe.allocator import keep_freed_memory
+from jaxprec.recipe.optimizer import make_optimizer, make_schedule
+from jaxprec.recipe.schema import OptimizerSection
 from jaxprec.train.evaluation import Evaluator
-from jaxprec.train.optimizer import make_optimizer, make_schedule
-from jaxprec.train.schema import OptimizerSection
 from jaxprec.train.step import Steps
 
 # Rows are longer than 256 tokens, past which BF16 cannot count.

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxprec.data import SequenceOptions
-from jaxprec.data.prepared import Prepared
+from jaxprec.data.sequences.prepared import Prepared
 from jaxprec.data.tokenizer import ByteTokenizer
 
 MEGABYTES = (100, 300, 1000)

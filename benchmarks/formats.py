@@ -8,7 +8,7 @@ from timing import describe_machine, race, report_ratio
 
 from jaxprec.formats import FORMATS
 from jaxprec.ops.linear import linear
-from jaxprec.train.allocator import keep_freed_memory
+from jaxprec.recipe.allocator import keep_freed_memory
 
 M, K, N = 2048, 1024, 1024
 TARGETS = {"fp8": "1.25 or less", "fp8-block": "1.35 or less", "mxfp8": "1.35 or less"}

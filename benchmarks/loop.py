@@ -21,10 +21,10 @@ from timing import describe_machine, report_ratio
 from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.data import SequenceData
 from jaxprec.models import _BUILT_IN
+from jaxprec.recipe.allocator import keep_freed_memory
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.load import load_recipe
 from jaxprec.train import fit, loop, make_mesh
-from jaxprec.train.allocator import keep_freed_memory
-from jaxprec.train.parts import Parts
-from jaxprec.train.recipe import load_recipe
 from jaxprec.train.step import Steps
 
 

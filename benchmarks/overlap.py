@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 
 from jaxprec.data import SequenceOptions
-from jaxprec.data.cache import load_tokens
-from jaxprec.data.prepared import Prepared
-from jaxprec.data.sequences import default_tokenizer
+from jaxprec.data.cache.build import load_tokens
+from jaxprec.data.sequences.dataset import default_tokenizer
+from jaxprec.data.sequences.prepared import Prepared
 
 
 def letters(seed: int, alphabet: bytes = b"ACGT") -> np.ndarray:

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from step_rivals.works import WORKS, Work
 from timing import describe_machine, race, report, report_ratio, time_call
 
-from jaxprec.train.allocator import keep_freed_memory
+from jaxprec.recipe.allocator import keep_freed_memory
 
 OURS, MXFP8, NNX = "jaxprec bf16", "jaxprec mxfp8", "stock NNX"
 AUTOCAST, FP32 = "PyTorch autocast", "PyTorch FP32"

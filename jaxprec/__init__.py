@@ -1,6 +1,7 @@
 """Mixed-precision training for JAX and Flax that you can check."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from jaxprec.policy import Policy
 
 __version__ = "0.1.0"
+
+# In a clone, `models/` and `configs/` stand beside this folder. An installation has them inside.
+if not Path(__file__).with_name("models").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 __all__ = [
     "JaxprecError",

@@ -3,6 +3,14 @@
 import contextlib
 import os
 import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+_QUIET_SECONDS = 30
 
 
 class Stderr:
@@ -18,3 +26,24 @@ class Stderr:
             # Python would try again as it exits, and change the exit status.
             with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
+def say(message: str) -> None:
+    for line in message.splitlines() if is_first_process() else ():
+        with tqdm.external_write_mode(sys.stderr):
+            Stderr().write(f"jaxprec: {line}\n")
+
+
+def counting(items: Iterable[T], total: int, what: str) -> Iterator[T]:
+    """Says now and then how far a long pass has come."""
+    last = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - last > _QUIET_SECONDS:
+            say(f"{done:,} of {total:,} {what}")
+            last = time.monotonic()
+        yield item
+
+
+def is_first_process() -> bool:
+    jax = sys.modules.get("jax")
+    return jax is None or not jax.distributed.is_initialized() or jax.process_index() == 0

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxprec.data import SequenceOptions, dna
-from jaxprec.data.packing import IGNORED
+from jaxprec.data import SequenceOptions
+from jaxprec.data.sequences import dna
+from jaxprec.data.sequences.packing import IGNORED
 from jaxprec.data.tokenizer import ByteTokenizer, ProteinTokenizer, Tokenizer
 
 ALPHABET = "jaxprec_alphabet"

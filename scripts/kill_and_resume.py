@@ -227,7 +227,7 @@ def main() -> None:
         # Each start is forked from a process that has done the imports, which are half its time.
         multiprocessing.set_start_method("forkserver")
         multiprocessing.set_forkserver_preload(
-            ["jaxprec.cli", "jaxprec.models.hf.load", "jaxprec.train.run", "matplotlib.figure"]
+            ["jaxprec.cli", "jaxprec.models.hf.load", "jaxprec.recipe.launch", "matplotlib.figure"]
         )
         kill_and_resume(Path(folder), options.kills, options.seed)
 

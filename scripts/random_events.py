@@ -300,7 +300,7 @@ def main() -> None:
         # Each command is forked from a process that has done the imports.
         multiprocessing.set_start_method("forkserver")
         multiprocessing.set_forkserver_preload(
-            ["jaxprec.cli", "jaxprec.models.hf.load", "jaxprec.train.run", "matplotlib.figure"]
+            ["jaxprec.cli", "jaxprec.models.hf.load", "jaxprec.recipe.launch", "matplotlib.figure"]
         )
         drive(options.events, options.seed)
 

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import sys
 
 import jax
 import pytest
@@ -55,6 +56,13 @@ def _private_environment(tmp_path_factory):
         for format in FORMATS.values():
             patch.delenv(format.environment_variable, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    """Commands write into the working directory, and recipes add to `sys.path`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture

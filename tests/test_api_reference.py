@@ -25,7 +25,7 @@ NOT_IN_ALL = {"jaxprec.data": ["AtomsData"]}
 
 
 def test_every_public_package_and_command_has_its_place():
-    names = {module.name for module in pkgutil.iter_modules(jaxprec.__path__, "jaxprec.")}
+    names = {module.name for module in pkgutil.iter_modules(jaxprec.__path__[:1], "jaxprec.")}
     names |= {"jaxprec", "jaxprec.models", "jaxprec.models.tpconv"}
     exporting = {name for name in names if getattr(importlib.import_module(name), "__all__", ())}
     assert set(ENTRIES) == exporting - INTERNAL

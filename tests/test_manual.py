@@ -17,8 +17,8 @@ import jaxprec as jp
 from jaxprec import data, models, train
 from jaxprec.cli import main
 from jaxprec.configs import built_in_recipes, find_recipe
-from jaxprec.train.recipe import load_recipe
-from jaxprec.train.schema import AtomsRecipe, Recipe
+from jaxprec.recipe.load import load_recipe
+from jaxprec.recipe.schema import AtomsRecipe, Recipe
 from support import ROOT
 
 pytestmark = pytest.mark.whole_steps

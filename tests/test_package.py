@@ -21,7 +21,7 @@ print(json.dumps([changed, sorted(added), jax._src.xla_bridge.backends_are_initi
 
 
 def modules_with_examples():
-    found = pkgutil.walk_packages(jaxprec.__path__, "jaxprec.")
+    found = pkgutil.walk_packages(jaxprec.__path__[:1], "jaxprec.")
     names = [module.name for module in found if "__main__" not in module.name]
     modules = map(importlib.import_module, dict.fromkeys([*names, "jaxprec.models.llama"]))
     return [m for m in modules if any(test.examples for test in doctest.DocTestFinder().find(m))]

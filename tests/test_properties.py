@@ -17,9 +17,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import jaxprec as jp
-from jaxprec.data import SequenceOptions, chunks, documents, parts, read_fasta
-from jaxprec.data.packing import PackedRows, Packing, write_tables
-from jaxprec.data.prepared import load_tokens
+from jaxprec.data import SequenceOptions, read_fasta
+from jaxprec.data.cache import parts
+from jaxprec.data.readers import chunks, documents
+from jaxprec.data.sequences.packing import PackedRows, Packing, write_tables
+from jaxprec.data.sequences.prepared import load_tokens
 from jaxprec.data.tokenizer import ByteTokenizer
 from jaxprec.errors import InputError
 from support import BF16, f64, mxfp8_reference, seeded

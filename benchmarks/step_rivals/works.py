@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxprec import models
-from jaxprec.train.parts import Parts
-from jaxprec.train.schema import Recipe
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.schema import Recipe
 
 # Every rival clips the gradient's norm, and then takes an AdamW step.
 LEARNING_RATE, BETAS, WEIGHT_DECAY, CLIP_NORM = 1e-4, (0.9, 0.95), 0.1, 1.0

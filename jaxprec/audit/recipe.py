@@ -7,14 +7,14 @@ import jax
 
 from jaxprec.audit.checker import check
 from jaxprec.audit.report import Report
+from jaxprec.models.hf.provenance import Pretrained
 from jaxprec.parallel.mesh import make_mesh
-from jaxprec.train.components import Classes
-from jaxprec.train.language import abstract_batch
-from jaxprec.train.parts import Parts
-from jaxprec.train.provenance import Pretrained
-from jaxprec.train.run import with_model
-from jaxprec.train.schema import AtomsRecipe, KernelsSection, Recipe, RuntimeSection
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.launch import with_model
+from jaxprec.recipe.registry import Classes
+from jaxprec.recipe.schema import AtomsRecipe, KernelsSection, Recipe, RuntimeSection
 from jaxprec.train.step import Steps
+from jaxprec.train.tasks.language import abstract_batch
 
 
 def count_devices_for(recipe: Recipe) -> int:
@@ -42,7 +42,7 @@ def check_recipe(
     rows = mesh.size * recipe.train.microbatches
     size = -(-recipe.train.batch_size // rows) * rows
     if isinstance(recipe, AtomsRecipe):
-        from jaxprec.data.atoms import AtomsData
+        from jaxprec.data.atoms.dataset import AtomsData
 
         data = AtomsData(recipe.data, batch_size=size, rows=rows, seed=recipe.seed)
         parts, batch = Parts(recipe, models, data.model_options), data.train_batch(0)

@@ -46,7 +46,7 @@ def audit(
 
 def _audit_function(target: str, inputs: tuple[str, ...], waive: dict[str, str]) -> Any:
     from jaxprec.audit import check
-    from jaxprec.train.components import import_source
+    from jaxprec.recipe.registry import import_source
 
     source, _, name = target.rpartition(":")
     found = {k: x for k, x in vars(import_source("The target", source)).items() if callable(x)}
@@ -87,7 +87,7 @@ def _audit_recipe(name: str, overrides: tuple[str, ...], waive: dict[str, str]) 
     from jaxprec.audit.recipe import check_recipe, count_devices_for
     from jaxprec.models import _BUILT_IN
     from jaxprec.models.hf.load import Checkpoint
-    from jaxprec.train.recipe import load_recipe
+    from jaxprec.recipe.load import load_recipe
 
     recipe = load_recipe(find_recipe(name), overrides, built_in_recipes(), needs_data=False)
     jax.config.update("jax_platforms", "cpu")

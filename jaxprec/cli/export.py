@@ -21,8 +21,8 @@ import click
 )
 def export(run_dir: str, folder: str, step: str, dtype: str) -> None:
     """Write a step of RUN_DIR to the new FOLDER, as a Hugging Face model with its tokenizer."""
-    from jaxprec.models.export import SavedLanguageModel
-    from jaxprec.train.report import say
+    from jaxprec.inference.export import SavedLanguageModel
+    from jaxprec.stderr import say
 
     saved = SavedLanguageModel(run_dir, step)
     saved.export(folder, dtype)

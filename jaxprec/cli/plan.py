@@ -30,7 +30,7 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
     from jaxprec.models import _BUILT_IN
     from jaxprec.plan.estimate import count_devices_for, make_plan
     from jaxprec.plan.targets import TARGETS, has_gpu_compiler
-    from jaxprec.train.recipe import load_recipe
+    from jaxprec.recipe.load import load_recipe
 
     loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes(), needs_data=False)
     if loaded.init_from is not None:

@@ -22,10 +22,10 @@ def prepare(recipe: str, overrides: tuple[str, ...], workers: int | None) -> Non
     Give it the keys that `train` will get. data.cache_dir=FOLDER chooses where the cache goes.
     """
     from jaxprec.data import SequenceOptions
-    from jaxprec.data.prepared import Prepared
-    from jaxprec.data.sequences import default_tokenizer
+    from jaxprec.data.sequences.dataset import default_tokenizer
+    from jaxprec.data.sequences.prepared import Prepared
     from jaxprec.models import load_tokenizer
-    from jaxprec.train.recipe import load_recipe
+    from jaxprec.recipe.load import load_recipe
 
     loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes())
     if loaded.benchmark or not isinstance(loaded.data, SequenceOptions):

@@ -12,7 +12,7 @@ import click
 from jaxprec.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxprec.models.scoring import Score
+    from jaxprec.inference.scoring import Score
 
 _COLUMNS = ("id", "tokens", "scored", "windows", "log_likelihood", "mean_log_likelihood")
 _LONGEST_DEFAULT_WINDOW = 8192
@@ -68,11 +68,11 @@ def score(
     """
     from tqdm import tqdm
 
-    from jaxprec.data.documents import read_records
-    from jaxprec.data.sources import find_files
-    from jaxprec.data.spreadsheets import as_text, quoted
+    from jaxprec.data.readers.documents import read_records
+    from jaxprec.data.readers.sources import find_files
+    from jaxprec.inference.scoring import Scorer
+    from jaxprec.inference.spreadsheets import as_text, quoted
     from jaxprec.models.alphabets import Alphabet, trained_length
-    from jaxprec.models.scoring import Scorer
 
     files = find_files(fasta)
     with _new_file(output, "w") as table, _new_file(embeddings, "wb") as vectors:
@@ -96,7 +96,7 @@ def score(
 
 def _reporting(scores: Iterable["Score"], source: str) -> Iterator["Score"]:
     """Says which records were not scored whole. Fails if the input is all of the wrong kind."""
-    from jaxprec.train.report import say
+    from jaxprec.stderr import say
 
     problems: list[str] = []
     whole = in_part = unscored = 0
@@ -135,10 +135,10 @@ def _saving_embeddings(scores: Iterable["Score"], file: IO, width: int) -> Itera
 
 
 def _load(source: str, step: str | None, precision: str) -> Any:
+    from jaxprec.inference.export import SavedLanguageModel
     from jaxprec.models import from_pretrained
-    from jaxprec.models.export import SavedLanguageModel
     from jaxprec.policy import Policy
-    from jaxprec.train.run_folder import MANIFEST
+    from jaxprec.runs.run_folder import MANIFEST
 
     policy = Policy.named(precision)
     if step is not None or (Path(source).expanduser() / MANIFEST).exists():

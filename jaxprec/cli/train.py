@@ -36,7 +36,7 @@ def train(
 ) -> None:
     """Train from RECIPE, a built-in name or a YAML file. The same command again resumes."""
     # Imported here so that --help does not wait for them.
-    from jaxprec.train.allocator import keep_freed_memory
+    from jaxprec.recipe.allocator import keep_freed_memory
 
     keep_freed_memory()
     import jax
@@ -47,10 +47,10 @@ def train(
     from jaxprec.models import _BUILT_IN
     from jaxprec.models.hf.load import Checkpoint
     from jaxprec.parallel.hosts import join_job
-    from jaxprec.train.compilation_cache import use_compilation_cache
+    from jaxprec.recipe.compilation_cache import use_compilation_cache
+    from jaxprec.recipe.launch import run_recipe
+    from jaxprec.recipe.load import load_recipe
     from jaxprec.train.compiler import set_environment
-    from jaxprec.train.recipe import load_recipe
-    from jaxprec.train.run import run_recipe
 
     loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes())
     set_environment(loaded.runtime.environment)

@@ -27,14 +27,14 @@ from jaxprec.models import _BUILT_IN
 from jaxprec.models.hf.load import Checkpoint
 from jaxprec.ops.kernels import use_kernels
 from jaxprec.parallel.mesh import describe_mesh, make_mesh
-from jaxprec.train.checkpoints import Checkpoints
-from jaxprec.train.layout import Blueprint
-from jaxprec.train.parts import Parts
-from jaxprec.train.recipe import load_recipe
-from jaxprec.train.run import run_recipe
-from jaxprec.train.run_folder import CHECKPOINTS
-from jaxprec.train.schema import AtomsRecipe, Recipe
-from jaxprec.train.state import TrainState
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.launch import run_recipe
+from jaxprec.recipe.load import load_recipe
+from jaxprec.recipe.schema import AtomsRecipe, Recipe
+from jaxprec.runs.checkpoints import Checkpoints
+from jaxprec.runs.run_folder import CHECKPOINTS
+from jaxprec.runs.state import TrainState
+from jaxprec.sharding.layout import Blueprint
 from jaxprec.train.step import Steps
 
 _STEPS, _LENGTH = 8, 64
@@ -141,7 +141,7 @@ def _tokens(recipe: Recipe) -> dict[str, np.ndarray]:
 
 def _graphs(recipe: AtomsRecipe, rows: int) -> tuple[Any, dict[str, Any]]:
     try:
-        from jaxprec.data.atoms import AtomsData
+        from jaxprec.data.atoms.dataset import AtomsData
         from jaxprec.models import tpconv  # noqa: F401
     except MissingExtra as error:
         raise Skipped(str(error)) from None

@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxprec.data.atoms_options import AtomsOptions
-from jaxprec.data.documents import Record, read_fasta
-from jaxprec.data.sequence_options import SequenceOptions
+from jaxprec.data.atoms.options import AtomsOptions
+from jaxprec.data.readers.documents import Record, read_fasta
+from jaxprec.data.sequences.options import SequenceOptions
 
 if TYPE_CHECKING:
-    from jaxprec.data.atoms import AtomsData as AtomsData
-    from jaxprec.data.sequences import SequenceData
+    from jaxprec.data.atoms.dataset import AtomsData as AtomsData
+    from jaxprec.data.sequences.dataset import SequenceData
 
 # Without `AtomsData`, which is as public, so that `import *` needs no extra.
 __all__ = ["AtomsOptions", "Record", "SequenceData", "SequenceOptions", "read_fasta"]
 
 # These load grain, and with it JAX, which neither a reader nor a worker of `prepare` needs.
-_HOMES = {"AtomsData": "atoms", "SequenceData": "sequences"}
+_HOMES = {"AtomsData": "atoms.dataset", "SequenceData": "sequences.dataset"}
 
 
 def __getattr__(name: str) -> Any:

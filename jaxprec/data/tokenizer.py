@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from jaxprec.data.texts import CONTEXT, Texts
+from jaxprec.data.readers.texts import CONTEXT, Texts
 from jaxprec.data.tokenizer_files import TokenizerFiles
 from jaxprec.errors import InputError
 

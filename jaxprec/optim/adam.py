@@ -140,8 +140,8 @@ class _Rates(NamedTuple):
     new1: ArrayLike
     b2: ArrayLike
     new2: ArrayLike
-    debias1: Array
-    debias2: Array
+    debias1: ArrayLike
+    debias2: ArrayLike
     eps: ArrayLike
     eps_root: ArrayLike
     nesterov: tuple[ArrayLike, ArrayLike] | None

@@ -5,29 +5,24 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
 from jaxprec import nn
-from jaxprec.dtypes import is_narrow
 from jaxprec.errors import InputError
 from jaxprec.formats import FORMATS
 from jaxprec.hardware import te
 from jaxprec.hardware.host import pinned_pool_bytes
-from jaxprec.matmul.format import TWIN
-from jaxprec.parallel.mesh import count_devices, make_mesh, nvlink_domain
+from jaxprec.parallel.mesh import make_mesh, nvlink_domain
+from jaxprec.plan.memory import device_bytes, step_bytes
 from jaxprec.plan.targets import Target, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
-from jaxprec.train.checkpoint_budget import Budget
-from jaxprec.train.components import Classes
-from jaxprec.train.cuts import weights
-from jaxprec.train.language import abstract_batch
-from jaxprec.train.parts import Parts
-from jaxprec.train.schema import AtomsRecipe, KernelsSection, Recipe
-from jaxprec.train.state import tree_path
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.registry import Classes
+from jaxprec.recipe.schema import AtomsRecipe, KernelsSection, Recipe
+from jaxprec.runs.checkpoint_budget import Budget
 from jaxprec.train.step import Steps
-from jaxprec.train.working_copy import is_quantized_ahead
+from jaxprec.train.tasks.language import abstract_batch
 
 USABLE_MEMORY = 0.9
 # With no GPU to time on, this pass would compile each kernel only to keep its first choice.
@@ -114,9 +109,6 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
 
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     peak = held + usage.temp_size_in_bytes
-    cuts = steps.layout.cuts
-    own = {tree_path(path): _shard_size(x) for path, x in jax.tree.leaves_with_path(state.params)}
-    own |= {path: own[path] * count_devices(mesh, cut.once) for path, cut in cuts.items()}
     sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_owners)
     arithmetic = sum(
         n / (target.fp8_flops if k in FORMATS else target.bf16_flops) for k, n in flops.items()
@@ -138,13 +130,10 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
         parameters=sum(x.size for x in jax.tree.leaves(state.params)) - steps.layout.padding,
         tokens_per_step=math.prod(shape),
         memory={
-            "parameters": _bytes(state.params),
-            "optimizer": _bytes(state.optimizer),
+            "parameters": device_bytes(state.params),
+            "optimizer": device_bytes(state.optimizer),
             "temporaries": usage.temp_size_in_bytes,
-            "gradients": sum(own.values()) * jnp.dtype(parts.policy.grad_dtype).itemsize,
-            "working_copy": int(
-                sum(own[path] * _copy_bytes(layer) for path, layer, _ in weights(model))
-            ),
+            **step_bytes(model, steps.layout, state.params, parts.policy.grad_dtype),
         },
         peak_bytes_per_device=peak,
         host_bytes_per_device=offloaded,
@@ -195,24 +184,6 @@ def _compilable(recipe: Recipe, mesh: Mesh) -> tuple[Recipe, list[str]]:
 def _offloads(model: nnx.Module) -> bool:
     stacks = (module for _, module in nnx.iter_modules(model) if isinstance(module, nn.Stack))
     return any(stack.offload_above is not None for stack in stacks)
-
-
-def _shard_size(x: Any) -> int:
-    return math.prod(x.sharding.shard_shape(x.shape))
-
-
-def _bytes(tree: Any) -> int:
-    return sum(_shard_size(x) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def _copy_bytes(layer: Any) -> float:
-    """For each element: its quantized layouts with their scales, or else a BF16 copy."""
-    if isinstance(layer, nn.Embed):
-        return 0
-    format = FORMATS.get(layer.matmul)
-    if format and is_quantized_ahead(layer, format.backends[TWIN]):
-        return format.weight_bytes
-    return 2 if is_narrow(layer.dtype) else 0
 
 
 def _within_domain(mesh: Mesh, axes: tuple[str, ...], target: Target) -> bool:

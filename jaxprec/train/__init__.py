@@ -1,10 +1,10 @@
 """The training loop, for any NNX model and task."""
 
 from jaxprec.parallel.mesh import make_mesh
-from jaxprec.train.forces import EnergyAndForces
-from jaxprec.train.language import CausalLM, MaskedLM
-from jaxprec.train.layout import init_sharded
+from jaxprec.sharding.layout import init_sharded
 from jaxprec.train.loop import fit
-from jaxprec.train.task import Task
+from jaxprec.train.tasks.forces import EnergyAndForces
+from jaxprec.train.tasks.language import CausalLM, MaskedLM
+from jaxprec.train.tasks.task import Task
 
 __all__ = ["CausalLM", "EnergyAndForces", "MaskedLM", "Task", "fit", "init_sharded", "make_mesh"]

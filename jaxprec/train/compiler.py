@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from jaxprec.errors import InputError
+from jaxprec.stderr import say
 from jaxprec.train.cuda_graphs import graph_options
-from jaxprec.train.report import say
 
 _PREFIXES = ("NCCL_", "NVTE_", "XLA_", "CUDA_")
 # The CUDA plugin fails to load if it finds a variable under both of its names.

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import xxhash
 
-from jaxprec.train import checksums
-from jaxprec.train.report import counting, say
-from jaxprec.train.state import TrainState
+from jaxprec.runs import checksums
+from jaxprec.runs.state import TrainState
+from jaxprec.stderr import counting, say
 from jaxprec.train.step import Steps
-from jaxprec.train.task import Batch, Task, lacks_labels
+from jaxprec.train.tasks.task import Batch, Task, lacks_labels
 
 
 class Evaluator:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import jax
 
 from jaxprec.errors import TrainingError
-from jaxprec.train.checkpoints import Checkpoints, last_update
-from jaxprec.train.run_record import Batches
-from jaxprec.train.state import TrainState
+from jaxprec.runs.checkpoints import Checkpoints, last_update
+from jaxprec.runs.run_record import Batches
+from jaxprec.runs.state import TrainState
 from jaxprec.train.step import Steps
-from jaxprec.train.task import Task
+from jaxprec.train.tasks.task import Task
 
 
 class Stuck(TrainingError):

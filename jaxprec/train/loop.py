@@ -13,19 +13,19 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxprec.convert import apply_policy
-from jaxprec.data.files import PathLike
+from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError
 from jaxprec.parallel.hosts import require_agreement
 from jaxprec.parallel.mesh import make_mesh
 from jaxprec.parallel.watchdog import ending_together
 from jaxprec.policy import Policy
-from jaxprec.train.checkpoints import where_it_resumes
-from jaxprec.train.layout import Blueprint
-from jaxprec.train.report import say
-from jaxprec.train.run_folder import open_run_folder
-from jaxprec.train.run_record import Batches, RunRecord, facts_to_agree_on
+from jaxprec.runs.checkpoints import where_it_resumes
+from jaxprec.runs.run_folder import open_run_folder
+from jaxprec.runs.run_record import Batches, RunRecord, facts_to_agree_on
+from jaxprec.sharding.layout import Blueprint
+from jaxprec.stderr import say
 from jaxprec.train.step import Steps
-from jaxprec.train.task import Batch, Task
+from jaxprec.train.tasks.task import Batch, Task
 from jaxprec.train.trainer import Cadence, Trainer
 from jaxprec.train.updater import Optimizer
 

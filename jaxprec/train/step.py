@@ -20,18 +20,19 @@ from jaxprec.nn.stacking import stack_runs
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.mesh import AXES
 from jaxprec.parallel.tensor import split_sequences
+from jaxprec.runs.state import TrainState
+from jaxprec.sharding.finite import stays_finite
+from jaxprec.sharding.gradients import device_gradients, split_rows
+from jaxprec.sharding.layout import Blueprint, Layout, is_built_in
+from jaxprec.sharding.row_mixing import NAMES_AN_AXIS, find_mixing
+from jaxprec.sharding.row_rules import Mixing
+from jaxprec.sharding.trees import Tree, split_model
+from jaxprec.sharding.working_copy import WorkingCopy
+from jaxprec.stderr import say
 from jaxprec.train.compiler import compiler_options
 from jaxprec.train.cuda_graphs import check_capturable
-from jaxprec.train.finite import stays_finite
-from jaxprec.train.gradients import device_gradients, split_rows
-from jaxprec.train.layout import Blueprint, Layout, is_built_in
-from jaxprec.train.report import say
-from jaxprec.train.row_mixing import NAMES_AN_AXIS, find_mixing
-from jaxprec.train.row_rules import Mixing
-from jaxprec.train.state import TrainState, Tree, split_model
-from jaxprec.train.task import Batch, Task, lacks_labels
+from jaxprec.train.tasks.task import Batch, Task, lacks_labels
 from jaxprec.train.updater import Optimizer, Updater
-from jaxprec.train.working_copy import WorkingCopy
 
 
 class Steps:

@@ -19,19 +19,20 @@ from jaxprec.errors import TrainingError
 from jaxprec.parallel.hosts import failing_together, is_first_process, require_agreement
 from jaxprec.programs.constants import constants_digest
 from jaxprec.programs.kernel_calls import noting_calls
-from jaxprec.train import failure, retention
-from jaxprec.train.checkpoints import Checkpoints, last_update
+from jaxprec.runs import retention
+from jaxprec.runs.checkpoints import Checkpoints, last_update
+from jaxprec.runs.run_folder import PLOT, PROFILE, writing
+from jaxprec.runs.run_record import Batches, RunRecord
+from jaxprec.sharding.layout import Blueprint
+from jaxprec.stderr import say
+from jaxprec.train import failure
 from jaxprec.train.evaluation import Evaluator
-from jaxprec.train.layout import Blueprint
-from jaxprec.train.logbook import Logbook, Record, compile_rate
-from jaxprec.train.meter import Meter
-from jaxprec.train.plot import save_plot
-from jaxprec.train.report import say
-from jaxprec.train.run_folder import PLOT, PROFILE, writing
-from jaxprec.train.run_record import Batches, RunRecord
+from jaxprec.train.metrics.logbook import Logbook, Record, compile_rate
+from jaxprec.train.metrics.meter import Meter
+from jaxprec.train.metrics.plot import save_plot
 from jaxprec.train.step import Steps
 from jaxprec.train.stopping import StopSignals
-from jaxprec.train.task import Batch, Task
+from jaxprec.train.tasks.task import Batch, Task
 
 
 @dataclasses.dataclass(frozen=True)

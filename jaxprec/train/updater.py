@@ -9,9 +9,9 @@ import optax
 from flax import nnx
 from jax import Array
 
-from jaxprec.train.layout import Layout
-from jaxprec.train.roles import parameter_roles
-from jaxprec.train.state import Tree, split_model
+from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.roles import parameter_roles
+from jaxprec.sharding.trees import Tree, split_model
 
 Optimizer: TypeAlias = optax.GradientTransformation | Callable[[Tree], optax.GradientTransformation]
 """An optax optimizer, or a function that makes one from the parameters' roles."""

@@ -8,7 +8,7 @@ from jaxprec.models.alphabets import ALPHABET, DNA_LABELS, LETTER_CASE, TRAINED_
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
 from jaxprec.models.hf.options import Options
-from jaxprec.train.settings_files import read_json_object
+from jaxprec.recipe.settings_files import read_json_object
 
 # About the file that was saved, or the program that saved it, so an export has its own. So is
 # every key that opens with an underscore.

@@ -16,19 +16,19 @@ import safetensors.numpy
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxprec.data.files import PathLike
+from jaxprec.data.readers.files import PathLike
 from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.models.hf.architecture import Stored
+from jaxprec.models.hf.provenance import Provenance
 from jaxprec.models.hf.source import CONFIG, find_source
 from jaxprec.models.hf.tensors import list_tensors
 from jaxprec.policy import Policy
-from jaxprec.train.layout import Layout
-from jaxprec.train.provenance import Provenance
-from jaxprec.train.report import say
-from jaxprec.train.schema import Recipe
-from jaxprec.train.settings_files import read_json_object
-from jaxprec.train.state import Tree, split_model, tree_path
+from jaxprec.recipe.schema import Recipe
+from jaxprec.recipe.settings_files import read_json_object
+from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.trees import Tree, split_model, tree_path
+from jaxprec.stderr import say
 
 # On disk, each of these has a row for each token.
 _PER_TOKEN = ("embed/embedding", "head/kernel", "head/bias", "head/decoder/kernel")

@@ -14,14 +14,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxprec.convert import path_name
-from jaxprec.data.files import PathLike
+from jaxprec.data.readers.files import PathLike
 from jaxprec.data.tokenizer import FILES, Tokenizer
 from jaxprec.errors import InputError, check_choice
 from jaxprec.models.alphabets import record_training
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
+from jaxprec.models.hf.provenance import Provenance, is_pointer
 from jaxprec.models.hf.tensors import write_tensors
-from jaxprec.train.provenance import Provenance, is_pointer
 
 
 def save_pretrained(

@@ -8,14 +8,14 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxprec.data.files import PathLike
+from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.description import Description, describe
+from jaxprec.models.hf.provenance import COMPANION_FILES
 from jaxprec.models.hf.tensors import INDEX, SINGLE, shard_names
-from jaxprec.train import run_folder
-from jaxprec.train.confine import confine
-from jaxprec.train.provenance import COMPANION_FILES
+from jaxprec.runs import run_folder
+from jaxprec.runs.confine import confine
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@(\S+))?")
 CONFIG = "config.json"

@@ -12,9 +12,9 @@ import safetensors
 import safetensors.numpy
 from jax.typing import DTypeLike
 
-from jaxprec.data.files import read_json
+from jaxprec.data.readers.files import read_json
 from jaxprec.errors import InputError
-from jaxprec.train.provenance import refuse_pointer
+from jaxprec.models.hf.provenance import refuse_pointer
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

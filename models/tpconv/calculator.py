@@ -14,11 +14,11 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from flax import nnx
 from jax import Array
 
-from jaxprec.data.files import PathLike
-from jaxprec.data.graphs import check_elements, pad_graphs, padded_size, to_graph
+from jaxprec.data.atoms.graphs import check_elements, pad_graphs, padded_size, to_graph
+from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError
+from jaxprec.inference.saved import SavedStep
 from jaxprec.models.tpconv.potential import Graph, Potential
-from jaxprec.train.saved import SavedStep
 
 
 class Calculator(calculator.Calculator):

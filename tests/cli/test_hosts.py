@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 
-from jaxprec.train.run_folder import saved_steps
+from jaxprec.runs.run_folder import saved_steps
 from support.cli import SHORT, command
 from support.training import read_metrics
 

@@ -5,7 +5,7 @@ import re
 import jax
 import pytest
 
-from jaxprec.train.compilation_cache import use_compilation_cache
+from jaxprec.recipe.compilation_cache import use_compilation_cache
 from support import ROOT
 from support.cli import in_a_process
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxprec.data import SequenceData, SequenceOptions, parts
+from jaxprec.data import SequenceData, SequenceOptions
+from jaxprec.data.cache import parts
 from support.cli import command
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxprec.train.run_folder import saved_steps
+from jaxprec.runs.run_folder import saved_steps
 from support import ROOT
 from support.cli import SHORT
 

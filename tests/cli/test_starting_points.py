@@ -16,9 +16,9 @@ from safetensors.numpy import load_file
 from jaxprec import models
 from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.inference.saved import SavedStep
 from jaxprec.models.hf.load import Checkpoint
-from jaxprec.train.recipe import load_recipe
-from jaxprec.train.saved import SavedStep
+from jaxprec.recipe.load import load_recipe
 from support import ROOT
 from support.checkpoints import read_config
 from support.cli import command

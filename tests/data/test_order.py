@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxprec.data.order import Order
-from jaxprec.data.packing import PackedRows, Packing, write_tables
+from jaxprec.data.sequences.packing import PackedRows, Packing, write_tables
 from jaxprec.data.tokenizer import ByteTokenizer
 from support.sequences import RESIDUES, letters, loader
 

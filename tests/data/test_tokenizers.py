@@ -9,8 +9,10 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as splitters
 
-from jaxprec.data import SequenceData, SequenceOptions, documents, parts, tokenizer
-from jaxprec.data.cache import load_tokens
+from jaxprec.data import SequenceData, SequenceOptions, tokenizer
+from jaxprec.data.cache import parts
+from jaxprec.data.cache.build import load_tokens
+from jaxprec.data.readers import documents
 from jaxprec.models import load_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>"]

@@ -12,9 +12,9 @@ from jaxprec import models
 from jaxprec.configs import find_recipe
 from jaxprec.convert import path_name
 from jaxprec.models.hf.description import describe
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.load import load_recipe
 from jaxprec.train import CausalLM
-from jaxprec.train.parts import Parts
-from jaxprec.train.recipe import load_recipe
 from support import AXIS_TYPES, F32, GOLDEN, relative_error, user_mesh
 from support.checkpoints import logits_of
 from support.training import (

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 
 import jaxprec as jp
 from jaxprec import models, train
-from jaxprec.train.state import split_model
+from jaxprec.sharding.trees import split_model
 from support import BF16, F32, f64, relative_error
 from support.checkpoints import logits_of
 from support.training import (

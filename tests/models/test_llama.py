@@ -5,8 +5,8 @@ from flax import nnx
 
 from jaxprec.configs import find_recipe
 from jaxprec.models import _BUILT_IN
-from jaxprec.train.parts import Parts
-from jaxprec.train.recipe import load_recipe
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.load import load_recipe
 from support import BF16, relative_error
 from support.checkpoints import logits_of
 from support.training import dna_batch, loss_and_gradients, tiny_llama

@@ -12,8 +12,8 @@ from jaxprec import train
 from jaxprec.formats import use_backends
 from jaxprec.plan.estimate import QUICK_KERNELS
 from jaxprec.plan.targets import TARGETS, without_a_driver
-from jaxprec.train.language import abstract_batch
 from jaxprec.train.step import Steps
+from jaxprec.train.tasks.language import abstract_batch
 from support import BF16
 from support.hlo import Program
 

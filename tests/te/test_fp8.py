@@ -12,8 +12,8 @@ import jaxprec as jp
 from jaxprec import models, train
 from jaxprec.configs import find_recipe
 from jaxprec.plan.targets import TARGETS
-from jaxprec.train.parts import Parts
-from jaxprec.train.recipe import load_recipe
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.load import load_recipe
 from support import BF16, MATRIX_PRODUCT
 from support.gpu import collectives, compile_for, compile_step
 from support.hlo import Program

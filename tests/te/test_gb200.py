@@ -15,8 +15,8 @@ from jaxprec import models, train
 from jaxprec.configs import find_recipe
 from jaxprec.formats.mxfp8 import te_grouped
 from jaxprec.plan.targets import TARGETS
-from jaxprec.train.parts import Parts
-from jaxprec.train.recipe import load_recipe
+from jaxprec.recipe.build import Parts
+from jaxprec.recipe.load import load_recipe
 from support import AXIS_TYPES, BF16, equations
 from support.gpu import calls, collectives, compile_for, compile_step, native_gemms, one_gpu
 from support.hlo import Program

@@ -13,7 +13,7 @@ from jaxprec import train
 from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.plan.targets import TARGETS, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
-from jaxprec.train.recipe import load_recipe
+from jaxprec.recipe.load import load_recipe
 from jaxprec.train.step import Steps
 from support import BF16, F32
 from support.cli import command

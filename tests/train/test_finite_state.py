@@ -9,9 +9,9 @@ import pytest
 from flax import nnx
 
 import jaxprec as jp
+from jaxprec.recipe.optimizer import make_optimizer
+from jaxprec.recipe.schema import OptimizerSection
 from jaxprec.train import Task
-from jaxprec.train.optimizer import make_optimizer
-from jaxprec.train.schema import OptimizerSection
 from jaxprec.train.updater import Bounded
 from support.training import make_steps
 

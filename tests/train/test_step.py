@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from jaxprec.optim.rounding import Noise
 from jaxprec.parallel.collectives import all_reduce
+from jaxprec.sharding.gradients import add_gradients
 from jaxprec.train import CausalLM, init_sharded, make_mesh
-from jaxprec.train.gradients import add_gradients
 from support import BF16, F32, equations, f64, normal, relative_error
 from support.training import dna_batch, make_steps, step_gradients, tiny_llama
 

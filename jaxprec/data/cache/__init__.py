@@ -1,0 +1,1 @@
+"""The token cache: files tokenized once, into checksummed arrays."""

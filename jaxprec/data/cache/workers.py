@@ -1,0 +1,90 @@
+"""Mapping a function over tasks, in this process or in several, with a progress bar."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import loky
+from tqdm import tqdm
+
+from jaxprec.data.readers.chunks import Advance, unwatched
+from jaxprec.errors import JaxprecError
+from jaxprec.stderr import Stderr
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+def map_tasks(
+    function: Callable[[Task, Advance], Result],
+    tasks: Sequence[Task],
+    sizes: Sequence[int],
+    *,
+    workers: int | None,
+    description: str,
+    unit: str = "B",
+) -> Iterator[Result]:
+    """Each `function(task, advance)`, in order. The function is pickled anew for each task.
+
+    The bar moves by a task's size when it ends; in this process, `advance` moves it sooner. With no
+    `workers`, no process is started, and the bar shows only if the work takes a while.
+    """
+    with tqdm(
+        desc=description,
+        total=sum(sizes),
+        unit=unit,
+        unit_scale=True,
+        delay=0 if workers and tasks else 3,
+        # A job's log keeps every line.
+        mininterval=0.1 if os.isatty(2) else 30,
+        miniters=1,
+        file=Stderr(),
+        ncols=80,
+    ) as bar:
+        if (processes := min(workers or 1, len(tasks))) > 1:
+            results = _in_pool(function, tasks, processes)
+        else:
+            results = (function(task, bar.update) for task in tasks)
+        done = 0
+        for result, size in zip(results, sizes, strict=True):
+            bar.update(max((done := done + size) - bar.n, 0))
+            yield result
+
+
+def _in_pool(
+    function: Callable[[Task, Advance], Result], tasks: Sequence[Task], processes: int
+) -> Iterator[Result]:
+    # loky flushes stderr as it starts a worker, whose fault handler needs one too.
+    env = {"PYTHONSAFEPATH": "1"} | ({} if sys.stderr else {"PYTHONFAULTHANDLER": ""})
+    pool = loky.ProcessPoolExecutor(
+        processes, initializer=_end_with, initargs=(os.getpid(),), env=env
+    )
+    try:
+        with contextlib.redirect_stderr(sys.stderr or io.StringIO()):
+            results = pool.map(function, tasks, [unwatched] * len(tasks))
+        yield from results
+    except loky.process_executor.TerminatedWorkerError:
+        raise JaxprecError(
+            "A worker was killed, perhaps for want of memory. Run the command again with fewer "
+            "--workers; it keeps the finished parts."
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _end_with(parent: int) -> None:
+    """loky's workers would outlive a killed parent, and each print a traceback at Ctrl-C."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,1 @@
+"""From cached tokens to batches: the held-out split, packing and masking."""

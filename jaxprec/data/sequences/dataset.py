@@ -1,0 +1,150 @@
+"""Batches for next-token or masked training, from files."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grain
+import numpy as np
+
+from jaxprec.data.cache import store
+from jaxprec.data.dataset import Dataset, joined, stack
+from jaxprec.data.order import Order
+from jaxprec.data.sequences.masking import Masker
+from jaxprec.data.sequences.options import SequenceOptions
+from jaxprec.data.sequences.packing import IGNORED, Row, Share, own_rows
+from jaxprec.data.sequences.prepared import Prepared
+from jaxprec.data.tokenizer import ByteTokenizer, ProteinTokenizer, Tokenizer
+from jaxprec.errors import InputError
+
+_MOST_DRAWS = 1000
+
+
+def default_tokenizer(alphabet: str) -> Tokenizer:
+    return ProteinTokenizer() if alphabet == "protein" else ByteTokenizer()
+
+
+class SequenceData(Dataset):
+    """Training and held-out batches of `input_ids`, `segment_ids` and `labels`.
+
+    Each is an int32 array of shape [batch_size, seq_len]. Labels are already shifted, and are
+    negative where there is nothing to predict.
+
+    Args:
+      tokenizer: From `jaxprec.models.load_tokenizer`. None goes by `options.alphabet`.
+      masked: Hide some tokens and label those, for `MaskedLM`. No window is cut between rows.
+      share: `(jax.process_index(), jax.process_count())` reads only this process's rows.
+    """
+
+    _UNIT = "tokens"
+
+    def __init__(
+        self,
+        options: SequenceOptions,
+        *,
+        batch_size: int,
+        seed: int = 0,
+        tokenizer: Tokenizer | None = None,
+        masked: bool = False,
+        share: Share = (0, 1),
+    ):
+        if batch_size < 1:
+            raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
+        self.batch_size, self._options, self._seed = batch_size, options, seed
+        self._share, self._own = share, own_rows(batch_size, share)
+        self._tokenizer = tokenizer or default_tokenizer(options.alphabet)
+        self._mask = Masker(self._tokenizer, options.mask_fraction) if masked else None
+        self._prepared = prepared = Prepared(options, self._tokenizer, masked=masked)
+        self.vocab_size, self.epoch_rows = self._tokenizer.vocab_size, len(prepared.train)
+        self.fingerprint, self.split = prepared.corpus.fingerprint, prepared.holdout.record()
+        summary, packing = prepared.holdout.summary, prepared.packing
+        self._order = Order(self.epoch_rows, seed)
+        self.order = store.digest(
+            [self.fingerprint, summary["train_digest"], dataclasses.astuple(packing), seed]
+        )
+        dna = options.alphabet == "dna" and [options.mask_ambiguous, options.uppercase_labels]
+        tokens, shape = summary["held_out_digest"], (packing.seq_len, packing.fill)
+        self.held_out_fingerprint = store.digest(
+            [self._tokenizer.name, tokens, shape, dna, masked and options.mask_fraction]
+        )
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """For `jaxprec.models.save_pretrained`, which also learns from it how the data was read."""
+        tokenizer = copy.copy(self._tokenizer)
+        tokenizer.used_with = self._options, self.letter_case
+        return tokenizer
+
+    @property
+    def letter_case(self) -> str | None:
+        """Of the data's letters: "upper", "lower" or "both". None unless tokens are bytes."""
+        if not isinstance(self._tokenizer, ByteTokenizer):
+            return None
+        # From a sample, since the histogram of DNA ignores case.
+        corpus = self._prepared.corpus
+        starts = range(0, corpus.total, max(corpus.total // 1024, 1024))
+        sample = np.concatenate([corpus.tokens(at, 1024) for at in starts])
+        counts = np.bincount(sample, minlength=256)
+        # Gaps of N are often in another case than the bases.
+        upper, lower = (counts[a : a + 26].sum() - counts[a + 13] for a in b"Aa")
+        # A model learns next to nothing of a case that is under 1% of its letters.
+        return "upper" if lower <= 0.01 * upper else "lower" if upper <= 0.01 * lower else "both"
+
+    def _trained_on(self, split: Mapping[str, Any]) -> int | None:
+        if not self.split["withheld_tokens"] or split.get("withheld") == self.split["withheld"]:
+            return 0
+        if split.get("withheld_tokens") == 0:
+            return self.split["withheld_tokens"]
+        before = self._prepared.withheld_under(split)
+        return None if before is None else self._prepared.holdout.withheld.count_outside(before)
+
+    def corrections(self, rows: int) -> dict[str, str]:
+        redrawn = {"held_out": "the held-out masks are drawn anew, since they had no label"}
+        own = self._order.corrections(rows), self._prepared.holdout.corrections()
+        return joined(*own, redrawn if self._draw else {})
+
+    def _train_batch(self, step: int, places: range) -> Row:
+        batch = stack([self._prepared.train[self._order[place]] for place in places[self._own]])
+        return self._mask(batch, [self._seed, step], self._share) if self._mask else batch
+
+    def eval_batches(self, limit: int | None = None) -> Sequence[Row]:
+        """Every held-out token once, or else `limit` batches of rows spread evenly over them."""
+        rows = self._prepared.held_out
+        indices = self._spread(range(len(rows)), limit)
+
+        def has_labels(index: int) -> bool:
+            return self._has_labels(index, self._draw)
+
+        if indices and not any(map(has_labels, indices)):
+            indices = self._spread(list(filter(has_labels, range(len(rows)))), limit)
+
+        def batch(number: int) -> Row:
+            own = range(number * self.batch_size, (number + 1) * self.batch_size)[self._own]
+            real = [self._held_out_row(i, self._draw) for i in indices[own.start : own.stop]]
+            return stack(real + [rows.blank()] * (len(own) - len(real)))
+
+        return grain.MapDataset.range(-(-len(indices) // self.batch_size)).map(batch)
+
+    def _held_out_row(self, index: int, draw: int) -> Row:
+        rows = self._prepared.held_out
+        return self._mask(rows[index], [draw * len(rows) + index]) if self._mask else rows[index]
+
+    def _has_labels(self, index: int, draw: int) -> bool:
+        return bool((self._held_out_row(index, draw)["labels"] != IGNORED).any())
+
+    @functools.cached_property
+    def _draw(self) -> int:
+        """The first draw of held-out masks that selects a token. A peptide may need several."""
+        rows = range(len(self._prepared.held_out))
+        for draw in range(_MOST_DRAWS):
+            if any(self._has_labels(index, draw) for index in rows):
+                return draw
+        raise InputError(
+            "The held-out data is too small for masking to select a token of it. Hold out more, or "
+            "raise data.mask_fraction."
+        )
+
+    def describe(self) -> str:
+        return self._prepared.describe()

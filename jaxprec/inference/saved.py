@@ -1,0 +1,81 @@
+"""One step of a run, read back as a model."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+
+from jaxprec.data.readers.files import PathLike
+from jaxprec.errors import InputError
+from jaxprec.policy import Policy
+from jaxprec.recipe.registry import resolve
+from jaxprec.recipe.schema import Component
+from jaxprec.runs import run_folder
+from jaxprec.runs.checkpoint_files import Damaged
+from jaxprec.runs.checkpoints import usable_checkpoints
+from jaxprec.runs.history import Phase, phase_of, phases_before, read_history
+from jaxprec.runs.retention import Summaries, best_steps
+from jaxprec.runs.stored_state import read_model
+from jaxprec.sharding.trees import split_model
+
+
+class SavedStep:
+    """One checkpoint of a run, and what made it.
+
+    Args:
+      step: A number, "last" or "best".
+      models: The only classes that the folder can name.
+
+    Attributes:
+      settings: Those under which the step was taken.
+      history: The steps taken before each phase up to it, and that phase's settings.
+      eval_loss: Infinite if the step has none.
+    """
+
+    def __init__(self, run_dir: PathLike, step: str, models: Mapping[str, type]):
+        self.folder = folder = Path(run_dir).expanduser().resolve()
+        if not (history := read_history(folder)):
+            raise InputError(f"{run_dir} is not a run folder: it has no {run_folder.MANIFEST}.")
+        summaries = usable_checkpoints(folder)
+        self.step = _choose(step, summaries, history, run_dir) if summaries else 0
+        phase = phase_of(history, self.step) if summaries else history[-1]
+        if str((section := phase.section("model")).get("name")) not in models:
+            found = f"the model {section['name']!r}" if "name" in section else "no recipe"
+            raise InputError(
+                f"{run_dir} records {found}. This needs a run of a recipe with one of the models "
+                f"{', '.join(models)}."
+            )
+        if not summaries:
+            raise InputError(f"{run_dir} has no checkpoint yet. Train it further.")
+        self._model = resolve("model", Component(**section), models)
+        self.settings, self.letter_case = phase.settings, phase.letter_case
+        self.history = [(old.step, old.settings) for old in phases_before(history, self.step)]
+        loss = summaries[self.step].eval_loss
+        self.eval_loss = math.inf if loss is None else loss
+
+    def load(self, policy: Policy | None = None) -> Any:
+        """The model, with its arrays in host memory."""
+        model = nnx.eval_shape(lambda: self._model.build(policy=policy, rngs=nnx.Rngs(0)))
+        where = self.folder / run_folder.CHECKPOINTS / str(self.step)
+        try:
+            nnx.update(model, *read_model(where, *split_model(model)))
+        except Damaged as error:
+            raise InputError(f"{error} Choose another step.") from error
+        return model
+
+
+def _choose(step: str, summaries: Summaries, history: list[Phase], run_dir: PathLike) -> int:
+    if step == "last":
+        return max(summaries)
+    if step == "best":
+        if not (best := best_steps(summaries, history)):
+            raise InputError(f"No checkpoint of {run_dir} has a held-out loss. Choose a step.")
+        return list(best.values())[-1]
+    if not step.isdecimal() or int(step) not in summaries:
+        raise InputError(
+            f"{run_dir} has no checkpoint {step!r}. "
+            f"Choose from: last, best, {', '.join(map(str, summaries))}."
+        )
+    return int(step)

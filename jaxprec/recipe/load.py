@@ -1,0 +1,106 @@
+"""Recipes from YAML files and the command line."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxprec.data.readers.files import find_file
+from jaxprec.errors import InputError
+from jaxprec.recipe.schema import AtomsRecipe, Recipe
+from jaxprec.recipe.settings_files import MAX_DEPTH, parse_yaml, read_yaml
+from jaxprec.recipe.validation import validate
+from jaxprec.runs import run_folder
+from jaxprec.runs.history import read_history
+
+_LIST_KEYS = {"data.path", "data.eval_path"}
+_PATH_KEYS = {"run_dir", "init_from", "data.cache_dir", *_LIST_KEYS}
+_ENDING = re.compile(r"(?<=.)(\.(ya?ml|json|txt|gz))+$", re.IGNORECASE)
+
+
+def load_recipe(
+    path: Path | str,
+    overrides: Sequence[str] = (),
+    built_in: Mapping[str, Path] | None = None,
+    *,
+    needs_data: bool = True,
+) -> Recipe:
+    """Read a recipe file and apply `key=value` overrides, whose values are YAML.
+
+    `built_in` are the recipes that `extends` can name without a path.
+    """
+    path = find_file(path)
+    values = _read(path, built_in or {}, ())
+    values.setdefault("run_dir", f"runs/{_ENDING.sub('', path.name)}")
+    if path.name == run_folder.RECIPE and (history := read_history(path.parent)):
+        # A run's own recipe resumes that run, wherever it has been moved or copied.
+        recorded = str(history[-1].settings.get("run_dir"))
+        if values["run_dir"] == recorded and Path(recorded).resolve() != path.parent.resolve():
+            values["run_dir"] = str(path.parent)
+    for override in overrides:
+        _apply(values, override)
+    if (values.get("benchmark") is True or not needs_data) and isinstance(values.get("data"), dict):
+        values["data"]["path"] = values["data"].get("path") or "unread"
+    has_atoms = isinstance(values.get("data"), dict) and values["data"].get("format") == "extxyz"
+    return validate(AtomsRecipe if has_atoms else Recipe, values)
+
+
+def _read(path: Path, built_in: Mapping[str, Path], heirs: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in heirs:
+        raise InputError(f"{path} extends itself, directly or through others. Break the circle.")
+    if len(heirs) > MAX_DEPTH:
+        raise InputError(f"{heirs[0]} extends more than {MAX_DEPTH} recipes in turn. Merge some.")
+    values = read_yaml(path)
+    if not isinstance(values, dict):
+        found = "is empty" if values is None else "is not a recipe"
+        raise InputError(f"{path} {found}. A recipe is YAML with lines like `seed: 0`.")
+    # A section with every line commented out parses as null.
+    values = {key: value for key, value in values.items() if value is not None}
+    if (name := values.pop("extends", None)) is None:
+        return values
+    parent = built_in.get(str(name)) or find_file(path.parent / Path(str(name)).expanduser())
+    inherited = _read(parent, built_in, (*heirs, path.resolve()))
+    inherited.pop("run_dir", None)
+    return _merged(inherited, values)
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    # Another class, or another kind of scaling, has other options.
+    if any(key in base and changes.get(key, base[key]) != base[key] for key in ("name", "kind")):
+        return changes
+    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise InputError(f"An override is key=value, such as train.steps=100, not {override!r}.")
+    *sections, name = key.split(".")
+    if len(sections) >= MAX_DEPTH:
+        raise InputError(f"A recipe key has at most {MAX_DEPTH} parts, and {key:.40}... has more.")
+    for depth, section in enumerate(sections, 1):
+        if values.get(section) is None:
+            values[section] = {}
+        values = values[section]
+        if not isinstance(values, dict):
+            owner = ".".join(sections[:depth])
+            raise InputError(
+                f"Unknown recipe key {key!r}: {owner} is a value. Write {owner}=VALUE."
+            )
+    if key in _PATH_KEYS and text not in ("", "null"):
+        values[name] = _paths(text, may_be_list=key in _LIST_KEYS)
+    else:
+        values[name] = parse_yaml(text, f"The value in {override!r}")
+
+
+def _paths(text: str, *, may_be_list: bool) -> str | list[str]:
+    """YAML's quotes and lists, and else as typed: a folder may be called 007, or hold a `#`."""
+    is_quoted = text[0] == text[-1] in "'\""
+    if is_quoted or (may_be_list and text[0] + text[-1] == "[]" and not os.path.lexists(text)):
+        with contextlib.suppress(InputError):
+            return parse_yaml(text, "A path", typed=False)
+    return text

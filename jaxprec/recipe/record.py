@@ -1,0 +1,123 @@
+"""A recipe's part in a run's record: what may change when it resumes, and the files it leaves."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from flax import traverse_util
+
+from jaxprec.data.readers.sources import find_files
+from jaxprec.models.hf.provenance import Provenance
+from jaxprec.recipe.settings_files import to_yaml
+from jaxprec.runs import run_folder
+from jaxprec.runs.history import Phase
+from jaxprec.runs.run_record import RunRecord, cannot_resume, facts_of
+from jaxprec.stderr import say
+
+FREE_MODEL_OPTIONS = ("remat", "scan_layers", "expert_capacity", "offload_above", "shard_latent")
+"""These change how a model is computed, not what it computes."""
+
+
+class RecipeRecord(RunRecord):
+    """Refuses a folder whose checkpoints are of another model, tokenizer or data.
+
+    Args:
+      tokenizer: Its name, if there is one.
+      own_model: Whether it is a user's class, of whose options only those given are recorded.
+      origin: That of the weights which this command starts from, if they are not the run's own.
+    """
+
+    def __init__(
+        self,
+        resolved: dict[str, Any],
+        data: Any,
+        *,
+        tokenizer: str | None,
+        own_model: bool,
+        origin: Provenance | None = None,
+    ):
+        super().__init__(traverse_util.flatten_dict(resolved, sep="."), data.train_batch)
+        self._resolved, self._source = resolved, data
+        self._tokenizer, self._own_model, self._origin = tokenizer, own_model, origin
+
+    def open(self, folder: Path, newest: int) -> None:
+        super().open(folder, newest)
+        if not self.history:
+            return
+        before, changes = self.history[-1], self.changes(newest)
+        free = {f"model.{name}" for name in FREE_MODEL_OPTIONS}
+        refused = [
+            text
+            for key, text in changes.items()
+            if key.startswith(("model.", "init_from")) and key not in free
+        ]
+        if "model.name" in changes:
+            refused = [changes["model.name"]]
+        if before.tokenizer not in (None, self._tokenizer):
+            refused.append(f"the tokenizer was {before.tokenizer} and is now {self._tokenizer}")
+        elif before.data not in (None, self._source.fingerprint):
+            was, now = before.settings.get("data.path"), self._settings["data.path"]
+            how = "its contents have changed" if was == now else f"that was {was}"
+            if self._of_format_1 and was == now and self._files_predate(folder):
+                say(
+                    "this run began under an earlier release, and goes on under corrected rules: "
+                    f"{now} is unchanged, but was misread"
+                )
+            else:
+                refused.append(f"{now} is not the data that it was trained on ({how})")
+        if refused:
+            raise cannot_resume(folder, refused)
+
+    def commit(self) -> None:
+        if self._origin is not None:
+            self._origin.write(self._folder / run_folder.ORIGIN)
+        super().commit()
+        run_folder.replace_file(self._folder / run_folder.RECIPE, to_yaml(self._resolved).encode())
+
+    def _files_predate(self, folder: Path) -> bool:
+        """Whether no file of the data, and no folder of them, has changed since the last start."""
+        files = find_files(self._settings["data.path"])
+        is_one = not os.path.isdir(self._settings["data.path"]) and len(files) == 1
+        places = files if is_one else {*files, *(file.parent for file in files)}
+        started = (folder / run_folder.MANIFEST).stat().st_mtime_ns
+        # Unlike the time of writing, this one is not kept by a copy.
+        return all(place.stat().st_ctime_ns < started for place in places)
+
+    def _changes(self, old: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        was, now = (traverse_util.unflatten_dict(x, sep=".") for x in (old, self._settings))
+        return _changes(was, now, self._own_model)
+
+    def _phase(self, before: Phase, held_out: str | None) -> Phase:
+        phase = Phase(
+            settings=self._settings,
+            data=self._source.fingerprint,
+            tokenizer=self._tokenizer,
+            letter_case=getattr(self._source, "letter_case", None),
+        )
+        if not self._data:
+            return phase
+        known = facts_of(self._data) | {"held_out": self._held_out()}
+        return phase.model_copy(update=known)
+
+    def _held_out(self) -> str:
+        """The same for any batch size and mesh, unless they change which rows are scored."""
+        limit, task = self._settings["eval.batches"], self._resolved["task"]
+        is_sample = limit and limit < len(self._source.eval_batches())
+        rows = limit * self._settings["train.batch_size"] if is_sample else None
+        # The options of causal_lm weigh only its training loss.
+        facts = [self._source.held_out_fingerprint, rows, task["name"] == "causal_lm" or task]
+        return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _changes(old: dict, new: dict, own_model: bool, prefix: str = "") -> Iterator[tuple[str, str]]:
+    # Elsewhere, a key on one side only is one that a release has added or dropped.
+    only_given = own_model and prefix.startswith("model.")
+    for name in new | old if only_given else [name for name in new if name in old]:
+        key, was, now = prefix + name, old.get(name, "unset"), new.get(name, "unset")
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from _changes(was, now, own_model, f"{key}.")
+        elif was != now:
+            yield key, f"{key} was {was} and is now {now}"

@@ -1,0 +1,1 @@
+"""The run folder: its lock, its record, and its checkpoints."""

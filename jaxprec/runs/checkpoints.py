@@ -1,0 +1,267 @@
+"""A run's checkpoints: written beside training, read back, and only then do older ones go."""
+
+import contextlib
+import itertools
+import logging
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
+
+from jaxprec.data.readers.files import PathLike
+from jaxprec.errors import InputError, TrainingError
+from jaxprec.parallel.hosts import any_process, failing_together, is_first_process
+from jaxprec.runs import orbax_handlers, stored_state
+from jaxprec.runs.checkpoint_budget import Budget
+from jaxprec.runs.checkpoint_files import Damaged, Summary, amend, read_summary, reason
+from jaxprec.runs.retention import Summaries
+from jaxprec.runs.run_folder import CHECKPOINTS, saved_steps, unwritable, writing
+from jaxprec.runs.state import TrainState
+from jaxprec.runs.stored_state import Trim
+from jaxprec.stderr import say
+
+_UNFINISHED = r"\d+\.orbax-checkpoint-tmp.*"
+_DISCARDED = r"\d+\.discarded"
+
+
+class Checkpoints:
+    """A folder that is named by a number alone is whole: it is renamed into and out of that name.
+
+    Orbax's `CheckpointManager` deletes in place, and cannot open a folder with a damaged step.
+    Every process of a job makes the same calls.
+
+    Args:
+      superseded: Which of some checkpoints may go. It is shown only those that are up to one which
+        this job has read whole, and from which a step has succeeded.
+
+    Attributes:
+      summaries: Of those that the run can use.
+    """
+
+    def __init__(
+        self, run_folder: Path, trim: Trim, superseded: Callable[[Summaries], Iterable[int]]
+    ):
+        self._folder, self._trim, self._superseded = run_folder / CHECKPOINTS, trim, superseded
+        with failing_together():
+            self._found = {s: read_summary(self._where(s)) for s in saved_steps(run_folder)}
+        self.summaries = {step: x for step, x in self._found.items() if x and not x.stuck}
+        self._passed_over: dict[int, tuple[str, str]] = {}
+        self._read_whole: set[int] = set()
+        self._budget: Budget | None = None
+        self._background = ThreadPoolExecutor(1, "checkpoints")
+        self._saving: tuple[int, Summary, Future[dict[str, int]]] | None = None
+        # Orbax logs screens of traceback for a failure that we raise in a sentence.
+        self._quiet = lambda record: not record.exc_info
+        logging.getLogger("absl").addFilter(self._quiet)
+
+    @property
+    def newest(self) -> int:
+        """The latest step that `restore` may give."""
+        return max((s for s, x in self._found.items() if not (x and x.stuck)), default=0)
+
+    def restore(self, like: TrainState) -> tuple[int, TrainState | None]:
+        """The newest step that is whole and its state, or else 0 and None. It changes no file."""
+        faults = []
+        for step, summary in sorted(self._found.items(), reverse=True):
+            where = self._where(step)
+            if summary and summary.stuck:
+                self._passed_over[step] = "stuck", f"The run could not go on from {where}."
+                continue
+            try:
+                state = self._read(where, like)
+            except Damaged as error:
+                faults.append(error)
+                self._passed_over[step] = "damaged", str(error)
+                self.summaries.pop(step, None)
+                continue
+            self._read_whole.add(step)
+            return step, state
+        if faults:
+            raise InputError(
+                f"{faults[0]} No other can be read in its place. Restore it from a copy, or set "
+                "run_dir to a new folder."
+            )
+        return 0, None
+
+    def begin(self) -> None:
+        """Make way for new checkpoints: set aside those that `restore` passed over."""
+        with failing_together(), writing(self._folder):
+            if is_first_process():
+                self._folder.mkdir(exist_ok=True)
+                for step, (ending, why) in self._passed_over.items():
+                    say(f"warning: {why} It is kept as {self._set_aside(step, ending).name}.")
+                self._remove(f"{_UNFINISHED}|{_DISCARDED}")
+
+    def prepare(self, state: TrainState, offloaded: int = 0) -> None:
+        """Compile what saving needs now, and not in the seconds that a pre-emption leaves.
+
+        Args:
+          offloaded: The bytes of host memory that a step takes for each device.
+        """
+        stored_state.to_stored(state, self._trim)
+        self._budget = budget = Budget.here(state, offloaded)
+        if not budget.in_background:
+            say(
+                f"a checkpoint is {budget.own / 1e9:.1f} GB for each process, so training waits "
+                f"while it is written in batches of {budget.batch / 1e9:.1f} GB"
+            )
+
+    @property
+    def with_unfinished(self) -> Summaries:
+        """`summaries`, and that of the checkpoint which is being written."""
+        return self.summaries | ({self._saving[0]: self._saving[1]} if self._saving else {})
+
+    def save(
+        self, state: TrainState, eval_loss: float | None = None, *, awaits_evaluation: bool = False
+    ) -> None:
+        """Returns once the arrays are copied, so that the next step may overwrite them."""
+        self.wait()
+        step, budget = int(state.step), self._budget or Budget.here(state)
+        summary = Summary(
+            eval_loss=_if_finite(eval_loss),
+            skipped=int(state.skipped),
+            awaits_evaluation=awaits_evaluation,
+        )
+        arrays, metadata = stored_state.to_stored(state, self._trim)
+        where, writer = self._where(step), orbax_handlers.writer(budget)
+        with self._explaining(where):
+            metadata |= summary.model_dump()
+            writer.save(where, args=ocp.args.StandardSave(arrays), custom_metadata=metadata)
+        written = self._background.submit(self._finish, writer, where)
+        self._saving = step, summary, self._background.submit(_read_back, written, where)
+        if not budget.in_background:
+            written.result()
+        self.tidy(last_update(state) - 1)
+
+    def check(self) -> None:
+        """Raises if the last save has failed."""
+        if self._saving and self._saving[-1].done() and self._saving[-1].exception():
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the last save is on the disk, and has been read back."""
+        if self._saving is None:
+            return
+        (step, summary, read), self._saving = self._saving, None
+        try:
+            with failing_together():
+                terms = read.result()
+            own = np.array([list(terms.values())], np.uint32)
+            if jax.process_count() > 1:
+                own = multihost_utils.process_allgather(own, tiled=True)
+            sums = own.sum(axis=0, dtype=np.uint32).tolist()
+            stored_state.verify(self._where(step), dict(zip(terms, sums, strict=True)))
+        except Damaged as error:
+            raise TrainingError(
+                f"{error} It has just been written, so the storage is at fault. The older ones "
+                "are whole, and the same command resumes from them."
+            ) from error
+        self.summaries[step] = summary
+        self._read_whole.add(step)
+
+    def tidy(self, up_to: int) -> None:
+        """Remove what the checkpoints up to that step have superseded."""
+        newest = max((step for step in self._read_whole if step <= up_to), default=0)
+        dropped = self._superseded({s: x for s, x in self.summaries.items() if s <= newest})
+        for step in dropped:
+            del self.summaries[step]
+            # The user may have removed it already.
+            with writing(self._folder), contextlib.suppress(FileNotFoundError):
+                if is_first_process():
+                    self._where(step).rename(self._folder / f"{step}.discarded")
+        self._background.submit(self._remove, _DISCARDED)
+
+    def note_evaluation(self, step: int, eval_loss: float) -> None:
+        self._amend([step], eval_loss=_if_finite(eval_loss), awaits_evaluation=False)
+
+    def mark_stuck(self, steps: Iterable[int]) -> None:
+        """The next `restore` passes over them."""
+        self._amend(steps, stuck=True)
+
+    def close(self) -> None:
+        self._background.shutdown()
+        logging.getLogger("absl").removeFilter(self._quiet)
+
+    def _where(self, step: int) -> Path:
+        return self._folder / str(step)
+
+    def _amend(self, steps: Iterable[int], **entries: object) -> None:
+        with failing_together():
+            for step in steps:
+                self.summaries[step] = self.summaries[step].model_copy(update=entries)
+                if is_first_process():
+                    amend(self._where(step), **entries)
+
+    def _read(self, where: Path, like: TrainState) -> TrainState:
+        in_flight, damage = Budget.here(like).batch, None
+        with failing_together():
+            try:
+                arrays = stored_state.read_arrays(where, like, self._trim, in_flight)
+            except Damaged as error:
+                damage = error
+        # Each process reads only its own shards, and all must resume from one step.
+        if any_process(damage is not None):
+            raise damage or Damaged(f"The checkpoint {where} cannot be read by another process.")
+        return stored_state.to_state(where, arrays, like, self._trim)
+
+    def _set_aside(self, step: int, ending: str) -> Path:
+        names = (f"{step}.{ending}{'-again' * times}" for times in itertools.count())
+        free = next(path for name in names if not (path := self._folder / name).exists())
+        return self._where(step).rename(free)
+
+    def _finish(self, writer: ocp.AsyncCheckpointer, where: Path) -> None:
+        with self._explaining(where), contextlib.closing(writer):
+            writer.wait_until_finished()
+
+    def _remove(self, pattern: str) -> None:
+        for path in self._folder.glob("*") if is_first_process() else ():
+            if re.fullmatch(pattern, path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _explaining(self, where: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise plain Exceptions.
+            self._remove(_UNFINISHED)
+            raise unwritable(where, reason(error)) from error
+
+
+def usable_checkpoints(run_folder: Path) -> dict[int, Summary]:
+    """Safe while a job writes there. One whose metadata is damaged fails when it is read."""
+    found = {s: read_summary(run_folder / CHECKPOINTS / str(s)) for s in saved_steps(run_folder)}
+    return {step: x or Summary() for step, x in found.items() if not (x and x.stuck)}
+
+
+def where_it_resumes(run_dir: PathLike) -> str:
+    """A last sentence for a job that has died."""
+    with contextlib.suppress(InputError):
+        if steps := usable_checkpoints(Path(run_dir).expanduser()):
+            return f"The same command resumes from step {max(steps)}."
+        return "There is no checkpoint yet, so the same command starts from step 0."
+    return "The same command resumes from the newest checkpoint."
+
+
+def last_update(state: TrainState) -> int:
+    """The last step that was not skipped."""
+    return int(state.step) - int(state.skipped_in_a_row)
+
+
+def _read_back(written: Future[None], where: Path) -> dict[str, int]:
+    written.result()
+    with writing(where):
+        # On NFS, this makes a host see the name that another has just given the folder.
+        os.listdir(where.parent)
+    return stored_state.read_back(where, jax.process_index(), jax.process_count())
+
+
+def _if_finite(x: float | None) -> float | None:
+    return x if x is not None and math.isfinite(x) else None

@@ -1,0 +1,144 @@
+"""What a command adds to a run's history: its settings, and its place in the data."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxprec.data.dataset import Dataset
+from jaxprec.errors import InputError
+from jaxprec.runs import run_folder
+from jaxprec.runs.history import Phase, phase_of, phases_before, read_history, write_history
+from jaxprec.stderr import say
+from jaxprec.train.tasks.task import Batch
+
+Batches = Callable[[int], Batch]
+
+_SPLIT_KEYS = {"eval_path", "eval_fraction", "alphabet", "group_by"}
+_SCORING_KEYS = ("data.", "eval.batches", "task.name")
+_PLACE_KEYS = {"data.path", "data.cache_dir"}
+
+
+class RunRecord:
+    """Only `commit` writes, and the loop calls it once a step has been taken.
+
+    Attributes:
+      history: The phases so far. After `resume`, the last is this command's.
+    """
+
+    def __init__(self, settings: Mapping[str, Any], batches: Batches):
+        self.history: list[Phase] = []
+        self._settings, self._batches = dict(settings), batches
+        data = getattr(batches, "__self__", None)
+        self._data = data if isinstance(data, Dataset) and batches == data.train_batch else None
+
+    def open(self, folder: Path, newest: int) -> None:
+        """`newest` is the step of the newest checkpoint, or 0."""
+        self._folder, self.history = folder, phases_before(read_history(folder), newest)
+        self._of_format_1 = run_folder.read_manifest(folder).get("format") == 1
+
+    def changes(self, step: int) -> dict[str, str]:
+        """How this command differs from the one that saved `step`: a sentence for each key."""
+        earlier = phases_before(self.history, step)
+        found = dict(self._changes(earlier[-1].settings)) if earlier else {}
+        return {key: text for key, text in found.items() if key != "run_dir"}
+
+    def resume(self, step: int, held_out: str | None) -> Batches:
+        """The batches that follow `step`. `held_out` is a digest of the evaluation's."""
+        earlier = phases_before(self.history, step)
+        self._news = list(self.changes(step).values())
+        phase = self._phase(earlier[-1] if earlier else Phase(), held_out)
+        if earlier and self._of_format_1:
+            earlier = [self._migrated(earlier[-1], phase, step)]
+        if earlier:
+            phase = phase.model_copy(update={"step": step, "row": self._row(earlier[-1], step)})
+        if self._data and held_out:
+            splits = [old.split for old in earlier if old.split and old.data in (None, phase.data)]
+            if leak := self._data.check_held_out(splits):
+                raise cannot_resume(self._folder, [leak])
+        if earlier and _essentials(phase) == _essentials(earlier[-1]):
+            phase = earlier.pop().model_copy(update={"settings": phase.settings})
+        self.history = [*earlier, phase]
+        say("\n".join(self._news))
+        return self._data.batches_from(phase.step, phase.row) if self._data else self._batches
+
+    def commit(self) -> None:
+        write_history(self._folder, self.history)
+
+    def holds_out_the_same(self, step: int) -> bool:
+        return phase_of(self.history, step).held_out == self.history[-1].held_out is not None
+
+    def _changes(self, old: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        for key, now in self._settings.items():
+            if (was := old.get(key, now)) != now:
+                yield key, f"{key} was {was} and is now {now}"
+
+    def _phase(self, before: Phase, held_out: str | None) -> Phase:
+        # A script may go on with a recipe's run, whose model and tokenizer are then still the same.
+        known = {"settings": before.settings | self._settings, "held_out": held_out}
+        if self._data:
+            known |= facts_of(self._data)
+        else:
+            known |= {"order": None, "split": None}
+        return before.model_copy(update=known | {"step": 0, "row": 0})
+
+    def _row(self, before: Phase, step: int) -> int:
+        row = self._rows_read(before, step)
+        if self._data and before.epoch_rows and before.order not in (None, self._data.order):
+            epochs = row / before.epoch_rows
+            self._news.append(
+                f"the rows are no longer the same, so the run goes on from epoch {epochs:.3f} of "
+                "the new ones, and may soon see some data again"
+            )
+            return row * self._data.epoch_rows // before.epoch_rows
+        return row
+
+    def _rows_read(self, phase: Phase, step: int) -> int:
+        batch_size = phase.settings.get("train.batch_size", self._settings["train.batch_size"])
+        return phase.row + (step - phase.step) * batch_size
+
+    def _migrated(self, old: Phase, new: Phase, step: int) -> Phase:
+        """Run format 1 kept only the latest settings, from which the rest is worked out."""
+        if not self._data:
+            return old
+        rows_to_come = (new.settings["train.steps"] - step) * new.settings["train.batch_size"]
+        if corrections := self._data.corrections(self._rows_read(old, step) + rows_to_come):
+            self._news.append(
+                "this run began under an earlier release, and goes on under corrected rules: "
+                + "; ".join(corrections.values())
+            )
+        data, changed = old.section("data"), self.changes(step).keys()
+        split = {key: data[key] for key in data.keys() & _SPLIT_KEYS} or self._data.split
+        scored = {key for key in changed if key.startswith(_SCORING_KEYS)} - _PLACE_KEYS
+        if old.settings.get("eval.batches"):
+            scored |= changed & {"train.batch_size"}
+        comparable = old.settings and not scored and "held_out" not in corrections
+        return old.model_copy(
+            update={"split": split, "held_out": new.held_out if comparable else None}
+        )
+
+
+def facts_of(data: Dataset) -> dict[str, Any]:
+    facts = {name: getattr(data, name) for name in ("order", "epoch_rows", "split")}
+    return facts | {"data": data.fingerprint}
+
+
+def facts_to_agree_on(data: object) -> dict[str, Any]:
+    """Those that must be the same in every process of a job."""
+    names = {
+        "fingerprint": "the hash of data.path's contents",
+        "held_out_fingerprint": "the hash of the held-out data",
+        "order": "the hash of the order of the rows",
+    }
+    return {words: getattr(data, name, None) for name, words in names.items()}
+
+
+def cannot_resume(folder: Path, reasons: list[str]) -> InputError:
+    return InputError(
+        f"The run in {folder} cannot resume: {'; '.join(reasons)}. "
+        "Undo that, or set run_dir to a new folder."
+    )
+
+
+def _essentials(phase: Phase) -> dict[str, Any]:
+    """A folder that has only moved begins no new phase."""
+    return phase.model_dump(exclude={"step": True, "row": True, "settings": {"run_dir"}})

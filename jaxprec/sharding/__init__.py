@@ -1,0 +1,1 @@
+"""From a model's declarations: how parameters are stored and gathered, and gradients summed."""

@@ -1,0 +1,86 @@
+"""One device's part of a step: its micro-batches, and the sums across devices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from jaxprec.dtypes import wide_dtype
+from jaxprec.optim.rounding import Noise, round_stochastically
+from jaxprec.parallel.mesh import split_axes
+from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.trees import Tree
+from jaxprec.sharding.working_copy import WorkingCopy
+from jaxprec.train.tasks.task import Batch, Task
+
+
+def device_gradients(
+    model: nnx.Module,
+    task: Task,
+    batch: Batch,
+    counts: Mapping[str, Array],
+    step: Array,
+    *,
+    layout: Layout | None,
+    grad_dtype: DTypeLike,
+    microbatches: int,
+) -> tuple[Tree, Tree, Array, Any, Array]:
+    """The batch's gradients, the new variables, the loss, side outputs and the gradients' norm.
+
+    With a layout, the variables must come out the same whatever rows a device has.
+    """
+    work = WorkingCopy(model, layout, grad_dtype)
+    device = lax.axis_index(work.axes) if work.axes else jnp.int32(0)
+
+    def loss_of(values: nnx.State, variables: nnx.State, rows: Batch) -> tuple[Array, Any]:
+        model = work.model(values, variables)
+        loss, side = task.loss(model, rows, counts)
+        return loss, (nnx.state(model, nnx.Not(nnx.Param)), (loss, dict(side)))
+
+    gradient_of = jax.grad(loss_of, has_aux=True)
+
+    def accumulate(carry: tuple[Any, Any], microbatch: tuple[Array, Batch]) -> tuple[Any, Any]:
+        (total, variables), (index, rows) = carry, microbatch
+        gradients, (variables, outputs) = gradient_of(work.values, variables, rows)
+        return (add_gradients(total, gradients, Noise(step, index, device)), variables), outputs
+
+    if microbatches == 1:
+        gradients, (variables, outputs) = gradient_of(work.values, work.variables, batch)
+        outputs = jax.tree.map(lambda x: jnp.asarray(x)[None], outputs)
+    else:
+        parts = split_rows(batch, microbatches)
+        start = jax.tree.map(jnp.zeros_like, work.values), work.variables
+        (gradients, variables), outputs = lax.scan(
+            accumulate, start, (jnp.arange(microbatches), parts)
+        )
+
+    gradients = work.finish_sums(gradients)
+    norm = work.norm(gradients)
+    outputs = jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)).sum(0), outputs)
+    loss, side = lax.psum(outputs, work.axes)
+    gradients, variables = work.per_layer(gradients, variables)
+    return gradients, variables, loss, side, norm
+
+
+def split_rows(batch: Batch, parts: int) -> Batch:
+    split = jax.tree.map(lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), batch)
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = split_axes(mesh, mesh.auto_axes)
+    return lax.with_sharding_constraint(split, P(None, axes)) if axes else split
+
+
+def add_gradients(total: Any, gradients: Any, noise: Noise) -> Any:
+    """Add to an accumulator. Rounded to nearest, a BF16 one would drop the small addends."""
+
+    def add(path: Any, total: Array, gradient: Array) -> Array:
+        if total.dtype != jnp.bfloat16:
+            return total + gradient
+        exact = total.astype(jnp.float32) + gradient.astype(jnp.float32)
+        return round_stochastically(exact, noise.bits(total.shape, path, "gradient"))
+
+    return jax.tree.map_with_path(add, total, gradients)

@@ -1,0 +1,1 @@
+"""From a step's numbers to the screen, `metrics.jsonl`, TensorBoard and the plot."""

@@ -1,0 +1,50 @@
+"""A run's progress bar."""
+
+import sys
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from jaxprec.parallel.hosts import is_first_process
+from jaxprec.stderr import say
+
+Metrics = Mapping[str, float]
+
+_BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
+
+
+class Progress:
+    """A bar on a terminal. In a log file, the same line once for each logged step."""
+
+    def __init__(self, start: int, steps: int):
+        is_open = sys.stderr is not None and not sys.stderr.closed
+        self._on_terminal = is_open and sys.stderr.isatty() and is_first_process()
+        self._steps = steps
+        self._bar = tqdm(
+            initial=start,
+            total=steps,
+            bar_format=_BAR,
+            dynamic_ncols=True,
+            smoothing=0.05,
+            disable=not self._on_terminal,
+        )
+
+    def advance(self) -> None:
+        self._bar.update()
+
+    def show(self, record: Metrics, seconds_left: float) -> None:
+        status = f"loss {record['loss']:.4f}, {record['tokens_per_second']:,.0f} tokens/s"
+        if record["skipped_steps"]:
+            status += f", {record['skipped_steps']} skipped"
+        self._bar.set_postfix_str(status)
+        step = f"step {record['step']}/{self._steps}"
+        if not self._on_terminal:
+            say(f"{step}, {status}, {tqdm.format_interval(seconds_left)} left")
+        self.show_held_out(record)
+
+    def show_held_out(self, record: Metrics) -> None:
+        if scores := [f"{name[5:]} {x:.4f}" for name, x in record.items() if name[:5] == "eval_"]:
+            say(f"step {record['step']}/{self._steps}, held-out {', '.join(scores)}")
+
+    def close(self) -> None:
+        self._bar.close()

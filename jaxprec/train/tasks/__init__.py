@@ -1,0 +1,1 @@
+"""What a model learns: a loss, and what is logged beside it."""
