@@ -28,8 +28,8 @@ class Stderr:
                 os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
-def say(message: str) -> None:
-    for line in message.splitlines() if is_first_process() else ():
+def say(message: str, *, every_process: bool = False) -> None:
+    for line in message.splitlines() if every_process or is_first_process() else ():
         with tqdm.external_write_mode(sys.stderr):
             Stderr().write(f"jaxprec: {line}\n")
 

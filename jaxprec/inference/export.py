@@ -16,11 +16,12 @@ from jaxprec.data.sequences.dataset import default_tokenizer
 from jaxprec.errors import InputError
 from jaxprec.inference.model_card import model_card
 from jaxprec.inference.saved import SavedStep
-from jaxprec.models.alphabets import record_training, trained_length
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.models.hf.save import check_empty, save_pretrained
+from jaxprec.models.hf.training_keys import record_training, trained_length
 from jaxprec.runs import run_folder
+from jaxprec.runs.origin import read_origin
 from jaxprec.sharding.trees import split_model, tree_path
 
 _SETTINGS: dict[str, Any] = {
@@ -65,7 +66,7 @@ class SavedLanguageModel(SavedStep):
         """The options say what the weights were trained on: here, and before under `init_from`."""
         settings = self.settings
         if settings.get("init_from"):
-            provenance = Provenance.read(self.folder / run_folder.ORIGIN)
+            provenance = read_origin(self.folder)
             options = json.loads(provenance.options)
         else:
             tokenizer = default_tokenizer(settings["data.alphabet"])

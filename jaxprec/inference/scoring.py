@@ -18,7 +18,7 @@ from jaxprec.convert import formats_of
 from jaxprec.data import Record
 from jaxprec.data.sequences.packing import IGNORED
 from jaxprec.errors import InputError
-from jaxprec.models.alphabets import Alphabet, Unscorable
+from jaxprec.inference.alphabet import Alphabet, Unscorable
 
 # Scores wait for the batches that their last rows share, but for no more than this.
 _RECORDS_AT_ONCE, _TOKENS_AT_ONCE = 256, 1 << 20

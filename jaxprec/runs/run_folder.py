@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from jaxprec.data.readers.confine import confine
 from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError, TrainingError
 from jaxprec.parallel.hosts import failing_together, is_first_process
-from jaxprec.runs.confine import confine
 
 FORMAT = 2
 MANIFEST = "run.json"

@@ -9,9 +9,8 @@ from jaxprec.errors import InputError
 from jaxprec.runs import run_folder
 from jaxprec.runs.history import Phase, phase_of, phases_before, read_history, write_history
 from jaxprec.stderr import say
-from jaxprec.train.tasks.task import Batch
 
-Batches = Callable[[int], Batch]
+Batches = Callable[[int], Any]
 
 _SPLIT_KEYS = {"eval_path", "eval_fraction", "alphabet", "group_by"}
 _SCORING_KEYS = ("data.", "eval.batches", "task.name")

@@ -1,14 +1,15 @@
 """Reading a checkpoint's `config.json`."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxprec.data.readers.files import read_json
 from jaxprec.errors import InputError
-from jaxprec.models.alphabets import ALPHABET, DNA_LABELS, LETTER_CASE, TRAINED_LENGTH
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
 from jaxprec.models.hf.options import Options
-from jaxprec.recipe.settings_files import read_json_object
+from jaxprec.models.hf.training_keys import ALPHABET, DNA_LABELS, LETTER_CASE, TRAINED_LENGTH
 
 # About the file that was saved, or the program that saved it, so an export has its own. So is
 # every key that opens with an underscore.
@@ -39,6 +40,7 @@ _CARRIED = (
     *(ALPHABET, DNA_LABELS, LETTER_CASE, TRAINED_LENGTH),
 )
 _FIXED = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
+_LARGEST_CONFIG_BYTES = 16_000_000
 
 
 class Description(NamedTuple):
@@ -56,7 +58,7 @@ class Description(NamedTuple):
 
 def describe(path: Path, source: object = None) -> Description:
     """`source` is what an error calls the file, if not by its path."""
-    values, source = read_json_object(path), source or path
+    values, source = read_config_file(path), source or path
     known = {architecture.model_type: architecture for architecture in ARCHITECTURES}
     options = Options(values)
     if (model_type := options.take("model_type", str)) not in known:
@@ -84,6 +86,19 @@ def describe(path: Path, source: object = None) -> Description:
     longest = values.get("max_position_embeddings") or architecture.default_positions
     kept["max_position_embeddings"] = longest
     return Description(architecture, config, kept, fp8_block)
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        return read_json(path, _LARGEST_CONFIG_BYTES)
+    except InputError as error:
+        # People edit these by hand, and the parser says only what it expected.
+        if isinstance(syntax := error.__context__, json.JSONDecodeError):
+            raise InputError(
+                f"{error} There it has {syntax.doc[syntax.pos :][:12]!r}. JSON allows no comments, "
+                "comma after the last item, curly quotes or no-break spaces."
+            ) from None
+        raise
 
 
 def _check_class(options: Options, class_name: str) -> None:

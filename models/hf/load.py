@@ -20,12 +20,11 @@ from jaxprec.data.readers.files import PathLike
 from jaxprec.data.tokenizer import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.models.hf.architecture import Stored
+from jaxprec.models.hf.description import read_config_file
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.models.hf.source import CONFIG, find_source
 from jaxprec.models.hf.tensors import list_tensors
 from jaxprec.policy import Policy
-from jaxprec.recipe.schema import Recipe
-from jaxprec.recipe.settings_files import read_json_object
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree, split_model, tree_path
 from jaxprec.stderr import say
@@ -56,7 +55,7 @@ def from_pretrained(
 def load_tokenizer(folder_or_hub_name: PathLike) -> Tokenizer:
     """A checkpoint's tokenizer, for `jaxprec.data.SequenceData`."""
     folder = find_source(folder_or_hub_name).folder
-    provenance = Provenance.beside(folder, read_json_object(folder / CONFIG), b"")
+    provenance = Provenance.beside(folder, read_config_file(folder / CONFIG), b"")
     return provenance.tokenizer(folder_or_hub_name)
 
 
@@ -86,10 +85,15 @@ class Checkpoint:
             hub_name=str(source) if source.repository else "",
         )
 
-    def architecture_for(self, recipe: Recipe) -> dict[str, Any]:
-        depth = getattr(recipe.model, "mtp_depth", None)
-        if isinstance(depth, int) and hasattr(self.config, "mtp_depth"):
-            self._set_depth(depth)
+    def architecture_for(self, mtp_depth: object = None) -> dict[str, Any]:
+        """The `model` section of a run that starts from this checkpoint. `read` then follows it.
+
+        It has an embedding for each of the tokenizer's ids, and the `mtp_depth` asked for if the
+        checkpoint's predictors can serve that.
+        """
+        mtp_depth = getattr(getattr(mtp_depth, "model", None), "mtp_depth", mtp_depth)
+        if isinstance(mtp_depth, int) and hasattr(self.config, "mtp_depth"):
+            self._set_depth(mtp_depth)
         # Whoever needs the tokenizer reports what is wrong with it.
         with contextlib.suppress(InputError):
             self._grow_vocabulary(self.provenance.tokenizer(self._source).vocab_size)
@@ -122,6 +126,7 @@ class Checkpoint:
     def read(
         self, model: nnx.Module, layout: Layout | None, *, pad: bool = True
     ) -> tuple[Tree, Tree]:
+        """The parameters and other variables for an abstract model, sharded as `layout` says."""
         trees = placed = split_model(model)
         if layout is not None:
             shapes = jax.eval_shape(layout.pad, trees) if pad else trees

@@ -17,11 +17,11 @@ from jaxprec.convert import path_name
 from jaxprec.data.readers.files import PathLike
 from jaxprec.data.tokenizer import FILES, Tokenizer
 from jaxprec.errors import InputError, check_choice
-from jaxprec.models.alphabets import record_training
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
 from jaxprec.models.hf.provenance import Provenance, is_pointer
 from jaxprec.models.hf.tensors import write_tensors
+from jaxprec.models.hf.training_keys import record_training
 
 
 def save_pretrained(

@@ -8,17 +8,18 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxprec.data.readers.files import PathLike
+from jaxprec.data.readers.confine import confine
+from jaxprec.data.readers.files import PathLike, read_json
 from jaxprec.errors import InputError
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.description import Description, describe
 from jaxprec.models.hf.provenance import COMPANION_FILES
 from jaxprec.models.hf.tensors import INDEX, SINGLE, shard_names
-from jaxprec.runs import run_folder
-from jaxprec.runs.confine import confine
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:@(\S+))?")
 CONFIG = "config.json"
+# A run folder is often given by mistake. It is told by these, only to advise on what to do.
+_RUN_MANIFEST, _RUN_RECIPE = "run.json", "recipe.yaml"
 
 
 class Source(NamedTuple):
@@ -84,7 +85,7 @@ def find_source(folder_or_hub_name: PathLike) -> Source:
     name, folder = os.fspath(folder_or_hub_name), Path(folder_or_hub_name).expanduser()
     on_hub = _HUB_NAME.fullmatch(name) if isinstance(folder_or_hub_name, str) else None
     if folder.is_dir():
-        if (folder / run_folder.MANIFEST).exists() and not (folder / CONFIG).exists():
+        if (folder / _RUN_MANIFEST).exists() and not (folder / CONFIG).exists():
             raise _is_a_run(name, folder)
         source = Source(folder)
     elif on_hub and not folder.exists():
@@ -100,14 +101,16 @@ def find_source(folder_or_hub_name: PathLike) -> Source:
 
 
 def _is_a_run(name: str, folder: Path) -> InputError:
-    model = run_folder.read_manifest(folder).get("settings", {}).get("model.name")
+    confine(folder, [_RUN_MANIFEST])
+    settings = read_json(folder / _RUN_MANIFEST).get("settings")
+    model = settings.get("model.name") if isinstance(settings, dict) else None
     quoted = shlex.quote(str(folder))
     if model in [architecture.name for architecture in ARCHITECTURES]:
         return InputError(
             f"{name} is a run folder. Make a checkpoint of it first: jaxprec export {quoted} OUT"
         )
     further = (
-        f"give it more steps: jaxprec train {shlex.quote(str(folder / run_folder.RECIPE))} "
+        f"give it more steps: jaxprec train {shlex.quote(str(folder / _RUN_RECIPE))} "
         f"run_dir={quoted} train.steps=N"
         if model
         else "call `fit` again with that run_dir and more steps."

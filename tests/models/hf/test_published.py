@@ -19,7 +19,7 @@ from jaxprec import models
 from jaxprec.data.tokenizer import ProteinTokenizer
 from jaxprec.errors import InputError
 from jaxprec.models.hf.load import Checkpoint
-from jaxprec.models.hf.provenance import Provenance
+from jaxprec.runs.origin import read_origin, write_origin
 from support import GOLDEN, require
 from support.checkpoints import arrays, download, edited_copy, logits_of, read_config, with_files
 from support.training import tiny_nemotron
@@ -248,8 +248,8 @@ def test_a_revision_is_taken_and_its_commit_recorded(hub, tmp_path):
     assert (tmp_path / "models--lab--model/snapshots/a1/model.safetensors").exists()
     model = models.from_pretrained("lab/model@refs/pr/7")
     assert isinstance(model, models.Esm2)
-    model.provenance.write(tmp_path / "origin")
-    assert Provenance.read(tmp_path / "origin").hub_name == "lab/model@b2"
+    write_origin(tmp_path, model.provenance)
+    assert read_origin(tmp_path).hub_name == "lab/model@b2"
     assert "lab/model@v9 is not a folder here, and cannot be" in refusal("lab/model@v9")
 
 
