@@ -18,7 +18,7 @@ from timing import describe_machine, race, report_ratio
 
 from jaxprec.data import SequenceOptions
 from jaxprec.data.cache.build import load_tokens
-from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.data.tokenizers import ByteTokenizer
 
 SIZE = 100_000_000
 ROUNDS = 7

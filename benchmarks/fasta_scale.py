@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxprec.data import SequenceOptions
 from jaxprec.data.sequences.prepared import Prepared
-from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.data.tokenizers import ByteTokenizer
 
 MEGABYTES = (100, 300, 1000)
 

@@ -7,7 +7,7 @@ import pytest
 
 from jaxprec.data.order import Order
 from jaxprec.data.sequences.packing import PackedRows, Packing, write_tables
-from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.data.tokenizers import ByteTokenizer
 from support.sequences import RESIDUES, letters, loader
 
 RECORDS = [letters(seed, 30) for seed in range(50)]

@@ -15,13 +15,13 @@ import numpy as np
 from jaxprec.data.cache import store
 from jaxprec.data.cache.arrays import Array, Extent, digest, new_array
 from jaxprec.data.cache.corpus import INDEX, Corpus
-from jaxprec.data.cache.parts import Reading, divide, plan_parts, write_part
+from jaxprec.data.cache.shards import Reading, divide, plan_parts, write_part
 from jaxprec.data.cache.workers import map_tasks
-from jaxprec.data.readers import chunks
+from jaxprec.data.readers import text as chunks
 from jaxprec.data.readers.documents import ByteRange
-from jaxprec.data.readers.sources import find_files
+from jaxprec.data.readers.paths import find_files
 from jaxprec.data.sequences.options import SequenceOptions
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 
 Names = str | Sequence[str]

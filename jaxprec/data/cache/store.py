@@ -14,6 +14,7 @@ from typing import IO, Any
 import xxhash
 
 from jaxprec.errors import InputError
+from jaxprec.files import atomic_write
 from jaxprec.stderr import Stderr
 
 FORMAT = 2
@@ -40,19 +41,9 @@ def cached(stem: Path, write: Callable[[], Summary]) -> Summary:
         return read_summary(stem) or write()
 
 
-@contextlib.contextmanager
-def new_file(path: Path) -> Iterator[IO[bytes]]:
-    """It gets its name once it is all on the disk."""
+def new_file(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
     # A worker of a build that was killed may still be writing the same file.
-    unfinished = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    try:
-        with unfinished.open("wb", buffering=1 << 18) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    return atomic_write(path, f"{os.getpid()}.tmp")
 
 
 def write_summary(stem: Path, files: Iterable[Path], **values: Any) -> Summary:

@@ -13,7 +13,7 @@ from typing import TypeVar
 import loky
 from tqdm import tqdm
 
-from jaxprec.data.readers.chunks import Advance, unwatched
+from jaxprec.data.readers.text import Advance, unwatched
 from jaxprec.errors import JaxprecError
 from jaxprec.stderr import Stderr
 

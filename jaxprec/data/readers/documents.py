@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxprec.data.readers.chunks import (
+from jaxprec.data.readers.fasta import parse_fasta
+from jaxprec.data.readers.fastq import parse_fastq
+from jaxprec.data.readers.jsonl_parquet import parse_jsonl, parse_parquet
+from jaxprec.data.readers.paths import Format, detect_format, find_files
+from jaxprec.data.readers.text import (
+    CONTEXT,
     Advance,
     LineError,
+    Texts,
     decode,
     is_plain,
     read_chunks,
     reading,
     unwatched,
 )
-from jaxprec.data.readers.fasta import parse_fasta
-from jaxprec.data.readers.fastq import parse_fastq
-from jaxprec.data.readers.files import PathLike
-from jaxprec.data.readers.sources import Format, detect_format, find_files
-from jaxprec.data.readers.tables import parse_jsonl, parse_parquet
-from jaxprec.data.readers.texts import CONTEXT, Texts
 from jaxprec.errors import InputError
+from jaxprec.files import PathLike
 
 IsSeam = Callable[[bytes, bytes], bool]
 

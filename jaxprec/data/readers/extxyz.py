@@ -13,7 +13,7 @@ import ase.io
 import numpy as np
 from ase.io.extxyz import key_val_str_to_dict
 
-from jaxprec.data.readers.chunks import decode, read_chunks, whole_lines
+from jaxprec.data.readers.text import decode, read_chunks, whole_lines
 from jaxprec.errors import InputError, suggest
 
 # A Hessian on a frame's comment line can take megabytes.

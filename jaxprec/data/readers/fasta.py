@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxprec.data.readers.chunks import LineError
-from jaxprec.data.readers.texts import Texts
+from jaxprec.data.readers.text import LineError, Texts
 from jaxprec.errors import InputError
 
 # NCBI's nr joins the titles of identical proteins into headers of some megabytes.

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxprec.data.readers.chunks import LineError, whole_lines
 from jaxprec.data.readers.fasta import LONGEST_HEADER, clean_letters
-from jaxprec.data.readers.texts import Texts
+from jaxprec.data.readers.text import LineError, Texts, whole_lines
 
 _BLOCK = 1 << 18
 _PADDING = b" \t\f\x1a\xc2\xa0"

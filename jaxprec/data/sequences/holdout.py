@@ -16,7 +16,7 @@ from jaxprec.data.sequences.overlap import withheld_spans
 from jaxprec.data.sequences.packing import IGNORED
 from jaxprec.data.sequences.split import Split, split_by_file, split_corpus
 from jaxprec.data.sequences.withheld import Withheld, table_file, write_withheld
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 
 _BLOCK = 1 << 16

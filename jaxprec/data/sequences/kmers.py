@@ -5,7 +5,7 @@ import string
 
 import numpy as np
 
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.tokenizers import Tokenizer
 
 SEED_EVERY = 8
 """A seed is k - 7 letters, so each k-mer holds one that starts at a multiple of 8."""

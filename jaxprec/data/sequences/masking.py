@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxprec.data.sequences.packing import IGNORED, Row, Share
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 
 

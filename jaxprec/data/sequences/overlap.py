@@ -15,7 +15,7 @@ import numpy as np
 from jaxprec.data.cache.arrays import Writer, new_array, open_array
 from jaxprec.data.cache.corpus import Corpus
 from jaxprec.data.cache.workers import map_tasks
-from jaxprec.data.readers.chunks import Advance
+from jaxprec.data.readers.text import Advance
 from jaxprec.data.sequences.key_sets import (
     add_to_filter,
     in_filter,

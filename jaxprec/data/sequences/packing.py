@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxprec.data.cache.arrays import new_array, open_array
 from jaxprec.data.sequences.split import Ranges
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 
 IGNORED = -100

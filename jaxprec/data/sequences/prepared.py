@@ -14,7 +14,7 @@ from jaxprec.data.sequences.holdout import Holdout
 from jaxprec.data.sequences.options import SequenceOptions
 from jaxprec.data.sequences.packing import PackedRows, Packing, write_tables
 from jaxprec.data.sequences.withheld import Withheld
-from jaxprec.data.tokenizer import ByteTokenizer, ProteinTokenizer, Tokenizer
+from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, Tokenizer
 from jaxprec.errors import InputError
 
 

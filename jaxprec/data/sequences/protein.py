@@ -4,7 +4,7 @@ import string
 
 import numpy as np
 
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 
 

@@ -11,9 +11,9 @@ import pytest
 
 from jaxprec.data import AtomsData, AtomsOptions
 from jaxprec.data.atoms.graphs import to_graph
-from jaxprec.data.readers import chunks
+from jaxprec.data.readers import text as chunks
 from jaxprec.data.readers.extxyz import read_frames
-from jaxprec.data.readers.files import find_file
+from jaxprec.data.readers.paths import find_file
 
 G2 = "bundled:g2_rattled_emt.extxyz.gz"
 FRAME = """2

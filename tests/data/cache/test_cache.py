@@ -13,26 +13,26 @@ import numpy as np
 import pytest
 
 from jaxprec.data import SequenceOptions
-from jaxprec.data.cache import arrays, parts, store
+from jaxprec.data.cache import arrays, shards, store
 from jaxprec.data.cache import build as cache
 from jaxprec.data.cache.build import load_tokens
 from jaxprec.data.cache.corpus import Corpus
 from jaxprec.data.sequences.prepared import Prepared
-from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.data.tokenizers import ByteTokenizer
 from support.cli import in_a_process
 
 RECORDS = ["".join(np.random.default_rng(n).choice(list("ACGT"), 20 + n)) for n in range(40)]
 BYTES = ByteTokenizer()
-PART_BYTES = 1000
+SHARD_BYTES = 1000
 
 BUILD = f"""
 import glob, os, signal, sys
 from jaxprec.data import SequenceOptions
-from jaxprec.data.cache import parts
+from jaxprec.data.cache import shards
 from jaxprec.data.sequences.prepared import Prepared
-from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.data.tokenizers import ByteTokenizer
 
-parts.PART_BYTES = {PART_BYTES}
+shards.SHARD_BYTES = {SHARD_BYTES}
 
 def build(cache="cache", workers=None):
     options = SequenceOptions(path="a.fa", seq_len=32, alphabet="dna", cache_dir=cache)
@@ -47,7 +47,7 @@ def die():
 def source(tmp_path, monkeypatch):
     """A file of two parts."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(parts, "PART_BYTES", PART_BYTES)
+    monkeypatch.setattr(shards, "SHARD_BYTES", SHARD_BYTES)
     (tmp_path / "a.fa").write_text("".join(f">r\n{record}\n" for record in RECORDS))
     return tmp_path / "a.fa"
 
@@ -222,7 +222,7 @@ def test_a_disk_with_no_room_is_named_and_the_next_build_is_whole(workers):
     limit = f"""
 import resource
 resource.setrlimit(resource.RLIMIT_FSIZE, (4500, 4500))
-parts.PART_BYTES = 6000
+shards.SHARD_BYTES = 6000
 build(workers={workers})
 """
     with open("a.fa", "a") as file:
@@ -286,7 +286,7 @@ def test_offsets_past_32_bits(tmp_path):
     with arrays.new_array(tmp_path / "0.tokens") as tokens:
         tokens.write(b"C" * 2**22 + b"GATTACA")
     with arrays.new_array(tmp_path / "0.index") as index:
-        index.write(np.array([(2**33, 1), (7, 2)], parts.INDEX).tobytes())
+        index.write(np.array([(2**33, 1), (7, 2)], shards.INDEX).tobytes())
     extents = [("0.tokens", 0, 2**22)] * 2**11 + [("0.tokens", 2**22, 7)]
     summary = {"tokens": extents, "index": [("0.index", 0, 2)], "histogram": [], "fingerprint": ""}
     corpus = Corpus(tmp_path, summary, BYTES.dtype)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxprec.data import SequenceData, SequenceOptions
-from jaxprec.data.cache import parts
+from jaxprec.data.cache import shards
 from jaxprec.errors import JaxprecError
 
 CACHE = Path("cache")
@@ -132,13 +132,13 @@ def test_an_io_error_is_not_damage(monkeypatch):
 
 @pytest.mark.parametrize("path", ["data", "data/**/*.fa"])
 def test_an_added_file_is_the_only_one_tokenized(path, monkeypatch):
-    def spy(source, *arguments, read_range=parts.read_range):
+    def spy(source, *arguments, read_range=shards.read_range):
         tokenized.append(source.path.name)
         return read_range(source, *arguments)
 
     add("z.fa") if path == "data" else Path("data/below").mkdir()
     start(path)
-    monkeypatch.setattr(parts, "read_range", spy)
+    monkeypatch.setattr(shards, "read_range", spy)
     for name in ["p.fa", "a.fa"]:
         tokenized = []
         add(name, [300, 50])
@@ -191,7 +191,7 @@ def test_without_flock_a_cache_is_read_but_not_built(monkeypatch):
 )
 def test_the_fingerprint_is_the_one_that_older_runs_recorded(alphabet, recorded, monkeypatch):
     Path("book.txt").write_text("".join(f"Line {n} of a book.\n" for n in range(500)))
-    monkeypatch.setattr(parts, "PART_BYTES", 3000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 3000)
     assert (
         start("data" if alphabet == "dna" else "book.txt", CACHE, alphabet).fingerprint == recorded
     )

@@ -11,9 +11,10 @@ import pytest
 from xopen import zstd
 
 from jaxprec import data
-from jaxprec.data.readers import chunks, fasta, tables
+from jaxprec.data.readers import fasta, jsonl_parquet
+from jaxprec.data.readers import text as chunks
 from jaxprec.data.readers.documents import ByteRange, read_range
-from jaxprec.data.readers.sources import detect_format, find_files
+from jaxprec.data.readers.paths import detect_format, find_files
 
 FASTA = ">a first\nACGTN\nacgt\n>b\nGGCC\n>a second\nTT\n"
 RECORDS = [("a", "ACGTNacgt"), ("b", "GGCC"), ("a", "TT")]
@@ -179,7 +180,10 @@ def test_the_format_is_found_from_the_content(tmp_path, content, field, expected
 
 @pytest.mark.parametrize(
     ("name", "opening", "module", "limit"),
-    [("a.fa", ">", fasta, "LONGEST_HEADER"), ("a.jsonl", '{"text": "', tables, "_LONGEST_LINE")],
+    [
+        ("a.fa", ">", fasta, "LONGEST_HEADER"),
+        ("a.jsonl", '{"text": "', jsonl_parquet, "_LONGEST_LINE"),
+    ],
 )
 def test_a_line_past_its_limit_is_refused_before_its_end(
     tmp_path, monkeypatch, name, opening, module, limit

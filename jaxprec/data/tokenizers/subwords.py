@@ -4,8 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers
 from tokenizers import pre_tokenizers as splitters
+
+from jaxprec.data.tokenizers.base import Tokenizer, short_hash
 
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -34,13 +38,13 @@ class TokenizerFiles:
         listed = self.settings.get("added_tokens_decoder", by_id)
         return [_added(listed[id]) for id in sorted(listed, key=int)]
 
-    def subwords(self) -> Tokenizer:
+    def subwords(self) -> tokenizers.Tokenizer:
         if "tokenizer.json" in self.files:
-            theirs = Tokenizer.from_str(self.text("tokenizer.json"))
+            theirs = tokenizers.Tokenizer.from_str(self.text("tokenizer.json"))
         elif "vocab.json" in self.files and self._family() in ("GPT2", "GPTNeoX", "Qwen2"):
             lines = self.text("merges.txt").splitlines()
             merges: Any = [tuple(x.split(" ")) for x in lines if x and not x.startswith("#version")]
-            theirs = Tokenizer(models.BPE(self._json("vocab.json"), merges))
+            theirs = tokenizers.Tokenizer(models.BPE(self._json("vocab.json"), merges))
         else:
             raise ValueError("it has neither a tokenizer.json nor a vocabulary of GPT-2 or ESM")
         theirs.no_padding()
@@ -55,7 +59,7 @@ class TokenizerFiles:
             theirs.add_special_tokens([token.content for token in special])
         return theirs
 
-    def special_ids(self, theirs: Tokenizer) -> dict[str, int]:
+    def special_ids(self, theirs: tokenizers.Tokenizer) -> dict[str, int]:
         ids = {}
         for role in ("bos", "cls", "eos", "pad", "mask"):
             token, number = self.settings.get(f"{role}_token"), self._config.get(f"{role}_token_id")
@@ -109,6 +113,28 @@ class TokenizerFiles:
         more = more or self.settings.get("additional_special_tokens") or []
         named = [*map(self.settings.get, keys), *(more.values() if type(more) is dict else more)]
         return [_added(t, special=True) for t in named + usual if t and t is not True]
+
+
+class SubwordTokenizer(Tokenizer):
+    """One with no BOS opens a document with its EOS, as GPT-2 does."""
+
+    def __init__(self, theirs: tokenizers.Tokenizer, folder: TokenizerFiles):
+        self._theirs, self.files = theirs, folder.files
+        self._splits_special = bool(folder.settings.get("split_special_tokens"))
+        self.name = "subword-" + short_hash(folder.files[folder.vocabulary])
+        self.vocab_size = max(self._theirs.get_vocab().values()) + 1
+        ids, added = folder.special_ids(self._theirs), self._theirs.get_added_tokens_decoder()
+        self.eos_id, self.mask_id = ids["eos"], ids.get("mask")
+        self.bos_id = ids.get("bos", ids.get("cls", self.eos_id))
+        self.pad_id = ids.get("pad", self.eos_id)
+        self.special_ids = frozenset([*ids.values(), *(i for i in added if added[i].special)])
+
+    def encode_each(self, texts: list[bytes]) -> list[bytes]:
+        # Set here, since a worker's copy does not keep it.
+        self._theirs.encode_special_tokens = self._splits_special
+        strings = [text.decode() for text in texts]
+        encoded = self._theirs.encode_batch_fast(strings, add_special_tokens=False)
+        return [np.array(one.ids, self.dtype).tobytes() for one in encoded]
 
 
 def _added(token: str | Mapping[str, Any], **flags: Any) -> AddedToken:

@@ -9,10 +9,11 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers import pre_tokenizers as splitters
 
-from jaxprec.data import SequenceData, SequenceOptions, tokenizer
-from jaxprec.data.cache import parts
+from jaxprec.data import SequenceData, SequenceOptions
+from jaxprec.data.cache import shards
 from jaxprec.data.cache.build import load_tokens
 from jaxprec.data.readers import documents
+from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, SubwordTokenizer, base
 from jaxprec.models import load_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>"]
@@ -115,10 +116,10 @@ def cached(folder, name, content, **options):
 def check_documents(folder, encode, seeds, monkeypatch):
     """With every size made small, so that each document is cut many times."""
     monkeypatch.setattr("os.fsync", lambda _: None)
-    monkeypatch.setattr(tokenizer, "_LONGEST_PIECE", 500)
+    monkeypatch.setattr(base, "_LONGEST_PIECE", 500)
     monkeypatch.setattr(documents, "_WINDOW", 512)
-    monkeypatch.setattr(parts, "PART_BYTES", 6000)
-    for module in (tokenizer, documents):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 6000)
+    for module in (base, documents):
         monkeypatch.setattr(module, "CONTEXT", 128)
     for seed in seeds:
         texts = ["the " + prose(f"{seed} {words}", words) for words in (0, 3, 1500, 20, 700)]
@@ -141,13 +142,13 @@ def test_a_document_gets_the_ids_that_it_has_whole(pipeline, seeds, tmp_path, mo
 
 def test_a_long_document_gains_no_token_and_is_never_encoded_whole(tmp_path, monkeypatch):
     text, sizes = " ".join(random.Random(0).choices(WORDS[:6], k=180_000)), []
-    encode_each = tokenizer.SubwordTokenizer.encode_each
+    encode_each = SubwordTokenizer.encode_each
 
     def measuring(self, texts):
         sizes.extend(map(len, texts))
         return encode_each(self, texts)
 
-    monkeypatch.setattr(tokenizer.SubwordTokenizer, "encode_each", measuring)
+    monkeypatch.setattr(SubwordTokenizer, "encode_each", measuring)
     (ids,) = cached(save(tmp_path, "prepended"), "a.txt", text)
     assert ids == trained("prepended").encode(text).ids
     assert max(sizes) < len(text) / 2
@@ -189,7 +190,7 @@ def test_any_folder_gives_transformers_ids(kind, seeds, tmp_path, monkeypatch):
 
 @pytest.mark.parity
 def test_the_byte_tokenizer_is_exported_with_its_own_ids(tmp_path):
-    transformers, ours = pytest.importorskip("transformers"), tokenizer.ByteTokenizer()
+    transformers, ours = pytest.importorskip("transformers"), ByteTokenizer()
     for name, content in ours.files.items():
         (tmp_path / name).write_bytes(content)
     theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path), "a <EOS> <0x41> é\n"
@@ -208,7 +209,7 @@ def test_settings_that_change_the_ids_change_the_cache_but_not_the_name(tmp_path
 
 
 def save_esm(folder, added, listed_in):
-    (folder / "vocab.txt").write_bytes(tokenizer.ProteinTokenizer().files["vocab.txt"])
+    (folder / "vocab.txt").write_bytes(ProteinTokenizer().files["vocab.txt"])
     (folder / "config.json").write_text("{}")
     settings = {"tokenizer_class": "EsmTokenizer"}
     if listed_in == "added_tokens.json":

@@ -10,14 +10,13 @@ import xxhash
 from jaxprec.data.cache.arrays import Writer, new_array
 from jaxprec.data.cache.corpus import INDEX
 from jaxprec.data.cache.store import Summary, write_summary
-from jaxprec.data.readers.chunks import Advance, is_plain
 from jaxprec.data.readers.documents import ByteRange, can_be_divided, read_range
-from jaxprec.data.readers.sources import Format, detect_format
-from jaxprec.data.readers.texts import Texts
+from jaxprec.data.readers.paths import Format, detect_format
+from jaxprec.data.readers.text import Advance, Texts, is_plain
 from jaxprec.data.sequences import dna, protein
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.tokenizers import Tokenizer
 
-PART_BYTES = 64 << 20
+SHARD_BYTES = 64 << 20
 _USUAL_COMPRESSION = 4
 _CHECKED_EARLY = 1 << 22
 _ENOUGH_TO_TELL = 100
@@ -48,10 +47,10 @@ def divide(path: Path, reading: Reading) -> list[ByteRange]:
     """A large file is divided if it can be."""
     usual: Format = "text" if reading.alphabet == "text" else "fasta"
     format, size = reading.format or detect_format(path, usual), path.stat().st_size
-    if size <= PART_BYTES or not can_be_divided(path, format):
+    if size <= SHARD_BYTES or not can_be_divided(path, format):
         return [ByteRange(path, format, 0, size)]
-    starts = range(0, size, PART_BYTES)
-    return [ByteRange(path, format, start, min(start + PART_BYTES, size)) for start in starts]
+    starts = range(0, size, SHARD_BYTES)
+    return [ByteRange(path, format, start, min(start + SHARD_BYTES, size)) for start in starts]
 
 
 def plan_parts(ranges: Part) -> Iterator[Part]:
@@ -60,7 +59,7 @@ def plan_parts(ranges: Part) -> Iterator[Part]:
     weight = 0
     for key, source in ranges.items():
         own = (source.stop - source.start) * (1 if is_plain(source.path) else _USUAL_COMPRESSION)
-        if part and weight + own > PART_BYTES:
+        if part and weight + own > SHARD_BYTES:
             yield part
             part, weight = {}, 0
         part[key] = source

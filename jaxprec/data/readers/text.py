@@ -2,6 +2,8 @@
 
 import codecs
 import contextlib
+import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -12,9 +14,11 @@ from pathlib import Path
 from typing import IO
 
 import filetype
+import numpy as np
 from xopen import xopen
 
 from jaxprec.errors import InputError, JaxprecError
+from jaxprec.files import refuse_lfs_pointer
 
 Advance = Callable[[int], object]
 """Is told how many more bytes of the file have been read."""
@@ -24,6 +28,34 @@ _CHUNK = 1 << 19
 _COMPRESSIONS = ("gz", "bz2", "xz", "zst", "zip")
 # MMseqs2 and ColabFold end each alignment of an A3M file with a zero byte.
 _END_OF_ENTRY = re.compile(rb"(?m)^\0(?=[>#\n])|\0\Z")
+
+CONTEXT = 1 << 10
+"""How many bytes a tokenizer is shown on either side of a cut in a long document."""
+
+
+@dataclasses.dataclass
+class Texts:
+    """Neighbouring documents, in UTF-8 or as the bytes of their ids.
+
+    Attributes:
+      continues: Whether the first text is more of the document before.
+      headers: Those of the FASTA or FASTQ records that open here.
+      before: The end of what another process reads of the first text's document.
+    """
+
+    texts: list[bytes]
+    continues: bool = False
+    headers: Iterable[bytes] = ()
+    before: bytes = b""
+
+    @functools.cached_property
+    def joined(self) -> bytes:
+        return b"".join(self.texts)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """A reader that knows them may set them."""
+        return np.fromiter(map(len, self.texts), np.int64, len(self.texts))
 
 
 class LineError(InputError):
@@ -68,6 +100,19 @@ def read_chunks(
             held = text[end:]
     lines, newline, rest = _normalise(path, held).rpartition(b"\n")
     yield from filter(None, [lines + newline, rest])
+
+
+def read_text(path: Path, limit: int) -> str:
+    """`limit` is in bytes, once unpacked. Reading stops there."""
+    text = bytearray()
+    for chunk in read_chunks(path):
+        text += chunk
+        if len(text) > limit:
+            raise InputError(
+                f"{path} is too large: a file of its kind may have up to {limit:,} bytes. "
+                "Check that it is the right file."
+            )
+    return decode(path, bytes(text))
 
 
 def whole_lines(
@@ -159,8 +204,7 @@ def _as_utf8(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = b""
     while len(first) < 512 and (more := next(chunks, b"")):
         first += more
-    if first.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    refuse_lfs_pointer(first, path)
     # Text can open as some binary files do, but has no zero byte.
     kind, encoding = filetype.guess_extension(first), json.detect_encoding(first)
     if kind in ("pdf", "rtf") or (kind and b"\0" in first and encoding == "utf-8"):

@@ -5,16 +5,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxprec.data.readers.chunks import (
+from jaxprec.data.readers.files import parse_json
+from jaxprec.data.readers.text import (
     Advance,
     LineError,
+    Texts,
     decode,
     read_chunks,
     reading,
     whole_lines,
 )
-from jaxprec.data.readers.files import parse_json
-from jaxprec.data.readers.texts import Texts
 from jaxprec.errors import InputError, require_extra
 
 _USUAL_FIELDS = ("text", "sequence")

@@ -1,0 +1,42 @@
+"""What every reader and writer of files shares: atomic writes, and the check for Git LFS."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from jaxprec.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+LFS_POINTER = b"version https://git-lfs"
+"""How the file opens that a clone without Git LFS leaves in place of a large one."""
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path, suffix: str = "draft") -> Iterator[IO[bytes]]:
+    """A file that replaces `path` once it is all on the disk, so a crash leaves the old or the new.
+
+    Until then it is `.NAME.SUFFIX`. Processes that may write one path at once each need a `suffix`.
+    """
+    draft = path.with_name(f".{path.name}.{suffix}")
+    # One that is already there may be a link to somewhere else.
+    draft.unlink(missing_ok=True)
+    try:
+        with draft.open("xb", buffering=1 << 18) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def refuse_lfs_pointer(head: bytes, name: object) -> None:
+    """`head` is the start of the file that the error will call `name`."""
+    if head.startswith(LFS_POINTER):
+        raise InputError(
+            f"{name} is a Git LFS pointer, not the file that it stands for. Install Git LFS, and "
+            "run `git lfs install` and `git lfs pull` in that clone."
+        )
