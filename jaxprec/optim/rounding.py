@@ -24,14 +24,14 @@ class Noise:
     def __init__(self, *counters: ArrayLike):
         self._key = jnp.uint32(0)
         for counter in counters:
-            self._key = _mix(self._key + jnp.asarray(counter).astype(jnp.uint32) + _GOLDEN)
-        self._offset = _mix(self._key)
+            self._key = mix(self._key + jnp.asarray(counter).astype(jnp.uint32) + _GOLDEN)
+        self._offset = mix(self._key)
         self._slopes: list[Array] = []
 
     def bits(self, shape: tuple[int, ...], path: Any = (), purpose: str = "") -> Array:
         """For one leaf of a pytree. It goes by path, so other leaves can come and go."""
         while len(self._slopes) < len(shape):
-            self._slopes.append(_mix(self._key + np.uint32(len(self._slopes) + 1)) | 1)
+            self._slopes.append(mix(self._key + np.uint32(len(self._slopes) + 1)) | 1)
         total = jnp.broadcast_to(self._offset, shape)
         for dim, slope in enumerate(self._slopes[: len(shape)]):
             total += lax.broadcasted_iota(jnp.uint32, shape, dim) * slope
@@ -59,8 +59,11 @@ def round_stochastically(x: Array, bits: Array) -> Array:
 round_stochastically.defjvps(lambda tangent, rounded, *_: tangent.astype(rounded.dtype), None)
 
 
-def _mix(x: Array) -> Array:
-    """A bijection of uint32 in which every input bit reaches every output bit."""
+def mix(x: Array) -> Array:
+    """A bijection of uint32 in which every input bit reaches every output bit.
+
+    It takes NumPy's arrays too. Stored checkpoints' checksums use it, so its bits must not change.
+    """
     # The shifts and multipliers are those of MurmurHash3's finalizer.
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
