@@ -18,14 +18,10 @@ from unittest import mock
 import jax
 from timing import describe_machine, report_ratio
 
-from jaxprec.configs import built_in_recipes, find_recipe
-from jaxprec.data import SequenceData
-from jaxprec.models import _BUILT_IN
 from jaxprec.recipe.allocator import keep_freed_memory
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
 from jaxprec.train import fit, loop, make_mesh
-from jaxprec.train.step import Steps
 
 
 def main(
@@ -37,11 +33,11 @@ def main(
 ) -> None:
     keep_freed_memory()
     clock = time.process_time if cpu_time else time.perf_counter
-    recipe = load_recipe(find_recipe(name), overrides, built_in_recipes())
-    parts = Parts(recipe, _BUILT_IN)
-    data = SequenceData(recipe.data, batch_size=recipe.train.batch_size)
-    model, mesh = parts.build_model(), make_mesh()
-    compiled = Steps(model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype)
+    recipe = load_recipe(name, overrides)
+    experiment = Experiment(recipe)
+    model, mesh = experiment.build_model(), make_mesh()
+    data = experiment.open_data(mesh)
+    compiled = experiment.steps(mesh)
     placed = [compiled.place(data.train_batch(step)) for step in range(steps)]
 
     def bare() -> float:
@@ -67,9 +63,21 @@ def main(
             mock.patch.object(loop, "_prefetch", marking(loop._prefetch)),
             mock.patch.object(loop, "save_plot", marking(str)),
         ):
-            options = {"run_dir": folder, "mesh": mesh, "schedule": parts.schedule, "save": save}
+            options = {
+                "run_dir": folder,
+                "mesh": mesh,
+                "schedule": experiment.schedule,
+                "save": save,
+            }
             options |= {"log_every": recipe.log.every, "checkpoint_every": 0}
-            fit(model, parts.task, parts.optimizer, data.train_batch, steps=steps, **options)
+            fit(
+                model,
+                experiment.task,
+                experiment.optimizer,
+                data.train_batch,
+                steps=steps,
+                **options,
+            )
         return marks[1] - marks[0]
 
     rivals = {

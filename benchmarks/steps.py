@@ -23,6 +23,7 @@ from step_rivals.works import WORKS, Work
 from timing import describe_machine, race, report, report_ratio, time_call
 
 from jaxprec.recipe.allocator import keep_freed_memory
+from jaxprec.train import make_mesh
 
 OURS, MXFP8, NNX = "jaxprec bf16", "jaxprec mxfp8", "stock NNX"
 AUTOCAST, FP32 = "PyTorch autocast", "PyTorch FP32"
@@ -112,7 +113,8 @@ def compare(name: str, work: Work) -> None:
     close = {key: x for key, x in rivals.items() if x.seconds < FAR_BEHIND * ours.seconds}
     rounds = max(int(SECONDS_A_WORK / sum(x.seconds for x in close.values())), 5)
     times = race(close, rounds, warm_up=0)
-    limit = sum(work.parts("bf16").flops_per_step().values()) / matmul_rate()
+    experiment, data = work.experiment("bf16").for_tracing(make_mesh())
+    limit = sum(experiment.flops_per_batch(data).values()) / matmul_rate()
     print("  Rival: tokens a second; share of the matmul limit; seconds to first step; peak MB")
     for key, rival in rivals.items():
         rival.stop()

@@ -16,9 +16,9 @@ from flax import nnx
 import jaxprec as jp
 from jaxprec import data, models, train
 from jaxprec.cli import main
-from jaxprec.configs import built_in_recipes, find_recipe
+from jaxprec.recipe.build import resolve_data
 from jaxprec.recipe.load import load_recipe
-from jaxprec.recipe.schema import AtomsRecipe, Recipe
+from jaxprec.recipe.schema import Recipe
 from support import ROOT
 
 pytestmark = pytest.mark.whole_steps
@@ -107,7 +107,7 @@ def check_jaxprec(name, arguments):
     # Capitals stand for the user's own, and a colon marks a function.
     if isinstance(recipe, str) and not recipe.isupper() and ":" not in recipe:
         overrides = given["overrides"] if isinstance(given["overrides"], tuple) else ()
-        load_recipe(find_recipe(recipe), overrides, built_in_recipes(), needs_data=False)
+        resolve_data(load_recipe(recipe, overrides), unread=True)
 
 
 @each_of(PAGES)
@@ -122,8 +122,8 @@ def test_dotted_names_are_recipe_keys_or_can_be_imported(page):
 @functools.cache
 def recipe_keys():
     keys = set()
-    for name, field in (*Recipe.model_fields.items(), *AtomsRecipe.model_fields.items()):
-        kind = field.annotation
+    sections = [(name, field.annotation) for name, field in Recipe.model_fields.items()]
+    for name, kind in (*sections, ("data", data.SequenceOptions), ("data", data.AtomsOptions)):
         inner = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__", ())
         # A model's and a task's keys are those of its class.
         keys |= {f"{name}.{key}" for key in inner if name not in ("model", "task")}

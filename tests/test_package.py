@@ -31,7 +31,7 @@ def test_importing_loads_nothing_heavy_and_changes_no_setting():
     output = subprocess.run([sys.executable, "-c", PROBE], capture_output=True, check=True).stdout
     changed, added, started = json.loads(output)
     assert (changed, started) == ([], False)
-    assert set(added) <= {"jax", "jaxprec", "jaxtyping", "wadler_lindig"}
+    assert set(added) <= {"jax", "jaxprec", "jaxtyping", "lazy_loader", "wadler_lindig"}
 
 
 @pytest.mark.whole_steps

@@ -9,11 +9,17 @@ from step_rivals.works import Work
 
 class Step:
     def __init__(self, work: Work, preset: str):
-        parts, device = work.parts(preset), jax.devices()[0]
-        model, mesh = parts.build_model(), train.make_mesh(devices=[device])
-        steps = Steps(model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype)
+        experiment, device = work.experiment(preset), jax.devices()[0]
+        model, mesh = experiment.build_model(), train.make_mesh(devices=[device])
+        steps = Steps(
+            model,
+            experiment.task,
+            experiment.optimizer,
+            mesh,
+            grad_dtype=experiment.policy.grad_dtype,
+        )
         self._state, self._batch = steps.start(model), steps.place(work.batch())
-        with parts.kernels(device):
+        with experiment.kernels(device):
             self.program = steps.trace(self._state, self._batch).lower().compile()
 
     def __call__(self) -> float:

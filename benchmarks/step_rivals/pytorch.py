@@ -18,7 +18,7 @@ class Step:
         if work.is_masked:
             auto = transformers.AutoModelForMaskedLM
         with tempfile.TemporaryDirectory() as folder:
-            models.save_pretrained(work.parts("fp32").build_model(), folder)
+            models.save_pretrained(work.experiment("fp32").build_model(), folder)
             model = auto.from_pretrained(folder, attn_implementation="sdpa")
         model.config.use_cache = False
         self._parameters = list(model.to(self._device).train().parameters())

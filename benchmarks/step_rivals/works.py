@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxprec import models
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.schema import Recipe
 
 # Every rival clips the gradient's norm, and then takes an AdamW step.
@@ -23,7 +22,7 @@ class Work:
     def is_masked(self) -> bool:
         return self.model["name"] == "esm2"
 
-    def parts(self, preset: str) -> Parts:
+    def experiment(self, preset: str) -> Experiment:
         optimizer = {
             "learning_rate": LEARNING_RATE,
             "final_learning_rate": LEARNING_RATE,
@@ -41,7 +40,7 @@ class Work:
             "optimizer": optimizer,
             "precision": {"preset": preset},
         }
-        return Parts(Recipe.model_validate(recipe), models._BUILT_IN)
+        return Experiment(Recipe.model_validate(recipe))
 
     def batch(self) -> dict[str, np.ndarray]:
         """Each row is one document, so that no rival needs more than a causal mask."""

@@ -14,14 +14,19 @@ from jaxprec.cli.prepare import prepare
 from jaxprec.cli.score import score
 from jaxprec.cli.train import train
 from jaxprec.errors import JaxprecError
-from jaxprec.stderr import Stderr
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    from jaxprec.stderr import say  # Here, since --help should not wait for tqdm.
+
+    say(f"warning: {message}", every_process=True)
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda text, *_, **__: Stderr().write(f"Warning: {text}\n")
+                warnings.showwarning = _show_warning
                 return super().invoke(ctx)
         except JaxprecError as error:
             raise click.ClickException(str(error)) from None

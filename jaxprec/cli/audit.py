@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.errors import InputError, suggest
 
 _SHORT_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}
@@ -46,7 +45,7 @@ def audit(
 
 def _audit_function(target: str, inputs: tuple[str, ...], waive: dict[str, str]) -> Any:
     from jaxprec.audit import check
-    from jaxprec.recipe.registry import import_source
+    from jaxprec.recipe.own_code import import_source
 
     source, _, name = target.rpartition(":")
     found = {k: x for k, x in vars(import_source("The target", source)).items() if callable(x)}
@@ -85,12 +84,10 @@ def _audit_recipe(name: str, overrides: tuple[str, ...], waive: dict[str, str]) 
     import jax
 
     from jaxprec.audit.recipe import check_recipe, count_devices_for
-    from jaxprec.models import _BUILT_IN
-    from jaxprec.models.hf.load import Checkpoint
     from jaxprec.recipe.load import load_recipe
 
-    recipe = load_recipe(find_recipe(name), overrides, built_in_recipes(), needs_data=False)
+    recipe = load_recipe(name, overrides)
     jax.config.update("jax_platforms", "cpu")
     if jax.config.jax_num_cpu_devices < (count := count_devices_for(recipe)):
         jax.config.update("jax_num_cpu_devices", count)
-    return check_recipe(recipe, _BUILT_IN, Checkpoint, waive)
+    return check_recipe(recipe, waive)

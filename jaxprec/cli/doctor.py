@@ -66,7 +66,7 @@ def doctor(full: bool, as_json: bool) -> None:
 
 def _examine(scratch: Path, *, full: bool) -> Any:
     # Imported where the checks run, so that this process holds no device.
-    from jaxprec.cli.self_test import examine
+    from jaxprec.doctor.examine import examine
 
     return examine(scratch, full=full)
 

@@ -7,9 +7,6 @@ from typing import Any
 
 import click
 
-from jaxprec.configs import built_in_recipes, find_recipe
-from jaxprec.errors import InputError
-
 _VERDICTS = {
     True: "It fits in",
     False: "It does NOT fit in",
@@ -27,21 +24,18 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     import jax
 
-    from jaxprec.models import _BUILT_IN
     from jaxprec.plan.estimate import count_devices_for, make_plan
     from jaxprec.plan.targets import TARGETS, has_gpu_compiler
     from jaxprec.recipe.load import load_recipe
 
-    loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes(), needs_data=False)
-    if loaded.init_from is not None:
-        raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
+    loaded = load_recipe(recipe, overrides)
     target, for_gpu = TARGETS[loaded.hardware], has_gpu_compiler()
     jax.config.update("jax_platforms", "cpu")
     if not for_gpu and jax.config.jax_num_cpu_devices < (
         count := count_devices_for(loaded, target)
     ):
         jax.config.update("jax_num_cpu_devices", count)
-    result = make_plan(loaded, _BUILT_IN, target, for_gpu=for_gpu)
+    result = make_plan(loaded, target, for_gpu=for_gpu)
     click.echo(json.dumps(dataclasses.asdict(result), indent=2) if as_json else _text(result))
 
 
@@ -76,7 +70,10 @@ def _text(plan: Any) -> str:
         "Sent by each device in a step",
         *([row(axes, size) for axes, size in plan.wire_bytes.items()] or ["  nothing"]),
         f"{plan.model_flops_per_step:.3g} model FLOPs a step",
-        f"Estimate: a step takes {seconds:.3g} s at least, so a device does "
-        f"{plan.tokens_per_step / plan.devices / seconds:,.0f} tokens a second at most",
     ]
+    if seconds:  # FLOPs are counted only in jaxprec's layers.
+        lines.append(
+            f"Estimate: a step takes {seconds:.3g} s at least, so a device does "
+            f"{plan.tokens_per_step / plan.devices / seconds:,.0f} tokens a second at most"
+        )
     return "\n".join([*lines, *plan.remarks])

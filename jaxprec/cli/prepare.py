@@ -1,10 +1,7 @@
 """`jaxprec prepare`."""
 
-import os
-
 import click
 
-from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.errors import InputError
 
 
@@ -21,26 +18,15 @@ def prepare(recipe: str, overrides: tuple[str, ...], workers: int | None) -> Non
 
     Give it the keys that `train` will get. data.cache_dir=FOLDER chooses where the cache goes.
     """
-    from jaxprec.data import SequenceOptions
-    from jaxprec.data.sequences.dataset import default_tokenizer
-    from jaxprec.data.sequences.prepared import Prepared
+    from loky import cpu_count
+
     from jaxprec.models import load_tokenizer
+    from jaxprec.recipe.build import resolve_data
     from jaxprec.recipe.load import load_recipe
 
-    loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes())
-    if loaded.benchmark or not isinstance(loaded.data, SequenceOptions):
-        reads = "random tokens" if loaded.benchmark else "structures, which have no token cache"
-        raise InputError(f"{recipe} trains on {reads}. There is nothing to prepare: just train.")
-    if loaded.init_from is None:
-        tokenizer = default_tokenizer(loaded.data.alphabet)
-    else:
-        tokenizer = load_tokenizer(loaded.init_from)
-    # Masked training packs its rows in another way. Which it is can depend on a checkpoint or on
-    # a user's class, and the second packing costs little.
-    for masked in [False] if tokenizer.mask_id is None else [False, True]:
-        prepared = Prepared(loaded.data, tokenizer, masked=masked, workers=workers or _cores())
-    click.echo(f"{prepared.describe()}\nthe cache is {prepared.corpus.folder}")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    loaded = load_recipe(recipe, overrides)
+    if loaded.benchmark:
+        raise InputError(f"{recipe} is a benchmark. There is nothing to prepare: just train.")
+    data = resolve_data(loaded)
+    tokenizer = None if loaded.init_from is None else load_tokenizer(loaded.init_from)
+    click.echo(data.call(data.cls.prepare, tokenizer=tokenizer, workers=workers or cpu_count()))

@@ -1,23 +1,8 @@
 """`jaxprec score`."""
 
-import contextlib
-import errno
-import json
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import Any
 
 import click
-
-from jaxprec.errors import InputError
-
-if TYPE_CHECKING:
-    from jaxprec.inference.scoring import Score
-
-_COLUMNS = ("id", "tokens", "scored", "windows", "log_likelihood", "mean_log_likelihood")
-_LONGEST_DEFAULT_WINDOW = 8192
-_PROBLEMS_SHOWN = 10
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @click.command()
@@ -50,128 +35,12 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     is_flag=True,
     help="Put no ' before an id that a spreadsheet would take for a formula, number or date.",
 )
-def score(
-    model: str,
-    fasta: str,
-    output: str | None,
-    embeddings: str | None,
-    step: str | None,
-    precision: str,
-    max_length: int | None,
-    batch_tokens: int,
-    raw_ids: bool,
-) -> None:
+def score(**arguments: Any) -> None:
     """Write the log-likelihood of each record of FASTA, in nats. ESM-2 gives pseudo-likelihoods.
 
     MODEL is a run folder, a Hugging Face folder or a hub name. FASTA may also be FASTQ, a folder
     or a pattern. A record that is empty, or of another kind than the model reads, scores nan.
     """
-    from tqdm import tqdm
+    from jaxprec.inference.score_file import score_file
 
-    from jaxprec.data.readers.documents import read_records
-    from jaxprec.data.readers.sources import find_files
-    from jaxprec.inference.scoring import Scorer
-    from jaxprec.inference.spreadsheets import as_text, quoted
-    from jaxprec.models.alphabets import Alphabet, trained_length
-
-    files = find_files(fasta)
-    with _new_file(output, "w") as table, _new_file(embeddings, "wb") as vectors:
-        network = _load(model, step, precision)
-        options = json.loads(network.provenance.options)
-        alphabet = Alphabet(network.provenance.tokenizer(model), options, network.config.vocab_size)
-        max_length = max_length or min(max(trained_length(options), 3), _LONGEST_DEFAULT_WINDOW)
-        scorer = Scorer(network, alphabet, max_length=max_length, batch_tokens=batch_tokens)
-        scores = _reporting(scorer(read_records(files), embed=vectors is not None), fasta)
-        if vectors is not None:
-            scores = _saving_embeddings(scores, vectors, network.config.hidden_size)
-
-        delimiter = "," if (output or "").lower().endswith(".csv") else "\t"
-        print(*_COLUMNS, sep=delimiter, file=table)
-        for one in tqdm(scores, unit=" records", disable=None if table else True):
-            mean = one.log_likelihood / max(one.scored, 1)
-            counts = one.tokens, one.scored, one.windows
-            cells = quoted(one.id if raw_ids else as_text(one.id)), *counts
-            print(*cells, f"{one.log_likelihood:.6f}", f"{mean:.6f}", sep=delimiter, file=table)
-
-
-def _reporting(scores: Iterable["Score"], source: str) -> Iterator["Score"]:
-    """Says which records were not scored whole. Fails if the input is all of the wrong kind."""
-    from jaxprec.stderr import say
-
-    problems: list[str] = []
-    whole = in_part = unscored = 0
-    for one in scores:
-        if one.problem and len(problems) < _PROBLEMS_SHOWN:
-            problems.append(f"{one.id!r:.80} {one.problem}.")
-        unscored += not one.scored
-        in_part += 0 < one.scored < one.tokens
-        whole += 0 < one.scored == one.tokens
-        yield one
-    if problems and not (whole or in_part):
-        raise InputError(f"No record of {source} can be scored: {problems[0]}")
-    if unscored:
-        heading = f"{unscored:,} record(s) have no score: each is empty, all N, or of another kind."
-        say("\n".join([heading, *problems]))
-    if in_part:
-        say(
-            f"{in_part:,} record(s) have ambiguous bases, which are left out as in training. "
-            "Compare those by mean_log_likelihood."
-        )
-
-
-def _saving_embeddings(scores: Iterable["Score"], file: IO, width: int) -> Iterator["Score"]:
-    """A row at a time. A .npy header leaves room for the number of rows to grow."""
-    import numpy as np
-
-    np.save(file, np.empty((0, width), "<f4"))
-    rows = 0
-    for one in scores:
-        file.write(np.asarray(one.embedding, "<f4").tobytes())
-        rows += 1
-        yield one
-    file.seek(0)
-    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
-    np.lib.format.write_array_header_1_0(file, header)
-
-
-def _load(source: str, step: str | None, precision: str) -> Any:
-    from jaxprec.inference.export import SavedLanguageModel
-    from jaxprec.models import from_pretrained
-    from jaxprec.policy import Policy
-    from jaxprec.runs.run_folder import MANIFEST
-
-    policy = Policy.named(precision)
-    if step is not None or (Path(source).expanduser() / MANIFEST).exists():
-        return SavedLanguageModel(source, step or "last").load(policy)
-    return from_pretrained(source, policy=policy)
-
-
-@contextlib.contextmanager
-def _new_file(name: str | None, mode: str) -> Iterator[IO | None]:
-    """Opened before the work, so that a bad path wastes none; removed if the work fails."""
-    if name is None:
-        yield None
-        return
-    path = Path(name).expanduser()
-    with contextlib.ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            encoding = None if "b" in mode else "utf-8"
-            file = stack.enter_context(path.open(mode.replace("w", "x"), encoding=encoding))
-        except OSError as error:
-            raise InputError(
-                f"{name} cannot be made: {error.strerror}. Choose a new name."
-            ) from None
-        try:
-            yield file
-            file.close()
-        except BaseException as error:
-            path.unlink()
-            with contextlib.suppress(OSError):
-                file.close()
-            if isinstance(error, OSError) and error.errno in _NO_ROOM:
-                raise InputError(
-                    f"The results cannot be written: {error.strerror}. Make room, or choose "
-                    "another folder."
-                ) from None
-            raise
+    score_file(**arguments)

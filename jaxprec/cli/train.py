@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jaxprec.configs import built_in_recipes, find_recipe, recipe_names
+from jaxprec.configs import recipe_names
 from jaxprec.errors import InputError
 
 
@@ -44,15 +44,13 @@ def train(
     if cpu_devices:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
-    from jaxprec.models import _BUILT_IN
-    from jaxprec.models.hf.load import Checkpoint
     from jaxprec.parallel.hosts import join_job
     from jaxprec.recipe.compilation_cache import use_compilation_cache
     from jaxprec.recipe.launch import run_recipe
     from jaxprec.recipe.load import load_recipe
     from jaxprec.train.compiler import set_environment
 
-    loaded = load_recipe(find_recipe(recipe), overrides, built_in_recipes())
+    loaded = load_recipe(recipe, overrides)
     set_environment(loaded.runtime.environment)
     if coordinator is not None and processes is not None and process_id is not None:
         join_job(coordinator, processes, process_id, list(local_device) or None)
@@ -65,7 +63,7 @@ def train(
         use_compilation_cache(loaded.run_dir)
     sys.unraisablehook = _unless_a_write_has_failed
     try:
-        run_recipe(loaded, _BUILT_IN, Checkpoint)
+        run_recipe(loaded)
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
 

@@ -1,77 +1,113 @@
-"""What sequences and structures have in common: a stream of rows, and a split that is recorded."""
+"""`Dataset`: what training, `audit` and `plan` need of any kind of data."""
 
 import abc
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxprec.errors import InputError
+
 Batch = dict[str, np.ndarray]
+Share = tuple[int, int]
+"""A process's index and the number of processes. Each reads an equal slice of every batch."""
 
 
 class Dataset(abc.ABC):
-    """Attributes:
+    """A kind of data. A subclass needs only `train_batch` and `fingerprint`.
 
-    epoch_rows: The rows, or frames, in an epoch.
-    fingerprint: A hash of the contents of `options.path`.
-    held_out_fingerprint: A hash of what an evaluation scores.
-    order: A hash of all that decides what is at a place of the stream of rows.
-    split: What is held out, and withheld from training for it, as JSON for `check_held_out`.
+    A recipe names it as `data.name=file.py:Class`. It gets the section's other keys as keyword
+    arguments, or as its `options` dataclass. It must take `batch_size`, the rows of a step over all
+    processes, and gets those of the following that it asks for:
+
+      seed: The recipe's.
+      share: `(jax.process_index(), jax.process_count())`. Each process gives that slice of every
+        batch's rows. A job of several processes needs it.
+      rows: Devices times micro-batches, for data that joins several examples into each row.
+      tokenizer: That of the checkpoint in `init_from`, or None.
+      masked: Whether the task is `MaskedLM`.
+
+    Attributes:
+      fingerprint: A hash of the training data. A run does not resume on data with another.
+      tasks: The built-in tasks that can read its batches. None leaves that unchecked.
+      held_out_fingerprint: A hash of the held-out data that no batch size changes. Without one,
+        held-out losses are compared only while the batches are the same.
+      tokenizer, letter_case: Recorded with the run, for `export` and `score`.
+      order, epoch_rows, split: See `EpochDataset`.
     """
 
-    batch_size: int
-    epoch_rows: int
     fingerprint: str
-    held_out_fingerprint: str
-    order: str
-    split: dict[str, Any]
-    _UNIT: str
-
-    def train_batch(self, step: int) -> Batch:
-        """The batch for `step`, from 0: a pure function of it and the seed."""
-        return self._batch_from(0, 0, step)
-
-    def batches_from(self, step: int, row: int) -> Callable[[int], Batch]:
-        """As `train_batch`, but `step` begins at place `row` of the endless stream of epochs."""
-        return functools.partial(self._batch_from, step, row)
-
-    def check_held_out(self, earlier: Sequence[Mapping[str, Any]]) -> str | None:
-        """Why this split cannot follow training under the `earlier` ones, or None if it can."""
-        for split in earlier:
-            now, before = _name(self.split), _name(split)
-            if (amount := self._trained_on(split)) is None:
-                return (
-                    f"the data that {now} holds out is in data.path and may have been trained on, "
-                    f"which cannot be checked, since the earlier {before} has changed or is gone"
-                )
-            if amount:
-                return (
-                    f"{amount:,} {self._UNIT} of the data that {now} holds out, or of its copies, "
-                    f"were in the training data under {'an earlier ' * (now == before)}{before}"
-                )
-        return None
+    tasks: ClassVar[tuple[str, ...] | None] = None
+    held_out_fingerprint: str | None = None
+    tokenizer: Any = None
+    letter_case: str | None = None
+    order: str | None = None
+    epoch_rows: Any = None
+    split: Any = None
 
     @abc.abstractmethod
+    def train_batch(self, step: int) -> Batch:
+        """The batch for `step`, from 0. It must be the same at every call, for a run to resume."""
+
+    def eval_batches(self, limit: int | None = None) -> Sequence[Batch]:
+        """The held-out batches: all of them, or at most `limit`."""
+        return ()
+
+    def batch_shapes(self) -> Any:
+        """A training batch, or anything like it whose leaves have a `shape` and a `dtype`."""
+        return self.train_batch(0)
+
+    def describe(self) -> str:
+        """What a run prints before it starts."""
+        return f"data from {type(self).__name__}"
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        """Options that the data decides, such as a number of classes. A model gets those it has."""
+        return {}
+
+    def keep_model_options(self, options: Mapping[str, Any]) -> None:  # noqa: B027
+        """Called when a run resumes, with the model's options as the run recorded them."""
+
+    def check_model(self, options: Mapping[str, Any]) -> None:  # noqa: B027
+        """Raises an error if a model with these options cannot read the batches."""
+
+    @classmethod
+    def mock(cls, *args: Any, **kwargs: Any) -> "Dataset | None":
+        """Random data of the same shapes, made without reading any file; or None.
+
+        `plan`, `audit` and `benchmark=true` use it in place of the data. It is called as the
+        constructor is, and may also ask for `model`, the model's options. It is not inherited.
+        """
+        return None
+
+    @classmethod
+    def prepare(cls, *args: Any, **kwargs: Any) -> str:
+        """Fills a cache ahead of a run, for `jaxprec prepare`, and says what it did.
+
+        It gets the keys that the constructor does, and may ask for `tokenizer` and `workers`.
+        """
+        raise InputError(f"{cls.__name__} has no cache. There is nothing to prepare: just train.")
+
+    def batches_from(self, step: int, row: int) -> Callable[[int], Batch]:
+        """The batches of a run that had read `row` rows before `step`, at any batch size."""
+        return self.train_batch
+
+    def check_held_out(self, earlier: Sequence[Mapping[str, Any]]) -> str | None:
+        """Why this `split` cannot follow training under the `earlier` ones, or None if it can."""
+        return None
+
     def corrections(self, rows: int) -> dict[str, str]:
         """How the first `rows` rows' "order" and "labels", and the "held_out" data, differ from
         those of a run in format 1."""
+        return {}
 
-    def _batch_from(self, first_step: int, first_row: int, step: int) -> Batch:
-        first = max(first_row + (step - first_step) * self.batch_size, 0)
-        return self._train_batch(step, range(first, first + self.batch_size))
 
-    def _spread(self, rows: Sequence[int], batches: int | None) -> list[int]:
-        """As many as fill that many batches, evenly spaced; or all."""
-        count = len(rows) if batches is None else min(len(rows), batches * self.batch_size)
-        return [rows[index * len(rows) // count] for index in range(count)]
-
-    @abc.abstractmethod
-    def _train_batch(self, step: int, places: range) -> Batch: ...
-
-    @abc.abstractmethod
-    def _trained_on(self, split: Mapping[str, Any]) -> int | None:
-        """How many `_UNIT` that are now withheld were not under `split`. None if unknown."""
+def own_rows(rows: int, share: Share) -> slice:
+    index, count = share
+    if not 0 <= index < count or rows % count:
+        raise InputError(f"A batch of {rows} rows has no part {index} of {count} equal parts.")
+    return slice(rows // count * index, rows // count * (index + 1))
 
 
 def stack(rows: list[Batch]) -> Batch:
@@ -81,8 +117,3 @@ def stack(rows: list[Batch]) -> Batch:
 def joined(*corrections: Mapping[str, str]) -> dict[str, str]:
     kinds = dict.fromkeys(kind for own in corrections for kind in own)
     return {kind: "; ".join(own[kind] for own in corrections if kind in own) for kind in kinds}
-
-
-def _name(split: Mapping[str, Any]) -> str:
-    key = "eval_fraction" if split.get("eval_path") is None else "eval_path"
-    return f"data.{key}={split.get(key)}"

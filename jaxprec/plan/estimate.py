@@ -1,7 +1,6 @@
 """What a recipe's step needs, from compiling it with no weight allocated."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -17,12 +16,9 @@ from jaxprec.parallel.mesh import make_mesh, nvlink_domain
 from jaxprec.plan.memory import device_bytes, step_bytes
 from jaxprec.plan.targets import Target, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
-from jaxprec.recipe.build import Parts
-from jaxprec.recipe.registry import Classes
-from jaxprec.recipe.schema import AtomsRecipe, KernelsSection, Recipe
+from jaxprec.recipe.build import Experiment, abstract_batch
+from jaxprec.recipe.schema import KernelsSection, Recipe
 from jaxprec.runs.checkpoint_budget import Budget
-from jaxprec.train.step import Steps
-from jaxprec.train.tasks.language import abstract_batch
 
 USABLE_MEMORY = 0.9
 # With no GPU to time on, this pass would compile each kernel only to keep its first choice.
@@ -80,12 +76,10 @@ def count_devices_for(recipe: Recipe, target: Target) -> int:
     return group * (recipe.mesh.data or max(even, default=1))
 
 
-def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool) -> Plan:
+def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
     """Without `for_gpu`, the CPU compiler stands in, and JAX must have enough CPU devices."""
-    if isinstance(recipe, AtomsRecipe):
-        raise InputError(
-            "A plan needs a recipe of sequences: the shapes of graphs vary with the data."
-        )
+    if recipe.init_from is not None:
+        raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
     count, axes = count_devices_for(recipe, target), recipe.mesh.model_dump()
     group = axes["fsdp"] * axes["expert"] * axes["tensor"]
     axes["data"] = count // group
@@ -93,17 +87,17 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
     recipe, caveats = _compilable(recipe, mesh)
     if for_gpu and target.compiled_as:
         caveats.append(f"XLA does not know this GPU, so it was compiled as a {target.compiled_as}")
-    parts = Parts(recipe, models)
-    model, options = parts.abstract_model, parts.step_options
-    steps = Steps(
-        model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype, **options
-    )
-    shape = recipe.train.batch_size, recipe.data.seq_len
-    steps.layout.check_batch(*shape, recipe.train.microbatches)
-    batch, state = abstract_batch(shape, steps.batch_sharding), steps.abstract_state
-    with without_a_driver(mesh), parts.kernels(mesh.devices.flat[0]):
+    experiment, data = Experiment(recipe).for_tracing(mesh)
+    model, steps = experiment.abstract_model, experiment.steps(mesh)
+    experiment.check_batch(steps.layout, data)
+    if (tokens := recipe.tokens_per_step) is None:
+        caveats.append("The shapes and the tokens are those of the first batch")
+        counts = experiment.task.counts(data.train_batch(0))
+        tokens = int(counts.get("tokens", recipe.train.batch_size))
+    batch, state = abstract_batch(data, steps.batch_sharding), steps.abstract_state
+    with without_a_driver(mesh), experiment.kernels(mesh.devices.flat[0]):
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            flops = parts.flops_per_step()
+            flops = experiment.flops_per_batch(data)
         traced = steps.trace(state, batch)
         usage: Any = traced.lower().compile(QUICK_KERNELS if for_gpu else {}).memory_analysis()
 
@@ -118,8 +112,8 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
         links[target.nvlink if _within_domain(mesh, crossed, target) else target.network] += size
     offloaded, pool = usage.host_temp_size_in_bytes, pinned_pool_bytes(recipe.runtime.environment)
     per_host = min(target.per_host, mesh.size)
-    share = int(target.host_memory) // per_host
-    saving = Budget.of(state, devices=1, pool=pool, memory=share, offloaded=offloaded)
+    host_memory = int(target.host_memory) // per_host
+    saving = Budget.of(state, devices=1, pool=pool, memory=host_memory, offloaded=offloaded)
     on_host = per_host * (offloaded + saving.host_bytes)
     fits_host = on_host <= USABLE_MEMORY * target.host_memory and offloaded <= pool
     return Plan(
@@ -128,12 +122,12 @@ def make_plan(recipe: Recipe, models: Classes, target: Target, *, for_gpu: bool)
         devices=mesh.size,
         mesh=dict(mesh.shape),
         parameters=sum(x.size for x in jax.tree.leaves(state.params)) - steps.layout.padding,
-        tokens_per_step=math.prod(shape),
+        tokens_per_step=tokens,
         memory={
             "parameters": device_bytes(state.params),
             "optimizer": device_bytes(state.optimizer),
             "temporaries": usage.temp_size_in_bytes,
-            **step_bytes(model, steps.layout, state.params, parts.policy.grad_dtype),
+            **step_bytes(model, steps.layout, state.params, experiment.policy.grad_dtype),
         },
         peak_bytes_per_device=peak,
         host_bytes_per_device=offloaded,

@@ -1,4 +1,4 @@
-"""The model, task, policy and optimizer that a recipe describes."""
+"""The model, data, task, policy and optimizer that a recipe describes."""
 
 import contextlib
 import functools
@@ -7,74 +7,114 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.sharding import Mesh
 
 from jaxprec.convert import apply_policy
+from jaxprec.data.dataset import Dataset
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.formats import use_backends
 from jaxprec.nn.stacking import stack_runs
 from jaxprec.ops.flops import training_flops
 from jaxprec.ops.kernels import use_kernels
+from jaxprec.parallel.mesh import check_batch_size
 from jaxprec.recipe.optimizer import make_optimizer, make_schedule
-from jaxprec.recipe.registry import Classes, resolve
-from jaxprec.recipe.schema import AtomsRecipe, Component, Recipe
+from jaxprec.recipe.registry import TASKS, Resolved, find_class, resolve
+from jaxprec.recipe.schema import Component, Recipe
+from jaxprec.recipe.validation import MissingKey
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree, split_model
+from jaxprec.train import CausalLM, MaskedLM, Task
 from jaxprec.train.cuda_graphs import graph_options
-from jaxprec.train.tasks.forces import EnergyAndForces
-from jaxprec.train.tasks.language import CausalLM, MaskedLM, abstract_batch
-from jaxprec.train.tasks.task import Task
-
-_TASKS: Classes = {
-    "causal_lm": CausalLM,
-    "masked_lm": MaskedLM,
-    "energy_and_forces": EnergyAndForces,
-}
+from jaxprec.train.step import Steps
 
 
-class Parts:
-    """All but the recipe's mesh, its data and any array.
+class Experiment:
+    """A recipe's objects. Making one reads no data and allocates no array.
 
     Args:
-      from_data: Options of the model that the data decides.
+      from_data: The data's `model_options`, once it has been read.
     """
 
-    def __init__(self, recipe: Recipe, models: Classes, from_data: Mapping[str, Any] | None = None):
-        self._recipe = recipe
-        from_data = {**(from_data or {}), **({"force_balance": True} if recipe.benchmark else {})}
-        self._model = resolve("model", recipe.model or Component(), models, from_data)
-        has_atoms = isinstance(recipe, AtomsRecipe)
-        bidirectional = getattr(self._model.cls, "is_bidirectional", False)
-        usual = "energy_and_forces" if has_atoms else "masked_lm" if bidirectional else "causal_lm"
-        task_name = recipe.task.name or usual
-        task = resolve("task", recipe.task.model_copy(update={"name": task_name}), _TASKS)
-        for section, found, base in [("model", self._model, nnx.Module), ("task", task, Task)]:
-            if not issubclass(found.cls, base):
-                raise InputError(
-                    f"{section}.name must name a subclass of {base.__name__}, not {found.cls}."
-                )
-        if bidirectional and issubclass(task.cls, CausalLM):
-            raise InputError(
-                f"{self._model.cls.__name__} sees the next token, so it cannot learn to predict "
-                "it. Set task={name: masked_lm}."
-            )
-        reads_atoms = hasattr(self._model.cls, "energies_and_forces")
-        if task_name in _TASKS and not has_atoms == reads_atoms == (task.cls is EnergyAndForces):
-            raise InputError(
-                f"The model {self._model.cls.__name__}, the task {task_name} and the data must all "
-                "be for sequences, or all for atoms. Start from a recipe for one or the other."
-            )
-        self.task: Task = task.build()
+    def __init__(self, recipe: Recipe, from_data: Mapping[str, Any] | None = None):
+        self.recipe, self._from_data = recipe, dict(from_data or {})
+        self._task_name, self.task = _make_task(recipe)
+        # A mistake shows now, before the data is read. Only the data may yet supply a key.
+        with contextlib.suppress(MissingKey):
+            self._model  # noqa: B018
         self.policy = recipe.precision.policy()
         self.schedule = make_schedule(recipe.optimizer, recipe.train.steps)
         self.optimizer = make_optimizer(
             recipe.optimizer, self.schedule, self.policy.moment_dtype, recipe.seed
         )
-        self.resolved = recipe.model_dump(mode="json")
-        self.resolved["model"].update(self._model.options)
-        self.resolved["task"]["name"] = task_name
+
+    @functools.cached_property
+    def _model(self) -> Resolved:
+        offered = self._from_data | ({"force_balance": True} if self.recipe.benchmark else {})
+        return resolve("model", self.recipe.model or Component(), offered=offered)
+
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """The recipe as a run records it, with every default written out."""
+        values = self.recipe.model_dump(mode="json")
+        values["model"].update(self._model.options)
+        values["task"]["name"] = self._task_name
+        name = {"name": self.recipe.data.name} if self.recipe.data.name else {}
+        options = resolve_data(self.recipe, unread=self.recipe.benchmark).options
+        return values | {"data": name | dict(options)}
+
+    def open_data(
+        self, mesh: Mesh, share: tuple[int, int] = (0, 1), tokenizer: Tokenizer | None = None
+    ) -> Dataset:
+        """Reads the data, for the process that `share` names."""
+        found = resolve_data(self.recipe)
+        if found.takes("rows"):
+            train = self.recipe.train
+            check_batch_size(train.batch_size, mesh.size, train.microbatches)
+        for name in ["batch_size", *["share"] * (share[1] > 1)]:
+            if not found.takes(name):
+                raise InputError(
+                    f"{found.cls.__name__} must take the argument `{name}`, to know which rows of "
+                    "a batch to give. See help(jaxprec.data.Dataset)."
+                )
+        data = found.build(**self._for_data(mesh, share), tokenizer=tokenizer)
+        if not isinstance(getattr(data, "fingerprint", None), str):
+            raise InputError(
+                f"{found.cls.__name__} needs a `fingerprint`: a string that changes whenever its "
+                "training data does, such as a hash of its files."
+            )
+        return data
+
+    def mock_data(self, mesh: Mesh, share: tuple[int, int] = (0, 1)) -> Dataset | None:
+        """Random data of the same shapes, unless only the files can tell those."""
+        if not _has_mock(self.recipe):
+            return None
+        found = resolve_data(self.recipe, unread=True)
+        return found.call(found.cls.mock, **self._for_data(mesh, share), model=self._model.options)
+
+    def _for_data(self, mesh: Mesh, share: tuple[int, int]) -> dict[str, Any]:
+        return {
+            "batch_size": self.recipe.train.batch_size,
+            "rows": mesh.size * self.recipe.train.microbatches,
+            "seed": self.recipe.seed,
+            "share": share,
+            "masked": isinstance(self.task, MaskedLM),
+        }
+
+    def fitted_to(self, data: Dataset) -> "Experiment":
+        """With the model's options that the data decides."""
+        fitted = Experiment(self.recipe, data.model_options) if data.model_options else self
+        data.check_model(fitted._model.options)
+        return fitted
+
+    def for_tracing(self, mesh: Mesh) -> tuple["Experiment", Dataset]:
+        """Fitted to data that has the right shapes: a mock, or else the real data."""
+        if (data := self.mock_data(mesh)) is None:
+            data = self.open_data(mesh)
+        return self.fitted_to(data), data
 
     def build_model(self) -> nnx.Module:
-        model = self._model.build(rngs=nnx.Rngs(self._recipe.seed))
+        model = self._model.build(rngs=nnx.Rngs(self.recipe.seed))
         apply_policy(model, self.policy)
         return model
 
@@ -93,32 +133,90 @@ class Parts:
 
     @property
     def step_options(self) -> dict[str, Any]:
-        """Those that `Steps` and `fit` share."""
+        """The arguments that `Steps` and `fit` have in common."""
         return {
-            "microbatches": self._recipe.train.microbatches,
-            "cuda_graphs": self._recipe.kernels.cuda_graphs,
-            "distributed_optimizer": self._recipe.optimizer.distributed,
-            "xla_options": self._recipe.runtime.xla,
+            "microbatches": self.recipe.train.microbatches,
+            "cuda_graphs": self.recipe.kernels.cuda_graphs,
+            "distributed_optimizer": self.recipe.optimizer.distributed,
+            "xla_options": self.recipe.runtime.xla,
         }
 
-    def flops_per_step(self) -> dict[str, float]:
-        """By kind of matmul, for batches of sequences with no padding."""
+    def steps(self, mesh: Mesh, **changes: Any) -> Steps:
+        options = {"grad_dtype": self.policy.grad_dtype} | self.step_options | changes
+        return Steps(self.abstract_model, self.task, self.optimizer, mesh, **options)
+
+    def check_batch(self, layout: Layout, data: Dataset) -> None:
+        """Fails unless the mesh divides the batches of `data`, which are those of all processes."""
+        for leaf in jax.tree.leaves(data.batch_shapes()):
+            rows, length, *_ = *leaf.shape, 1
+            layout.check_batch(rows, length, self.recipe.train.microbatches)
+
+    def flops_per_batch(self, data: Dataset) -> dict[str, float]:
+        """By kind of matmul, counting padding as tokens."""
         graphdef, state = nnx.split(self.abstract_model)
 
-        def loss(state: nnx.State, batch: dict[str, jax.Array]) -> jax.Array:
+        def loss(state: nnx.State, batch: Any) -> jax.Array:
             stack_runs(copy := nnx.merge(graphdef, state, copy=True))
             return self.task.loss(copy, batch, self.task.counts(batch))[0]
 
-        flops = training_flops(loss, state, abstract_batch((1, self._recipe.data.seq_len)))
-        return {kind: count * self._recipe.train.batch_size for kind, count in flops.items()}
+        batch = abstract_batch(data)
+        row = jax.tree.map(lambda x: x.update(shape=(1, *x.shape[1:])), batch)
+        rows = len(jax.tree.leaves(batch)[0])
+        return {kind: count * rows for kind, count in training_flops(loss, state, row).items()}
 
     @contextlib.contextmanager
     def kernels(self, device: Any) -> Iterator[None]:
         """Whatever is traced inside uses the recipe's kernels. Fails if one cannot run."""
-        options = self._recipe.kernels
+        options = self.recipe.kernels
         graph_options(options.cuda_graphs, device)
         with (
-            use_backends(self._recipe.precision.backend, device, needed=self.policy.formats),
+            use_backends(self.recipe.precision.backend, device, needed=self.policy.formats),
             use_kernels(**options.model_dump(exclude={"cuda_graphs"}), device=device),
         ):
             yield
+
+
+def abstract_batch(data: Dataset, sharding: Any = None) -> Any:
+    """A batch as shapes alone, in the dtypes that it has once it is on a device."""
+
+    def abstract(x: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+        return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding)
+
+    return jax.tree.map(abstract, data.batch_shapes())
+
+
+def resolve_data(recipe: Recipe, *, unread: bool = False) -> Resolved:
+    """If the files will be `unread`, because a mock takes their place, they need not be named."""
+    no_path = unread and _has_mock(recipe) and not getattr(recipe.data, "path", None)
+    named = recipe.data.model_copy(update={"name": recipe.data.kind})
+    return resolve("data", named, offered={"path": "unread"} if no_path else None)
+
+
+def _has_mock(recipe: Recipe) -> bool:
+    """An inherited one does not count, since a subclass may give other batches."""
+    return "mock" in vars(find_class("data", recipe.data.kind))
+
+
+def _make_task(recipe: Recipe) -> tuple[str, Task]:
+    """The task that the recipe names, or else the model's usual one. Model and data must fit it."""
+    model = find_class("model", recipe.model.name if recipe.model else None)
+    bidirectional = getattr(model, "is_bidirectional", False)
+    reads_atoms = hasattr(model, "energies_and_forces")
+    usual = "energy_and_forces" if reads_atoms else "masked_lm" if bidirectional else "causal_lm"
+    name = recipe.task.name or usual
+    served = getattr(find_class("data", recipe.data.kind), "tasks", None)
+    fits_model = reads_atoms == (name == "energy_and_forces")
+    if name in TASKS and not (fits_model and (served is None or name in served)):
+        raise InputError(
+            f"The model {model.__name__}, the task {name} and the data must all be of one kind: "
+            "all for sequences, say, or all for atoms. Start from a recipe for that kind, or set "
+            "task.name."
+        )
+    task = resolve("task", recipe.task.model_copy(update={"name": name}))
+    if bidirectional and issubclass(task.cls, CausalLM):
+        raise InputError(
+            f"{model.__name__} sees the next token, so it cannot learn to predict it. "
+            "Set task={name: masked_lm}."
+        )
+    return name, task.build()

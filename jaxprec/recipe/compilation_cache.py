@@ -7,7 +7,7 @@ import filelock
 import jax
 
 from jaxprec.data.cache.build import default_cache_dir
-from jaxprec.data.readers.files import PathLike
+from jaxprec.files import PathLike
 from jaxprec.stderr import say
 
 _MAX_BYTES = 4 * 10**9

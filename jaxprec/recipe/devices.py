@@ -2,7 +2,7 @@
 
 from jaxprec.errors import TrainingError
 from jaxprec.hardware import startup
-from jaxprec.recipe.schema import AtomsRecipe, Recipe
+from jaxprec.recipe.schema import Recipe
 from jaxprec.stderr import say
 
 _MOST_TOKENS_ON_A_CPU = 2**17
@@ -32,7 +32,5 @@ def _sign_of_gpus(recipe: Recipe) -> str | None:
         return f"its hardware is {recipe.hardware}"
     if recipe.runtime.environment:
         return f"it sets {next(iter(recipe.runtime.environment))}"
-    if isinstance(recipe, AtomsRecipe):
-        return None
-    tokens = recipe.train.batch_size * recipe.data.seq_len
+    tokens = recipe.tokens_per_step or 0
     return f"a step has {tokens:,} tokens" if tokens > _MOST_TOKENS_ON_A_CPU else None

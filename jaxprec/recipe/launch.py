@@ -1,7 +1,6 @@
-"""Training from a recipe: build its parts, record it, and hand over to the loop."""
+"""Training from a recipe: build its objects, record it, and hand over to the loop."""
 
 import functools
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,35 +9,33 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from jaxprec import __version__
-from jaxprec.data import SequenceData
-from jaxprec.data.sequences.synthetic import RandomTokens
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.dataset import Dataset
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
-from jaxprec.models.hf.provenance import Pretrained, Provenance
+from jaxprec.models.hf.load import Checkpoint
+from jaxprec.models.hf.provenance import Provenance
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.hosts import failing_together, require_agreement
-from jaxprec.parallel.mesh import check_batch_size, describe_mesh, make_mesh
+from jaxprec.parallel.mesh import describe_mesh, make_mesh
 from jaxprec.parallel.watchdog import ending_together
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.devices import check_devices
 from jaxprec.recipe.record import FREE_MODEL_OPTIONS, RecipeRecord
-from jaxprec.recipe.registry import Classes
-from jaxprec.recipe.schema import AtomsRecipe, Component, Recipe
+from jaxprec.recipe.registry import MODELS
+from jaxprec.recipe.schema import Component, Recipe
 from jaxprec.runs import run_folder
 from jaxprec.runs.checkpoints import usable_checkpoints, where_it_resumes
 from jaxprec.runs.history import Phase, phase_of, read_history
+from jaxprec.runs.origin import read_origin
 from jaxprec.runs.run_record import cannot_resume, facts_to_agree_on
 from jaxprec.sharding.layout import Blueprint, Layout
 from jaxprec.sharding.trees import split_model
 from jaxprec.stderr import say
-from jaxprec.train.loop import fit
-from jaxprec.train.tasks.language import CausalLM, MaskedLM
+from jaxprec.train import CausalLM, MaskedLM, fit
 
 
-def run_recipe(
-    recipe: Recipe, models: Classes, open_checkpoint: Callable[[str], Pretrained]
-) -> list[dict[str, float]]:
-    """Train, or resume. `models` are the classes that `model.name` can name without a path."""
+def run_recipe(recipe: Recipe) -> list[dict[str, float]]:
+    """Train, or resume."""
     with ending_together(functools.partial(where_it_resumes, recipe.run_dir)):
         check_devices(recipe)
         settings = traverse_util.flatten_dict(recipe.model_dump(mode="json"), sep=".")
@@ -49,61 +46,49 @@ def run_recipe(
             | {"jaxprec": __version__, "jax": jax.__version__}
             | {"the number of local devices": jax.local_device_count()}
         )
-        return _run(recipe, models, open_checkpoint)
+        return _run(recipe)
 
 
-def _run(
-    recipe: Recipe, models: Classes, open_checkpoint: Callable[[str], Pretrained]
-) -> list[dict[str, float]]:
+def _run(recipe: Recipe) -> list[dict[str, float]]:
     mesh = make_mesh(**recipe.mesh.model_dump())
     # Before the data is read, which can take hours.
     run_folder.check_available(recipe.run_dir)
     resumed = _resumed_phase(Path(recipe.run_dir).expanduser())
     source = tokenizer = None
     if recipe.init_from is not None:
-        source, section, provenance = _origin(recipe, resumed, open_checkpoint)
-        recipe, tokenizer = with_model(recipe, section), provenance.tokenizer(recipe.init_from)
-        if str(section.get("name")) not in models:
-            raise InputError(f"{recipe.run_dir} records an unknown model, {section.get('name')!r}.")
-    parts, batch_size = Parts(recipe, models), recipe.train.batch_size
-    with parts.kernels(mesh.devices.flat[0]):
-        if isinstance(recipe, AtomsRecipe):
-            check_batch_size(batch_size, mesh.size, recipe.train.microbatches)
-        else:
-            layout = Layout(parts.abstract_model, mesh, parts.task)
-            layout.check_batch(batch_size, recipe.data.seq_len, recipe.train.microbatches)
-        with failing_together():
-            data = _open_data(recipe, parts, mesh, tokenizer)
-        require_agreement(facts_to_agree_on(data) | {"model": parts.resolved["model"]})
-        if isinstance(recipe, AtomsRecipe):
-            if resumed and resumed.data == data.fingerprint:
-                data.keep_model_options(resumed.section("model"))
-            parts = Parts(recipe, models, data.model_options)
-        elif not recipe.benchmark:
-            _check_vocabulary(parts.resolved["model"], data)
-            tokenizer = data.tokenizer
-        model = parts.abstract_model
-        make = parts.initialise if source is None else functools.partial(source.read, model)
-        refuse_narrow(split_model(model)[0])
+        recipe, source, provenance = _starting_point(recipe, resumed)
+        tokenizer = provenance.tokenizer(recipe.init_from)
+    experiment = Experiment(recipe)
+    with experiment.kernels(mesh.devices.flat[0]):
+        data = _open_data(experiment, mesh, tokenizer)
+        if resumed and resumed.data == data.fingerprint:
+            data.keep_model_options(resumed.section("model"))
+        experiment, tokenizer = experiment.fitted_to(data), data.tokenizer or tokenizer
+        resolved, model = experiment.resolved, experiment.abstract_model
+        require_agreement(facts_to_agree_on(data) | {"model": resolved["model"]})
+        refuse_narrow(params := split_model(model)[0])
         record = RecipeRecord(
-            parts.resolved,
+            resolved,
             data,
             tokenizer=None if tokenizer is None else tokenizer.name,
-            own_model=parts.resolved["model"]["name"] not in models,
+            own_model=resolved["model"]["name"] not in MODELS,
             origin=None if source is None else source.provenance,
         )
-        size = sum(x.size for x in jax.tree.leaves(split_model(model)[0]))
+        size = sum(x.size for x in jax.tree.leaves(params))
         say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
         say(data.describe())
-        of_tokens = isinstance(parts.task, CausalLM | MaskedLM)
+        make = experiment.initialise if source is None else functools.partial(source.read, model)
+        flops = None
+        if isinstance(experiment.task, CausalLM | MaskedLM):
+            flops = sum(experiment.flops_per_batch(data).values()) * jax.process_count()
         return fit(
             Blueprint(model, make),
-            parts.task,
-            parts.optimizer,
+            experiment.task,
+            experiment.optimizer,
             data.train_batch,
             steps=recipe.train.steps,
             run_dir=recipe.run_dir,
-            policy=parts.policy,
+            policy=experiment.policy,
             mesh=mesh,
             eval_batches=data.eval_batches(recipe.eval.batches),
             eval_every=recipe.eval.every,
@@ -111,35 +96,24 @@ def _run(
             checkpoint_every=recipe.checkpoint.every,
             checkpoint_keep=recipe.checkpoint.keep,
             max_skipped_steps=recipe.train.max_skipped_steps,
-            schedule=parts.schedule,
-            flops_per_step=sum(parts.flops_per_step().values()) if of_tokens else None,
+            schedule=experiment.schedule,
+            flops_per_step=flops,
             profile_steps=recipe.log.profile_steps,
             save=not recipe.benchmark,
             record=record,
-            **parts.step_options,
+            **experiment.step_options,
         )
 
 
-def _open_data(recipe: Recipe, parts: Parts, mesh: Mesh, tokenizer: Tokenizer | None) -> Any:
-    options: Any = recipe.data
-    batch_size, share = recipe.train.batch_size, (jax.process_index(), jax.process_count())
-    if isinstance(recipe, AtomsRecipe):
-        from jaxprec.data.atoms.dataset import AtomsData
-
-        rows = mesh.size * recipe.train.microbatches
-        return AtomsData(options, batch_size=batch_size, rows=rows, seed=recipe.seed, share=share)
-    if recipe.benchmark:
-        vocabulary = parts.resolved["model"].get("vocab_size", 256)
-        return RandomTokens(batch_size // share[1], options.seq_len, vocabulary, share[0])
-    masked = isinstance(parts.task, MaskedLM)
-    return SequenceData(
-        options,
-        batch_size=batch_size,
-        seed=recipe.seed,
-        share=share,
-        tokenizer=tokenizer,
-        masked=masked,
-    )
+def _open_data(experiment: Experiment, mesh: Mesh, tokenizer: Tokenizer | None) -> Dataset:
+    """This process's. A mock shows first whether the mesh divides the batches."""
+    if (mock := experiment.mock_data(mesh)) is not None:
+        fitted = experiment.fitted_to(mock)
+        fitted.check_batch(Layout(fitted.abstract_model, mesh, fitted.task), mock)
+    share = jax.process_index(), jax.process_count()
+    with failing_together():
+        mock = experiment.mock_data(mesh, share) if experiment.recipe.benchmark else None
+        return experiment.open_data(mesh, share, tokenizer) if mock is None else mock
 
 
 def _resumed_phase(folder: Path) -> Phase | None:
@@ -148,35 +122,32 @@ def _resumed_phase(folder: Path) -> Phase | None:
     return phase_of(history, max(saved)) if saved else None
 
 
-def _origin(
-    recipe: Recipe, resumed: Phase | None, open_checkpoint: Callable[[str], Pretrained]
-) -> tuple[Pretrained | None, dict[str, Any], Provenance]:
-    """The weights to start from, and their architecture. A run that resumes has its own of both."""
+def _starting_point(
+    recipe: Recipe, resumed: Phase | None
+) -> tuple[Recipe, Checkpoint | None, Provenance]:
+    """The architecture and the weights of `init_from`. A run that resumes has its own of both."""
     if resumed is None:
-        source = open_checkpoint(str(recipe.init_from))
-        return source, source.architecture_for(recipe), source.provenance
-    folder = Path(recipe.run_dir).expanduser()
+        recipe, source = open_checkpoint(recipe)
+        return recipe, source, source.provenance
+    folder, section = Path(recipe.run_dir).expanduser(), resumed.section("model")
     if (before := resumed.settings.get("init_from")) != recipe.init_from:
         raise cannot_resume(folder, [f"init_from was {before} and is now {recipe.init_from}"])
-    return None, resumed.section("model"), Provenance.read(folder / run_folder.ORIGIN)
+    # A run folder is data, so it may not name code to import.
+    if str(section.get("name")) not in MODELS:
+        raise InputError(f"{recipe.run_dir} records an unknown model, {section.get('name')!r}.")
+    return _with_model(recipe, section), None, read_origin(folder)
 
 
-def with_model(recipe: Recipe, section: dict[str, Any]) -> Recipe:
+def open_checkpoint(recipe: Recipe) -> tuple[Recipe, Checkpoint]:
+    """The recipe with the architecture of `init_from`, and that checkpoint."""
+    source = Checkpoint(str(recipe.init_from))
+    section = source.architecture_for(getattr(recipe.model, "mtp_depth", None))
+    return _with_model(recipe, section), source
+
+
+def _with_model(recipe: Recipe, section: dict[str, Any]) -> Recipe:
     own = recipe.model.model_dump(exclude_unset=True) if recipe.model else {}
     section = section | {key: own[key] for key in FREE_MODEL_OPTIONS if key in own}
     if unused := [key for key, value in own.items() if section.get(key) != value]:
         say(f"init_from sets the architecture, in place of the recipe's model.{', '.join(unused)}")
     return recipe.model_copy(update={"model": Component(**section)})
-
-
-def _check_vocabulary(model_options: Mapping[str, Any], data: SequenceData) -> None:
-    if model_options.get("mask_token_id", mask_id := data.tokenizer.mask_id) != mask_id:
-        raise InputError(
-            f"model.mask_token_id is {model_options['mask_token_id']}, but the tokenizer's is "
-            f"{mask_id}. Make them agree."
-        )
-    if (size := model_options.get("vocab_size", data.vocab_size)) < data.vocab_size:
-        raise InputError(
-            f"model.vocab_size is {size}, but the tokenizer has {data.vocab_size} ids. "
-            f"Set it to {data.vocab_size} or more."
-        )

@@ -3,15 +3,17 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxprec.data.readers.files import find_file
+from jaxprec.configs import built_in_recipes, find_recipe
+from jaxprec.data import SequenceOptions
+from jaxprec.data.readers.paths import find_file
 from jaxprec.errors import InputError
-from jaxprec.recipe.schema import AtomsRecipe, Recipe
-from jaxprec.recipe.settings_files import MAX_DEPTH, parse_yaml, read_yaml
+from jaxprec.recipe.schema import DataSection, Recipe
 from jaxprec.recipe.validation import validate
+from jaxprec.recipe.yaml_files import MAX_DEPTH, parse_yaml, read_yaml
 from jaxprec.runs import run_folder
 from jaxprec.runs.history import read_history
 
@@ -20,19 +22,13 @@ _PATH_KEYS = {"run_dir", "init_from", "data.cache_dir", *_LIST_KEYS}
 _ENDING = re.compile(r"(?<=.)(\.(ya?ml|json|txt|gz))+$", re.IGNORECASE)
 
 
-def load_recipe(
-    path: Path | str,
-    overrides: Sequence[str] = (),
-    built_in: Mapping[str, Path] | None = None,
-    *,
-    needs_data: bool = True,
-) -> Recipe:
-    """Read a recipe file and apply `key=value` overrides, whose values are YAML.
+def load_recipe(name_or_path: Path | str, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a built-in recipe or a file, and apply `key=value` overrides, whose values are YAML.
 
-    `built_in` are the recipes that `extends` can name without a path.
+    The keys of `model`, `task` and `data` are checked later, since that imports their classes.
     """
-    path = find_file(path)
-    values = _read(path, built_in or {}, ())
+    path = find_file(find_recipe(name_or_path) if isinstance(name_or_path, str) else name_or_path)
+    values = _read(path, ())
     values.setdefault("run_dir", f"runs/{_ENDING.sub('', path.name)}")
     if path.name == run_folder.RECIPE and (history := read_history(path.parent)):
         # A run's own recipe resumes that run, wherever it has been moved or copied.
@@ -41,17 +37,16 @@ def load_recipe(
             values["run_dir"] = str(path.parent)
     for override in overrides:
         _apply(values, override)
-    if (values.get("benchmark") is True or not needs_data) and isinstance(values.get("data"), dict):
-        values["data"]["path"] = values["data"].get("path") or "unread"
-    has_atoms = isinstance(values.get("data"), dict) and values["data"].get("format") == "extxyz"
-    return validate(AtomsRecipe if has_atoms else Recipe, values)
+    return validate(Recipe, values, data=SequenceOptions)
 
 
-def _read(path: Path, built_in: Mapping[str, Path], heirs: tuple[Path, ...]) -> dict[str, Any]:
-    if path.resolve() in heirs:
+def _read(path: Path, extenders: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in extenders:
         raise InputError(f"{path} extends itself, directly or through others. Break the circle.")
-    if len(heirs) > MAX_DEPTH:
-        raise InputError(f"{heirs[0]} extends more than {MAX_DEPTH} recipes in turn. Merge some.")
+    if len(extenders) > MAX_DEPTH:
+        raise InputError(
+            f"{extenders[0]} extends more than {MAX_DEPTH} recipes in turn. Merge some."
+        )
     values = read_yaml(path)
     if not isinstance(values, dict):
         found = "is empty" if values is None else "is not a recipe"
@@ -60,9 +55,12 @@ def _read(path: Path, built_in: Mapping[str, Path], heirs: tuple[Path, ...]) -> 
     values = {key: value for key, value in values.items() if value is not None}
     if (name := values.pop("extends", None)) is None:
         return values
-    parent = built_in.get(str(name)) or find_file(path.parent / Path(str(name)).expanduser())
-    inherited = _read(parent, built_in, (*heirs, path.resolve()))
+    parent = built_in_recipes().get(str(name)) or path.parent / Path(str(name)).expanduser()
+    inherited = _read(find_file(parent), (*extenders, path.resolve()))
     inherited.pop("run_dir", None)
+    match inherited, values:
+        case {"data": dict(base)}, {"data": {"name": _}}:
+            base["name"] = DataSection.model_construct(**base).kind
     return _merged(inherited, values)
 
 
@@ -81,7 +79,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
         raise InputError(f"An override is key=value, such as train.steps=100, not {override!r}.")
     *sections, name = key.split(".")
     if len(sections) >= MAX_DEPTH:
-        raise InputError(f"A recipe key has at most {MAX_DEPTH} parts, and {key:.40}... has more.")
+        raise InputError(f"A recipe key has at most {MAX_DEPTH} levels, and {key:.40}... has more.")
     for depth, section in enumerate(sections, 1):
         if values.get(section) is None:
             values[section] = {}

@@ -23,14 +23,14 @@ def make_schedule(options: OptimizerSection, steps: int) -> optax.Schedule:
     if options.decay == "cosine":
         decay = optax.cosine_decay_schedule(peak, decay_steps, final / peak)
     warmup = optax.linear_schedule(0.0, peak, max(options.warmup_steps, 1))
-    parts = [warmup, optax.constant_schedule(peak), decay]
-    schedule = optax.join_schedules(parts, [options.warmup_steps, decay_start])
+    phases = [warmup, optax.constant_schedule(peak), decay]
+    schedule = optax.join_schedules(phases, [options.warmup_steps, decay_start])
     return lambda count: schedule(jnp.asarray(count, jnp.float32))
 
 
 def decay_mask(options: OptimizerSection, roles: Tree) -> Tree:
     def decays(path: jax.tree_util.KeyPath, role: str) -> bool:
-        excluded = any(part in "/".join(tree_path(path)) for part in options.no_decay)
+        excluded = any(text in "/".join(tree_path(path)) for text in options.no_decay)
         return not excluded and (options.decay_vectors or role != "vector")
 
     return jax.tree.map_with_path(decays, roles)

@@ -1,4 +1,4 @@
-"""A recipe's part in a run's record: what may change when it resumes, and the files it leaves."""
+"""The record of a recipe's run: what may change when it resumes, and the files that it leaves."""
 
 import json
 import os
@@ -9,11 +9,13 @@ from typing import Any
 import xxhash
 from flax import traverse_util
 
-from jaxprec.data.readers.sources import find_files
+from jaxprec.data.dataset import Dataset
+from jaxprec.data.readers.paths import find_files
 from jaxprec.models.hf.provenance import Provenance
-from jaxprec.recipe.settings_files import to_yaml
+from jaxprec.recipe.yaml_files import to_yaml
 from jaxprec.runs import run_folder
 from jaxprec.runs.history import Phase
+from jaxprec.runs.origin import write_origin
 from jaxprec.runs.run_record import RunRecord, cannot_resume, facts_of
 from jaxprec.stderr import say
 
@@ -33,7 +35,7 @@ class RecipeRecord(RunRecord):
     def __init__(
         self,
         resolved: dict[str, Any],
-        data: Any,
+        data: Dataset,
         *,
         tokenizer: str | None,
         own_model: bool,
@@ -59,7 +61,9 @@ class RecipeRecord(RunRecord):
         if before.tokenizer not in (None, self._tokenizer):
             refused.append(f"the tokenizer was {before.tokenizer} and is now {self._tokenizer}")
         elif before.data not in (None, self._source.fingerprint):
-            was, now = before.settings.get("data.path"), self._settings["data.path"]
+            was, now = (
+                x.get("data.path", x.get("data.name")) for x in (before.settings, self._settings)
+            )
             how = "its contents have changed" if was == now else f"that was {was}"
             if self._of_format_1 and was == now and self._files_predate(folder):
                 say(
@@ -73,7 +77,7 @@ class RecipeRecord(RunRecord):
 
     def commit(self) -> None:
         if self._origin is not None:
-            self._origin.write(self._folder / run_folder.ORIGIN)
+            write_origin(self._folder, self._origin)
         super().commit()
         run_folder.replace_file(self._folder / run_folder.RECIPE, to_yaml(self._resolved).encode())
 
@@ -91,16 +95,13 @@ class RecipeRecord(RunRecord):
         return _changes(was, now, self._own_model)
 
     def _phase(self, before: Phase, held_out: str | None) -> Phase:
-        phase = Phase(
+        return Phase(
             settings=self._settings,
-            data=self._source.fingerprint,
             tokenizer=self._tokenizer,
-            letter_case=getattr(self._source, "letter_case", None),
+            letter_case=self._source.letter_case,
+            held_out=self._held_out() if self._source.held_out_fingerprint else held_out,
+            **facts_of(self._source),
         )
-        if not self._data:
-            return phase
-        known = facts_of(self._data) | {"held_out": self._held_out()}
-        return phase.model_copy(update=known)
 
     def _held_out(self) -> str:
         """The same for any batch size and mesh, unless they change which rows are scored."""

@@ -3,79 +3,151 @@
 import dataclasses
 import inspect
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pydantic
+from flax import nnx
 
+from jaxprec.data.dataset import Dataset
 from jaxprec.errors import InputError, suggest
+from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.recipe.own_code import import_source
 from jaxprec.recipe.schema import STRICT, Component
 from jaxprec.recipe.validation import validate
+from jaxprec.train import CausalLM, EnergyAndForces, MaskedLM, Task
 
 Classes = Mapping[str, type | str]
 """Built-in names. One that needs an extra has its import path in place of its class."""
 
-_SUPPLIED = ("rngs", "policy")
+MODELS: Classes = {
+    **{architecture.name: architecture.model for architecture in ARCHITECTURES},
+    "tpconv": "jaxprec.models.tpconv:Potential",
+}
+TASKS: Classes = {
+    "causal_lm": CausalLM,
+    "masked_lm": MaskedLM,
+    "energy_and_forces": EnergyAndForces,
+}
+DATASETS: Classes = {
+    "sequences": "jaxprec.data:SequenceData",
+    "atoms": "jaxprec.data:AtomsData",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Section:
+    """A section of a recipe that names a class.
+
+    Attributes:
+      supplied: The arguments that come from jaxprec, and so are no recipe keys.
+      config: The name of an argument that takes all the keys as one dataclass.
+    """
+
+    base: type
+    built_in: Classes
+    supplied: tuple[str, ...] = ("rngs", "policy")
+    config: str = "config"
+
+
+_SECTIONS = {
+    "model": _Section(nnx.Module, MODELS),
+    "task": _Section(Task, TASKS),
+    "data": _Section(
+        Dataset, DATASETS, ("batch_size", "seed", "share", "rows", "tokenizer", "masked"), "options"
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Resolved:
     """A class and its arguments. `options` are those arguments as recipe keys, with defaults."""
 
-    cls: type
+    cls: Any
     arguments: Mapping[str, Any]
     options: Mapping[str, Any]
 
+    def takes(self, name: str) -> bool:
+        return name in _parameters(self.cls.__init__)
+
     def build(self, **supplied: Any) -> Any:
         """Passes on those of `supplied` that the class asks for."""
-        wanted = _parameters(self.cls)
-        return self.cls(**self.arguments, **{k: v for k, v in supplied.items() if k in wanted})
+        return self.cls(**self.arguments, **{k: v for k, v in supplied.items() if self.takes(k)})
+
+    def call(self, method: Callable, **supplied: Any) -> Any:
+        """Likewise, for a class method."""
+        wanted = _parameters(method)
+        return method(**self.arguments, **{k: v for k, v in supplied.items() if k in wanted})
+
+
+def find_class(section: str, name: str | None, built_in: Classes | None = None) -> Any:
+    """By its name in `built_in`, which is the section's table by default, or by its source."""
+    key, built_in = f"{section}.name", built_in or _SECTIONS[section].built_in
+    if name is None:
+        raise InputError(
+            f"The recipe needs {key}. Set it in the file, or add {key}=VALUE to the command."
+        )
+    if name in built_in:
+        found = built_in[name]
+        return pkgutil.resolve_name(found) if isinstance(found, str) else found
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not source:
+        raise InputError(
+            f"Unknown {key} {name!r}. {suggest(name, built_in)} "
+            "For a class of your own, write module:Class or file.py:Class."
+        )
+    module = import_source(key, source)
+    classes = {label: value for label, value in vars(module).items() if isinstance(value, type)}
+    if attribute not in classes:
+        raise InputError(f"{source} has no class {attribute!r}. {suggest(attribute, classes)}")
+    return classes[attribute]
 
 
 def resolve(
-    section: str, component: Component, built_in: Classes, offered: Mapping[str, Any] | None = None
+    section: str,
+    component: Component,
+    built_in: Classes | None = None,
+    offered: Mapping[str, Any] | None = None,
 ) -> Resolved:
-    """Options are the class's keyword arguments, or the fields of its one argument `config`.
+    """Options are the class's keyword arguments, or the fields of its one dataclass argument.
 
     Those of `offered` that the class has replace the component's own.
     """
-    if component.name is None:
+    cls, rules = find_class(section, component.name, built_in), _SECTIONS[section]
+    if not issubclass(cls, rules.base):
         raise InputError(
-            f"The recipe needs {section}.name. Set it in the file, or add {section}.name=VALUE to "
-            "the command."
+            f"{section}.name must name a subclass of {rules.base.__name__}, not {cls.__name__}."
         )
-    cls = _find_class(f"{section}.name", component.name, built_in)
     parameters = {
         name: parameter
-        for name, parameter in _parameters(cls).items()
-        if name not in ("self", *_SUPPLIED)
+        for name, parameter in _parameters(cls.__init__).items()
+        if name not in ("self", *rules.supplied)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
-    takes_config = list(parameters) == ["config"] and dataclasses.is_dataclass(
-        parameters["config"].annotation
+    takes_config = list(parameters) == [rules.config] and dataclasses.is_dataclass(
+        parameters[rules.config].annotation
     )
-    kind = parameters["config"].annotation if takes_config else _schema(parameters)
+    kind = parameters[rules.config].annotation if takes_config else _schema(parameters)
     names = [field.name for field in dataclasses.fields(kind)] if takes_config else parameters
     taken = {name: value for name, value in (offered or {}).items() if name in names}
     given = {**(component.model_extra or {}), **taken}
     checked = validate(_model({section: (kind, ...)}), {section: given})
     value = getattr(checked, section)
     arguments = (
-        {"config": value}
+        {rules.config: value}
         if takes_config
         else {n: getattr(value, n) for n in value.model_fields_set}
     )
-    # A user's defaults may be anything, so only a config's are written down.
+    # A user's defaults may be anything, so only a dataclass's are written down.
     options = checked.model_dump(mode="json", exclude_unset=not takes_config)[section]
     return Resolved(cls, arguments, options)
 
 
-def _parameters(cls: Any) -> Mapping[str, inspect.Parameter]:
+def _parameters(function: Callable) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(cls.__init__, eval_str=True).parameters
+        return inspect.signature(function, eval_str=True).parameters
     except NameError:  # An annotation names something that is imported only for type checkers.
-        parameters = inspect.signature(cls.__init__).parameters
+        parameters = inspect.signature(function).parameters
         return {name: parameter.replace(annotation=Any) for name, parameter in parameters.items()}
 
 
@@ -94,20 +166,3 @@ def _schema(parameters: Mapping[str, inspect.Parameter]) -> type[pydantic.BaseMo
             for name, parameter in parameters.items()
         }
     )
-
-
-def _find_class(key: str, name: str, built_in: Classes) -> type:
-    if name in built_in:
-        found = built_in[name]
-        return pkgutil.resolve_name(found) if isinstance(found, str) else found
-    source, _, attribute = name.rpartition(":" if ":" in name else ".")
-    if not source:
-        raise InputError(
-            f"Unknown {key} {name!r}. {suggest(name, built_in)} "
-            "For a class of your own, write module:Class or file.py:Class."
-        )
-    module = import_source(key, source)
-    classes = {label: value for label, value in vars(module).items() if isinstance(value, type)}
-    if attribute not in classes:
-        raise InputError(f"{source} has no class {attribute!r}. {suggest(attribute, classes)}")
-    return classes[attribute]

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxprec.data import AtomsOptions, SequenceOptions
 from jaxprec.ops.kernels import Attention, Exchange, Norm
 from jaxprec.optim.adam import Rounding
 from jaxprec.policy import Matmul, Policy
@@ -25,6 +24,13 @@ class Component(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="allow", frozen=True)
 
     name: str | None = None
+
+
+class DataSection(Component):
+    @property
+    def kind(self) -> str:
+        """`name`, which a recipe for one of the built-in kinds may leave out."""
+        return self.name or ("atoms" if getattr(self, "format", None) == "extxyz" else "sequences")
 
 
 class TrainSection(_Section):
@@ -122,7 +128,7 @@ class Recipe(_Section):
     init_from: Annotated[str, pydantic.Field(min_length=1)] | None = None
     model: Component | None = None
     task: Component = Component()
-    data: SequenceOptions
+    data: DataSection
     train: TrainSection
     optimizer: OptimizerSection
     precision: PrecisionSection = PrecisionSection()
@@ -133,8 +139,8 @@ class Recipe(_Section):
     eval: EvalSection = EvalSection()
     log: LogSection = LogSection()
 
-
-class AtomsRecipe(Recipe):
-    """A recipe whose `data.format` is `extxyz`."""
-
-    data: AtomsOptions  # type: ignore[assignment]
+    @property
+    def tokens_per_step(self) -> int | None:
+        """If the data has rows of `seq_len` tokens."""
+        length = getattr(self.data, "seq_len", None)
+        return self.train.batch_size * int(length) if isinstance(length, int | float) else None

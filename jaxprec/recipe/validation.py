@@ -13,24 +13,31 @@ from jaxprec.errors import InputError, suggest
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
-def validate(schema: type[Model], values: Mapping[str, Any]) -> Model:
+class MissingKey(InputError):
+    """All that is wrong is that a required key is absent."""
+
+
+def validate(schema: type[Model], values: Mapping[str, Any], **sections: type) -> Model:
+    """The keys of `sections` are checked later, and serve here only for suggestions."""
     try:
         return schema.model_validate(values)
     except pydantic.ValidationError as error:
         problems, keys = error.errors(), list(_keys(schema))
+    keys += [key for name, kind in sections.items() for key in _keys(kind, f"{name}.")]
     # A misspelt key also leaves the right one missing; the misspelling is the cause.
     unknown = [problem for problem in problems if _is_unknown(problem)]
     # Each type of a union has its own problem with the one value.
     first = {_key(problem): problem for problem in reversed(unknown or problems)}
-    raise InputError("\n".join(_explain(problem, keys) for problem in [*first.values()][::-1][:3]))
+    failure = MissingKey if all(p["type"] == "missing" for p in problems) else InputError
+    raise failure("\n".join(_explain(problem, keys) for problem in [*first.values()][::-1][:3]))
 
 
 def _key(problem: Any) -> str:
     """Without the name of a union's type, which pydantic puts after it."""
-    parts = problem["loc"]
+    names = problem["loc"]
     if not _is_unknown(problem):
-        parts = itertools.takewhile(lambda part: part != "str" and "[" not in str(part), parts)
-    return ".".join(map(str, parts))
+        names = itertools.takewhile(lambda name: name != "str" and "[" not in str(name), names)
+    return ".".join(map(str, names))
 
 
 def _is_unknown(problem: Any) -> bool:

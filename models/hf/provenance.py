@@ -9,7 +9,6 @@ from typing import Any, Self
 from jaxprec.data.tokenizer import FILES, Tokenizer, tokenizer_from
 from jaxprec.errors import InputError
 
-Pretrained = Any
 COMPANION_FILES = (*FILES, "chat_template.jinja", "generation_config.json")
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _FETCH_IT = (
@@ -50,17 +49,6 @@ class Provenance:
     def beside(cls, folder: Path, options: dict[str, Any], tensors: bytes) -> Self:
         files = [folder / name for name in COMPANION_FILES if (folder / name).is_file()]
         return cls(json.dumps(options), tuple((f.name, f.read_bytes()) for f in files), tensors)
-
-    @classmethod
-    def read(cls, folder: Path) -> Any:
-        from jaxprec.runs.origin import read_origin
-
-        return read_origin(folder.parent)
-
-    def write(self, folder: Path) -> None:
-        from jaxprec.runs.origin import write_origin
-
-        write_origin(folder.parent, self)
 
     def tokenizer(self, source: object) -> Tokenizer:
         """`source` is what an error calls the checkpoint."""

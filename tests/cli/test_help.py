@@ -18,10 +18,10 @@ print(json.dumps([text.getvalue().count("Usage:"), sorted(added)]))
 """
 
 
-def test_help_loads_nothing_but_click():
+def test_help_loads_nothing_but_click_and_the_lazy_loader():
     pages, loaded = json.loads(in_a_process("-c", PROBE).stdout)
     assert pages == 1 + len(main.commands)
-    assert loaded == ["click", "jaxprec"]
+    assert loaded == ["click", "jaxprec", "lazy_loader"]
 
 
 def test_every_public_name_is_found_on_first_use():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxprec.data import SequenceData, SequenceOptions
-from jaxprec.data.cache import parts
+from jaxprec.data.cache import shards
 from support.cli import command
 
 
@@ -17,7 +17,7 @@ def written(folder):
 def test_training_finds_all_that_it_needs(
     tmp_path, monkeypatch, recipe, alphabet, letters, workers
 ):
-    monkeypatch.setattr(parts, "PART_BYTES", 2000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 2000)
     records = np.random.default_rng(0).choice(list(letters), (100, 50))
     (tmp_path / "a.fa").write_text("".join(f">r\n{''.join(record)}\n" for record in records))
     keys = {"path": "a.fa", "seq_len": 32, "overlap": 0, "eval_fraction": 0.1, "cache_dir": "mine"}

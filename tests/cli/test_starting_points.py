@@ -14,8 +14,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 from jaxprec import models
-from jaxprec.configs import built_in_recipes, find_recipe
-from jaxprec.data.tokenizer import ByteTokenizer
+from jaxprec.data.tokenizers import ByteTokenizer
 from jaxprec.inference.saved import SavedStep
 from jaxprec.models.hf.load import Checkpoint
 from jaxprec.recipe.load import load_recipe
@@ -97,9 +96,9 @@ def test_the_recipe_sets_the_depth_that_the_stored_predictors_can_serve(
     original = build(mtp_depth=stored)
     models.save_pretrained(original, "start")
     overrides = [f"model.mtp_depth={asked}"]
-    recipe = load_recipe(find_recipe("nemotron-h-tiny"), overrides, built_in_recipes())
+    recipe = load_recipe("nemotron-h-tiny", overrides)
     checkpoint = Checkpoint("start")
-    assert checkpoint.architecture_for(recipe)["mtp_depth"] == depth
+    assert checkpoint.architecture_for(recipe.model.mtp_depth)["mtp_depth"] == depth
     model = nnx.eval_shape(lambda: type(original)(checkpoint.config, rngs=nnx.Rngs(0)))
     params, _ = checkpoint.read(model, None)
     if depth:

@@ -9,11 +9,11 @@ import jaxprec as jp
 from jaxprec.checks import suite
 from jaxprec.checks.before_training import check_calls
 from jaxprec.checks.harness import Harness, both_passes
-from jaxprec.cli.training_checks import training_checks
+from jaxprec.doctor.training import training_checks
 from jaxprec.formats import FORMATS
 from jaxprec.hardware import host, nccl_ep
-from jaxprec.models import _BUILT_IN
 from jaxprec.programs.kernel_calls import noting_calls
+from jaxprec.recipe.registry import MODELS
 from jaxprec.train import make_mesh
 from support import BF16, GOLDEN, f64, normal, raw_bytes, relative_error
 from support.cli import command, in_a_process
@@ -53,7 +53,7 @@ def test_kernels_agree_with_bf16_at_a_layers_size():
     assert_passed(suite.timing_checks(), "speed")
 
 
-@pytest.mark.parametrize("prefix", [*(f"model/{name}" for name in _BUILT_IN), "checkpoint"])
+@pytest.mark.parametrize("prefix", [*(f"model/{name}" for name in MODELS), "checkpoint"])
 def test_whole_steps_on_every_device(prefix, tmp_path):
     assert_passed(training_checks(tmp_path), prefix)
 

@@ -9,10 +9,9 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from jaxprec import models
-from jaxprec.configs import find_recipe
 from jaxprec.convert import path_name
 from jaxprec.models.hf.description import describe
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
 from jaxprec.train import CausalLM
 from support import AXIS_TYPES, F32, GOLDEN, relative_error, user_mesh
@@ -136,8 +135,8 @@ def test_the_model_works_under_a_users_mesh(build, axis_type):
 @pytest.mark.whole_steps
 @pytest.mark.slow
 def test_the_published_sizes(recipe, size, predictors):
-    parts = Parts(load_recipe(find_recipe(recipe), ["data.path=unused"]), models._BUILT_IN)
-    params = nnx.to_pure_dict(nnx.state(nnx.eval_shape(parts.build_model), nnx.Param))
+    experiment = Experiment(load_recipe(recipe, ["data.path=unused"]))
+    params = nnx.to_pure_dict(nnx.state(nnx.eval_shape(experiment.build_model), nnx.Param))
     extra = sum(x.size for x in jax.tree.leaves(params.pop("mtp", {})))
     assert sum(x.size for x in jax.tree.leaves(params)) == size
     assert extra == pytest.approx(predictors, abs=5e7)

@@ -3,9 +3,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxprec.configs import find_recipe
-from jaxprec.models import _BUILT_IN
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
 from support import BF16, relative_error
 from support.checkpoints import logits_of
@@ -31,7 +29,7 @@ def test_casting_the_whole_model_cannot_reach_rope():
 
 def test_opengenome2s_initialisation():
     narrower = ["model.hidden_size=128", "model.intermediate_size=128", "data.path=unused"]
-    model = Parts(load_recipe(find_recipe("og2-7b"), narrower), _BUILT_IN).build_model()
+    model = Experiment(load_recipe("og2-7b", narrower)).build_model()
     block = model.layers[5]
     kernels = [
         block.attention.qkv,

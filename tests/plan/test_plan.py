@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from jaxprec.configs import find_recipe
 from jaxprec.plan.estimate import count_devices_for
 from jaxprec.plan.targets import TARGETS
 from jaxprec.recipe.load import load_recipe
@@ -83,5 +82,5 @@ def test_a_benchmark_loads_experts_evenly(tmp_path):
 
 
 def test_a_plan_fills_a_rack_as_far_as_the_batch_divides():
-    recipe = load_recipe(find_recipe("og2-7b"), needs_data=False)
+    recipe = load_recipe("og2-7b")
     assert count_devices_for(recipe, TARGETS["gb200"]) == 48

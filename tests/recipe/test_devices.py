@@ -5,7 +5,7 @@ import os
 import pytest
 from jaxlib import xla_client
 
-from jaxprec.configs import built_in_recipes, find_recipe, recipe_names
+from jaxprec.configs import recipe_names
 from jaxprec.errors import TrainingError
 from jaxprec.hardware import startup
 from jaxprec.recipe.devices import check_devices
@@ -19,7 +19,7 @@ SMALL = [name for name in recipe_names() if name == "quickstart" or name.endswit
 
 
 def recipe(name, *overrides):
-    return load_recipe(find_recipe(name), overrides, built_in_recipes(), needs_data=False)
+    return load_recipe(name, overrides)
 
 
 @pytest.fixture

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from jaxprec.errors import InputError
-from jaxprec.recipe.registry import resolve
-from jaxprec.recipe.schema import Component
+from jaxprec.recipe.registry import find_class
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +25,7 @@ def write(name, text):
 
 
 def load(name):
-    return resolve("model", Component(name=name), {}).cls
+    return find_class("model", name)
 
 
 def test_files_of_one_name_are_each_their_own():

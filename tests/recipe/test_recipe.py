@@ -7,24 +7,23 @@ from flax import nnx
 
 import jaxprec as jp
 from jaxprec.configs import find_recipe, recipe_names
-from jaxprec.models import _BUILT_IN
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment, resolve_data
 from jaxprec.recipe.load import load_recipe
 from jaxprec.recipe.optimizer import decay_mask
-from jaxprec.recipe.settings_files import to_yaml
+from jaxprec.recipe.yaml_files import to_yaml
 from jaxprec.sharding.roles import parameter_roles
 from jaxprec.sharding.trees import split_model, tree_path
 
 
 def built_in(name, *overrides):
-    return load_recipe(find_recipe(name), ["data.path=unused", *overrides])
+    return load_recipe(name, ["data.path=unused", *overrides])
 
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_a_resolved_recipe_reads_back_as_itself(name, tmp_path):
-    resolved = Parts(built_in(name), _BUILT_IN).resolved
+    resolved = Experiment(built_in(name)).resolved
     (tmp_path / "recipe.yaml").write_text(to_yaml(resolved))
-    assert Parts(load_recipe(tmp_path / "recipe.yaml"), _BUILT_IN).resolved == resolved
+    assert Experiment(load_recipe(tmp_path / "recipe.yaml")).resolved == resolved
 
 
 @pytest.mark.parametrize("spelling", ["1e-4", "1E-4", "1.0e-4", ".0001", "'1e-4'"])
@@ -53,13 +52,13 @@ def test_overrides_of_every_kind():
     )
     assert (recipe.train.steps, recipe.run_dir, recipe.data.eval_path) == (1000, "007", "a #1=b.fa")
     assert (recipe.optimizer.clip_norm, recipe.mesh.fsdp) == (None, 2)
-    model = nnx.eval_shape(Parts(recipe, _BUILT_IN).build_model)
+    model = nnx.eval_shape(Experiment(recipe).build_model)
     assert [block.mlp.down.matmul for block in model.layers] == ["native", "mxfp8"]
     assert model.config.rope_scaling == jp.YarnScaling(factor=4, original_max_positions=64)
 
 
 def test_opengenome2s_schedule():
-    schedule = Parts(built_in("og2-7b"), _BUILT_IN).schedule
+    schedule = Experiment(built_in("og2-7b")).schedule
     quarter = 6e-7 + (3e-5 - 6e-7) * (1 + math.cos(math.pi / 4)) / 2
     expected = {
         0: 0,
@@ -83,8 +82,8 @@ def spared_by_the_original(recipe, path):
 @functools.cache
 def tiny_roles(model):
     name = {"llama": "text", "deepseek_v3": "deepseek-v3", "nemotron_h": "nemotron-h"}
-    parts = Parts(built_in(f"{name.get(model, model)}-tiny"), _BUILT_IN)
-    return parameter_roles(parts.abstract_model)
+    experiment = Experiment(built_in(f"{name.get(model, model)}-tiny"))
+    return parameter_roles(experiment.abstract_model)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,7 @@ def test_a_recipe_decays_what_its_original_does(name):
     ],
 )
 def test_linear_and_stable_schedules(name, expected):
-    schedule = Parts(built_in(name), _BUILT_IN).schedule
+    schedule = Experiment(built_in(name)).schedule
     assert {step: float(schedule(step)) for step in expected} == pytest.approx(expected, rel=1e-4)
 
 
@@ -125,7 +124,7 @@ def test_linear_and_stable_schedules(name, expected):
 @pytest.mark.whole_steps
 @pytest.mark.slow
 def test_esm2s_sizes(name, size):
-    model = nnx.eval_shape(Parts(built_in(f"esm2-{name}"), _BUILT_IN).build_model)
+    model = nnx.eval_shape(Experiment(built_in(f"esm2-{name}")).build_model)
     assert sum(x.size for x in jax.tree.leaves(split_model(model)[0])) == pytest.approx(
         size, rel=3e-3
     )
@@ -143,7 +142,7 @@ def test_esm2s_sizes(name, size):
 @pytest.mark.whole_steps
 def test_a_recipe_has_the_published_runs_model_and_batch(name, size, rows, rows_at_once):
     recipe = built_in(name)
-    params, _ = split_model(Parts(recipe, _BUILT_IN).abstract_model)
+    params, _ = split_model(Experiment(recipe).abstract_model)
     assert sum(x.size for x in jax.tree.leaves(params)) == size
     at_once = recipe.mesh.data * recipe.mesh.fsdp * rows_at_once
     assert recipe.train.batch_size == rows == at_once * recipe.train.microbatches
@@ -152,7 +151,7 @@ def test_a_recipe_has_the_published_runs_model_and_batch(name, size, rows, rows_
 def test_extends_merges_sections_but_not_another_classs_options(tmp_path):
     (tmp_path / "base.yaml").write_text("extends: quickstart\nrun_dir: base\ntrain: {steps: 5}")
     (tmp_path / "mine.yaml").write_text("extends: base.yaml\nmodel: {name: own.py:Net, width: 3}")
-    recipe = load_recipe(tmp_path / "mine.yaml", built_in={"quickstart": find_recipe("quickstart")})
+    recipe = load_recipe(tmp_path / "mine.yaml")
     assert (recipe.train.steps, recipe.train.batch_size, recipe.run_dir) == (5, 8, "runs/mine")
     assert recipe.model.model_extra == {"width": 3}
     (tmp_path / "base.yaml").write_text("extends: mine.yaml")
@@ -187,4 +186,5 @@ def test_each_recipe_file_has_a_run_folder_of_its_own(tmp_path, name, run_dir):
     ],
 )
 def test_a_path_may_be_quoted_or_a_list_and_is_otherwise_as_typed(typed, path):
-    assert load_recipe(find_recipe("quickstart"), [f"data.path={typed}"]).data.path == path
+    data = resolve_data(load_recipe("quickstart", [f"data.path={typed}"]))
+    assert data.arguments["options"].path == path

@@ -1,9 +1,8 @@
 """What may change when a recipe's run resumes."""
 
-import types
-
 import pytest
 
+from jaxprec.data import Dataset
 from jaxprec.errors import InputError
 from jaxprec.recipe.record import RecipeRecord
 from jaxprec.runs.history import read_history
@@ -11,12 +10,20 @@ from jaxprec.runs.history import read_history
 YARN = {"kind": "yarn", "factor": 4}
 
 
+class Hashed(Dataset):
+    def __init__(self, fingerprint):
+        self.fingerprint = fingerprint
+
+    def train_batch(self, step):
+        return {}
+
+
 def start(folder, model, path="a.fa", data="1234", tokenizer="bytes", **sections):
     """A command that takes one step."""
     resolved = {"model": {"name": "llama"} | model, "data": {"path": path}, **sections}
     record = RecipeRecord(
         resolved | {"train": {"batch_size": 2}},
-        types.SimpleNamespace(fingerprint=data, train_batch=None),
+        Hashed(data),
         tokenizer=tokenizer,
         own_model=resolved["model"]["name"] != "llama",
     )

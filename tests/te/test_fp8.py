@@ -9,10 +9,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
-from jaxprec import models, train
-from jaxprec.configs import find_recipe
+from jaxprec import train
 from jaxprec.plan.targets import TARGETS
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
 from support import BF16, MATRIX_PRODUCT
 from support.gpu import collectives, compile_for, compile_step
@@ -74,7 +73,7 @@ def test_every_dense_and_expert_matmul_of_a_full_size_step_is_in_fp8(name, targe
     recipe, layers, axes = FEW_LAYERS[name]
     overrides = ["data.path=unused", f"precision={{preset: {preset}}}", "model.remat=none", *layers]
     overrides += ["precision.exempt_first_layers=0", "precision.exempt_last_layers=0"]
-    model = Parts(load_recipe(find_recipe(recipe), overrides), models._BUILT_IN).abstract_model
+    model = Experiment(load_recipe(recipe, overrides)).abstract_model
     mesh = train.make_mesh(data=1, **axes, devices=TARGETS[target].devices(8)[:8])
     program = Program(compile_step(model, mesh, (8, 4096), backend="auto", attention="te"))
 

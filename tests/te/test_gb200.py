@@ -12,10 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
 from jaxprec import models, train
-from jaxprec.configs import find_recipe
 from jaxprec.formats.mxfp8 import te_grouped
 from jaxprec.plan.targets import TARGETS
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
 from support import AXIS_TYPES, BF16, equations
 from support.gpu import calls, collectives, compile_for, compile_step, native_gemms, one_gpu
@@ -29,12 +28,12 @@ pytestmark = pytest.mark.te
 def test_the_whole_og2_step_compiles_for_72_gb200s():
     # At its full width. Depth adds only to the optimizer, and to the time that this takes.
     overrides = ["data.path=unused", "model.num_layers=4"]
-    recipe = load_recipe(find_recipe("og2-7b"), overrides)
-    parts = Parts(recipe, models._BUILT_IN)
+    recipe = load_recipe("og2-7b", overrides)
+    experiment = Experiment(recipe)
     mesh = train.make_mesh(**recipe.mesh.model_dump(), devices=TARGETS["gb200"].devices(72))
     assert dict(mesh.shape) == {"data": 9, "fsdp": 8, "expert": 1, "tensor": 1}
-    model = nnx.eval_shape(parts.build_model)
-    compiled = compile_step(model, mesh, (576, 8192), parts.optimizer, microbatches=4)
+    model = nnx.eval_shape(experiment.build_model)
+    compiled = compile_step(model, mesh, (576, 8192), experiment.optimizer, microbatches=4)
     program = Program(compiled)
 
     # Two layers are one scan over four kernels: each has a forward GEMM and two backward, and all

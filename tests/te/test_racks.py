@@ -10,7 +10,6 @@ import pytest
 from flax import nnx
 
 from jaxprec import train
-from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.plan.targets import TARGETS, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
 from jaxprec.recipe.load import load_recipe
@@ -122,7 +121,7 @@ def test_the_partitioner_adds_gradients_in_bf16_and_the_step_does_not():
 
 
 def recipe_options():
-    recipe = load_recipe(find_recipe("nemotron3-ultra-gb200"), ["data.path=x"], built_in_recipes())
+    recipe = load_recipe("nemotron3-ultra-gb200", ["data.path=x"])
     return {"xla_options": recipe.runtime.xla}
 
 

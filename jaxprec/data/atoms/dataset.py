@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxprec.data.atoms.options import EV_PER_UNIT, AtomsOptions
 from jaxprec.data.cache import store
-from jaxprec.data.dataset import Batch, Dataset, stack
+from jaxprec.data.dataset import Batch, Share, own_rows, stack
+from jaxprec.data.epochs import EpochDataset
 from jaxprec.data.order import Order
-from jaxprec.data.readers.files import find_file
-from jaxprec.data.sequences.packing import Share, own_rows
+from jaxprec.data.readers.paths import find_file
 from jaxprec.errors import InputError, require_extra
 
 require_extra("graph", "ase")
@@ -29,7 +29,7 @@ _KEPT_GRAPHS = 50_000
 _SPLIT_KEYS = ("eval_path", "eval_fraction", "eval_max_tokens", "group_by")
 
 
-class AtomsData(Dataset):
+class AtomsData(EpochDataset):
     """A batch has `batch_size` frames in `rows` graphs, each of which one device can run alone.
 
     Besides a graph's arrays, a row has `energies`, in eV and less the elements' own, and, if any
@@ -40,6 +40,7 @@ class AtomsData(Dataset):
       share: As in `SequenceData`. Every process still sizes the whole batch.
     """
 
+    tasks = ("energy_and_forces",)
     _UNIT = "frame(s)"
 
     def __init__(
@@ -198,9 +199,9 @@ class AtomsData(Dataset):
             )
             for row in graphs
         )
-        # Atoms and edges climb one ladder together, so there are few shapes to compile.
-        room = padded_size(math.ceil(100 * fullest), 130) / 100
-        sizes = math.ceil(room * usual_atoms), math.ceil(room * usual_edges), per_row
+        # One factor pads both atoms and edges, so there are few shapes to compile.
+        capacity = padded_size(math.ceil(100 * fullest), 130) / 100
+        sizes = math.ceil(capacity * usual_atoms), math.ceil(capacity * usual_edges), per_row
         padded = [
             self._with_labels(pad_graphs(own, *sizes), [self._frames[index] for index in row])
             for own, row in zip(graphs[self._own], rows[self._own], strict=True)

@@ -1,4 +1,4 @@
-"""The `data` section of a recipe for structures. Apart, since reading it needs no ASE."""
+"""The `data` section of a recipe for structures. Importing it needs no extra."""
 
 import dataclasses
 from typing import Literal
@@ -10,16 +10,17 @@ EV_PER_UNIT = {"eV": 1.0, "hartree": 27.211386246, "kcal/mol": 0.0433641042, "kJ
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AtomsOptions:
-    """Attributes:
+    """What to read, and how to make graphs of it: a recipe's `data` section.
 
-    path: An extended XYZ file, plain or compressed, with lengths in angstroms.
-    eval_path: The held-out file. None holds out `eval_fraction` of `path`.
-    eval_max_tokens: The most atoms to hold out, or to score of `eval_path`.
-    group_by: A key of the frames. Those that share its value are held out together. None groups
-      them by chemical formula.
-    cutoff: Atoms nearer than this are neighbours.
-    forces_key: None trains on energies alone, as do frames with no forces.
-    energy_unit: Of the file's energies, and of its forces for each angstrom.
+    Attributes:
+      path: An extended XYZ file, plain or compressed, with lengths in angstroms.
+      eval_path: The held-out file. None holds out `eval_fraction` of `path`.
+      eval_max_tokens: The most atoms to hold out, or to score of `eval_path`.
+      group_by: A key of the frames. Those that share its value are held out together. None groups
+        them by chemical formula.
+      cutoff: Atoms nearer than this are neighbours.
+      forces_key: None trains on energies alone, as do frames with no forces.
+      energy_unit: Of the file's energies, and of its forces for each angstrom.
     """
 
     format: Literal["extxyz"] = "extxyz"

@@ -10,13 +10,15 @@ import grain
 import numpy as np
 
 from jaxprec.data.cache import store
-from jaxprec.data.dataset import Dataset, joined, stack
+from jaxprec.data.dataset import Share, joined, own_rows, stack
+from jaxprec.data.epochs import EpochDataset
 from jaxprec.data.order import Order
 from jaxprec.data.sequences.masking import Masker
+from jaxprec.data.sequences.mock import RandomTokens
 from jaxprec.data.sequences.options import SequenceOptions
-from jaxprec.data.sequences.packing import IGNORED, Row, Share, own_rows
+from jaxprec.data.sequences.packing import IGNORED, Row
 from jaxprec.data.sequences.prepared import Prepared
-from jaxprec.data.tokenizer import ByteTokenizer, ProteinTokenizer, Tokenizer
+from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, Tokenizer
 from jaxprec.errors import InputError
 
 _MOST_DRAWS = 1000
@@ -26,7 +28,7 @@ def default_tokenizer(alphabet: str) -> Tokenizer:
     return ProteinTokenizer() if alphabet == "protein" else ByteTokenizer()
 
 
-class SequenceData(Dataset):
+class SequenceData(EpochDataset):
     """Training and held-out batches of `input_ids`, `segment_ids` and `labels`.
 
     Each is an int32 array of shape [batch_size, seq_len]. Labels are already shifted, and are
@@ -34,10 +36,11 @@ class SequenceData(Dataset):
 
     Args:
       tokenizer: From `jaxprec.models.load_tokenizer`. None goes by `options.alphabet`.
-      masked: Hide some tokens and label those, for `MaskedLM`. No window is cut between rows.
+      masked: Hide some tokens and label those, for `MaskedLM`. No window spans two rows.
       share: `(jax.process_index(), jax.process_count())` reads only this process's rows.
     """
 
+    tasks = ("causal_lm", "masked_lm")
     _UNIT = "tokens"
 
     def __init__(
@@ -69,6 +72,34 @@ class SequenceData(Dataset):
         self.held_out_fingerprint = store.digest(
             [self._tokenizer.name, tokens, shape, dna, masked and options.mask_fraction]
         )
+
+    @classmethod
+    def mock(
+        cls, options: SequenceOptions, *, batch_size: int, share: Share, model: Mapping[str, Any]
+    ) -> RandomTokens:
+        vocab_size = model.get("vocab_size", 256)
+        return RandomTokens(batch_size // share[1], options.seq_len, vocab_size, seed=share[0])
+
+    @classmethod
+    def prepare(cls, options: SequenceOptions, *, tokenizer: Tokenizer | None, workers: int) -> str:
+        tokenizer = tokenizer or default_tokenizer(options.alphabet)
+        # Masked training packs its rows in another way. Which it is can depend on a checkpoint or
+        # on a user's class, and the second packing costs little.
+        for masked in [False] if tokenizer.mask_id is None else [False, True]:
+            prepared = Prepared(options, tokenizer, masked=masked, workers=workers)
+        return f"{prepared.describe()}\nthe cache is {prepared.corpus.folder}"
+
+    def check_model(self, options: Mapping[str, Any]) -> None:
+        if options.get("mask_token_id", mask_id := self._tokenizer.mask_id) != mask_id:
+            raise InputError(
+                f"model.mask_token_id is {options['mask_token_id']}, but the tokenizer's is "
+                f"{mask_id}. Make them agree."
+            )
+        if (size := options.get("vocab_size", self.vocab_size)) < self.vocab_size:
+            raise InputError(
+                f"model.vocab_size is {size}, but the tokenizer has {self.vocab_size} ids. "
+                f"Set it to {self.vocab_size} or more."
+            )
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

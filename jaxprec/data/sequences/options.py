@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Literal, get_args
 
-from jaxprec.data.readers.sources import Format
+from jaxprec.data.readers.paths import Format
 from jaxprec.errors import InputError, check_choice
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SequenceOptions:
-    """What to read, and how to cut it into rows: a recipe's `data` section.
+    """What to read, and how to split it into rows: a recipe's `data` section.
 
     Attributes:
       path: A FASTA, FASTQ, JSONL, Parquet or text file, plain or compressed; a folder or a pattern
@@ -23,7 +23,7 @@ class SequenceOptions:
       pack: Whether short windows share rows, or are padded.
       mask_ambiguous: Leave every label but A, C, G and T, in either case, out of the loss.
       uppercase_labels: Score a soft-masked `a` as `A`. Inputs always keep their case.
-      mask_fraction: The share of tokens that masked training selects.
+      mask_fraction: The fraction of tokens that masked training selects.
       format: None detects it.
       field: The JSONL or Parquet field to read. None takes "text" or "sequence".
       cache_dir: Where token caches go. None means jaxprec/tokens in the user's cache folder.

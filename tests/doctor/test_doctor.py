@@ -4,21 +4,22 @@ import os
 import jax
 import pytest
 
-from jaxprec.cli import training_checks
+from jaxprec.doctor import training
 from jaxprec.formats import FORMATS
 from jaxprec.hardware import startup
-from jaxprec.models import _BUILT_IN
+from jaxprec.recipe.registry import MODELS
 from support import ROOT, faults
 from support.cli import command, in_a_process
 
 WITH_FAULTS = """
 import pytest
-from jaxprec.cli import main, training_checks
+from jaxprec.cli import main
+from jaxprec.doctor import training
 from jaxprec.formats import FORMATS
 from support import faults
 
 # One model will do. tests/gpu trains the others.
-training_checks.models = lambda count, real=training_checks.models: {"llama": real(count)["llama"]}
+training.models = lambda count, real=training.models: {"llama": real(count)["llama"]}
 faults.plant_wrong_kernel(patch := pytest.MonkeyPatch(), FORMATS["fp8"])
 faults.plant_wrong_quantizer(patch)
 main(["doctor", "--full", "--json"])
@@ -51,7 +52,7 @@ def test_scales_16384_times_too_large_fail_and_so_does_a_gpu_that_jax_lacks(monk
 
 
 def test_every_model_is_trained():
-    assert training_checks.models(1).keys() == _BUILT_IN.keys()
+    assert training.models(1).keys() == MODELS.keys()
 
 
 @pytest.mark.slow

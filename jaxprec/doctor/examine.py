@@ -9,7 +9,7 @@ import jax
 from jaxprec.checks import suite
 from jaxprec.checks.isolation import Facts
 from jaxprec.checks.outcome import Check, Failed
-from jaxprec.cli.training_checks import training_checks
+from jaxprec.doctor.training import training_checks
 from jaxprec.formats import FORMATS
 from jaxprec.hardware import startup
 from jaxprec.ops import kernels

@@ -18,24 +18,20 @@ from jax.sharding import PartitionSpec as P
 from jaxprec.checks.compare import normal
 from jaxprec.checks.harness import QUICK_MATMULS
 from jaxprec.checks.outcome import Check, Failed, Skipped
-from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.errors import MissingExtra
 from jaxprec.formats import FORMATS, use_backends
 from jaxprec.hardware.host import memory_bytes
 from jaxprec.matmul.format import TWIN
-from jaxprec.models import _BUILT_IN
-from jaxprec.models.hf.load import Checkpoint
 from jaxprec.ops.kernels import use_kernels
 from jaxprec.parallel.mesh import describe_mesh, make_mesh
-from jaxprec.recipe.build import Parts
+from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.launch import run_recipe
 from jaxprec.recipe.load import load_recipe
-from jaxprec.recipe.schema import AtomsRecipe, Recipe
+from jaxprec.recipe.schema import Recipe
 from jaxprec.runs.checkpoints import Checkpoints
 from jaxprec.runs.run_folder import CHECKPOINTS
 from jaxprec.runs.state import TrainState
 from jaxprec.sharding.layout import Blueprint
-from jaxprec.train.step import Steps
 
 _STEPS, _LENGTH = 8, 64
 # Scales differ between meshes, and a router's near-tie can fall either way.
@@ -58,13 +54,16 @@ def models(devices: int) -> dict[str, tuple[str, list[str]]]:
             "deepseek-v3-tiny",
             [*moe, "model.num_layers=1", "model.dense_layers=0", f"mesh.expert={experts}"],
         ),
-        "tpconv": ("tpconv-tiny", ["model.channels=[8,4]", "model.num_layers=1"]),
+        "tpconv": (
+            "tpconv-tiny",
+            ["model.channels=[8,4]", "model.num_layers=1", "precision.preset=bf16"],
+        ),
     }
 
 
 def training_checks(scratch: Path) -> Iterator[Check]:
     native = [name for name, format in FORMATS.items() if format.is_native(jax.devices()[0])]
-    # A step takes long to compile, so the models share out the formats.
+    # A step takes long to compile, so each model takes one of the formats.
     formats = itertools.cycle(native or FORMATS)
     for name, (recipe, overrides) in models(jax.device_count()).items():
         yield Check(
@@ -76,28 +75,23 @@ def training_checks(scratch: Path) -> Iterator[Check]:
 
 def _load(name: str, overrides: Sequence[str]) -> Recipe:
     rows = f"train.batch_size={4 * jax.device_count()}"
-    return load_recipe(
-        find_recipe(name), [rows, "optimizer.warmup_steps=0", *overrides], built_in_recipes()
-    )
+    return load_recipe(name, [rows, "optimizer.warmup_steps=0", *overrides])
 
 
 def train_model(name: str, overrides: Sequence[str], preset: str) -> str:
     """Steps on one batch must lower its loss. One device must agree with several on the last."""
-    recipe = _load(name, overrides)
-    mesh, from_data = make_mesh(**recipe.mesh.model_dump()), None
-    if isinstance(recipe, AtomsRecipe):
-        batch, from_data = _graphs(recipe, mesh.size)
-    else:
-        recipe, batch = _load(name, [*overrides, f"precision.preset={preset}"]), _tokens(recipe)
-    parts = Parts(recipe, _BUILT_IN, from_data)
-    with parts.kernels(mesh.devices.flat[0]):
-        model = parts.abstract_model
+    recipe = _load(name, [f"precision.preset={preset}", *overrides])
+    mesh, of_tokens = make_mesh(**recipe.mesh.model_dump()), recipe.tokens_per_step is not None
+    try:
+        experiment, data = Experiment(recipe).for_tracing(mesh)
+    except MissingExtra as error:
+        raise Skipped(str(error)) from None
+    batch = _tokens(recipe) if of_tokens else data.train_batch(0)
+    with experiment.kernels(mesh.devices.flat[0]):
+        model = experiment.abstract_model
         quick = QUICK_MATMULS if jax.default_backend() == "gpu" else _QUICK_ON_CPU
-        options: dict[str, Any] = parts.step_options | {"xla_options": quick}
-        steps = Steps(
-            model, parts.task, parts.optimizer, mesh, grad_dtype=parts.policy.grad_dtype, **options
-        )
-        start = Blueprint(model, parts.initialise) if from_data else _randomised(model)
+        steps = experiment.steps(mesh, xla_options=quick)
+        start = _randomised(model) if of_tokens else Blueprint(model, experiment.initialise)
         state, placed = steps.start(start), steps.place(batch)
         step, losses = steps.trace(state, placed).lower().compile(), []
         for _ in range(_STEPS):
@@ -112,9 +106,9 @@ def train_model(name: str, overrides: Sequence[str], preset: str) -> str:
         raise Failed(f"{story}, and {skipped} had a loss or a gradient that was not finite")
     if not losses[-1] < 0.95 * losses[0]:
         raise Failed(f"{story}, on one batch, which should lower it more")
-    if from_data is not None or mesh.size == 1:
+    if not of_tokens or mesh.size == 1:
         return story
-    plain = _plain_loss(parts, steps.layout.trim(before[0]), before[1], batch)
+    plain = _plain_loss(experiment, steps.layout.trim(before[0]), before[1], batch)
     story += f"; plain kernels on one device give {plain:.3f}"
     if not abs(losses[-1] - plain) <= _LOSS_TOLERANCE * max(plain, 1):
         raise Failed(story)
@@ -139,21 +133,11 @@ def _tokens(recipe: Recipe) -> dict[str, np.ndarray]:
     return {"input_ids": ids, "segment_ids": segments.astype(np.int32), "labels": 27 - ids}
 
 
-def _graphs(recipe: AtomsRecipe, rows: int) -> tuple[Any, dict[str, Any]]:
-    try:
-        from jaxprec.data.atoms.dataset import AtomsData
-        from jaxprec.models import tpconv  # noqa: F401
-    except MissingExtra as error:
-        raise Skipped(str(error)) from None
-    data = AtomsData(recipe.data, batch_size=recipe.train.batch_size, rows=rows)
-    return data.train_batch(0), data.model_options
-
-
-def _plain_loss(parts: Parts, params: Any, variables: Any, batch: Any) -> float:
+def _plain_loss(experiment: Experiment, params: Any, variables: Any, batch: Any) -> float:
     @jax.jit
     def loss(params: Any, variables: Any, batch: Any) -> jax.Array:
-        nnx.update(model := nnx.clone(parts.abstract_model), params, variables)
-        return parts.task.loss(model, batch, parts.task.counts(batch))[0]
+        nnx.update(model := nnx.clone(experiment.abstract_model), params, variables)
+        return experiment.task.loss(model, batch, experiment.task.counts(batch))[0]
 
     with use_backends(TWIN, jax.devices()[0], needed=FORMATS), use_kernels(attention="tiled"):
         return float(loss(params, variables, batch))
@@ -168,9 +152,9 @@ def _resume(folder: Path) -> str:
     overrides += ["precision.preset=bf16", "model.num_layers=1", f"mesh.fsdp={jax.device_count()}"]
     overrides += ["train.steps=4", "checkpoint.every=2", "log.every=1", "eval.batches=1"]
     recipe = _load("quickstart", overrides)
-    whole = [record["loss"] for record in run_recipe(recipe, _BUILT_IN, Checkpoint)]
+    whole = [record["loss"] for record in run_recipe(recipe)]
     shutil.rmtree(folder / "run" / CHECKPOINTS / "4")
-    resumed = [record["loss"] for record in run_recipe(recipe, _BUILT_IN, Checkpoint)]
+    resumed = [record["loss"] for record in run_recipe(recipe)]
     # A GPU's scatters add in no fixed order.
     if len(resumed) != 2 or not np.allclose(resumed, whole[2:], rtol=1e-3):
         raise Failed(f"resumed from step 2, a run's losses were {resumed}, not {whole[2:]}")

@@ -11,7 +11,7 @@ from jaxprec.errors import InputError
 from jaxprec.models.hf.description import describe
 from jaxprec.models.hf.load import Checkpoint
 from jaxprec.recipe.load import load_recipe
-from jaxprec.recipe.settings_files import parse_yaml, to_yaml
+from jaxprec.recipe.yaml_files import parse_yaml, to_yaml
 from support import GOLDEN
 
 SAVED = {
@@ -48,7 +48,7 @@ def test_no_break_spaces_from_a_web_page_indent_a_recipe(tmp_path):
 def test_anchors_and_merges_work(tmp_path):
     text = "extends: quickstart\neval: &often {every: 7}\nlog: *often\ncheckpoint: {<<: *often}"
     (tmp_path / "a.yaml").write_text(text)
-    recipe = load_recipe(tmp_path / "a.yaml", built_in={"quickstart": find_recipe("quickstart")})
+    recipe = load_recipe(tmp_path / "a.yaml")
     assert (recipe.eval.every, recipe.log.every, recipe.checkpoint.every) == (7, 7, 7)
 
 
@@ -83,7 +83,7 @@ def test_a_recipe_is_refused_with_its_cause(tmp_path, case):
 def test_overrides_and_extends_have_limits_too(tmp_path):
     for override in ["model.a=" + "[" * 99 + "]" * 99, "model" + ".a" * 99 + "=1"]:
         with pytest.raises(InputError, match=" 32 "):
-            load_recipe(find_recipe("quickstart"), [override])
+            load_recipe("quickstart", [override])
     for n in range(40):
         (tmp_path / f"{n}.yaml").write_text(f"extends: {n + 1}.yaml")
     with pytest.raises(InputError, match="extends more than 32"):
