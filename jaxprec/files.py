@@ -1,8 +1,8 @@
-"""What every reader and writer of files shares: atomic writes, and the check for Git LFS."""
+"""What readers and writers of files have in common: atomic writes, and checks before a read."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -40,3 +40,29 @@ def refuse_lfs_pointer(head: bytes, name: object) -> None:
             f"{name} is a Git LFS pointer, not the file that it stands for. Install Git LFS, and "
             "run `git lfs install` and `git lfs pull` in that clone."
         )
+
+
+def confine(folder: Path, names: Iterable[str], also: Iterable[Path] = ()) -> None:
+    """Refuse these entries, and anything below them, if reading one would leave `folder`.
+
+    Links may lead into the folders `also`. An entry that is absent is no fault here.
+    """
+    roots = [folder.resolve(), *also]
+    waiting, seen = [folder / name for name in names], set()
+    while waiting:
+        path = waiting.pop()
+        target = Path(os.path.realpath(path))
+        if not any(target.is_relative_to(root) for root in roots):
+            raise InputError(
+                f"{path} leads to {target}, and nothing outside {folder} is read. "
+                "If you trust it, put the real thing in the link's place."
+            )
+        if target in seen:
+            continue
+        seen.add(target)
+        if os.path.isdir(target):
+            # `walk` does not mind that a running job has just removed the folder.
+            _, folders, files = next(os.walk(target), ("", [], []))
+            waiting += [path / name for name in folders + files]
+        elif not os.path.isfile(target) and os.path.exists(target):
+            raise InputError(f"{path} is a pipe or a device, not a file. Remove it.")

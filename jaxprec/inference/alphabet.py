@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxprec.data.sequences import dna
 from jaxprec.data.sequences.packing import IGNORED
-from jaxprec.data.tokenizer import ByteTokenizer, ProteinTokenizer, Tokenizer
+from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, Tokenizer
 from jaxprec.models.hf.training_keys import ALPHABET, DNA_LABELS, LETTER_CASE
 
 _WITHOUT_GAPS = str.maketrans("", "", "-.")

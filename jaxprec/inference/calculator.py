@@ -15,8 +15,8 @@ from flax import nnx
 from jax import Array
 
 from jaxprec.data.atoms.graphs import check_elements, pad_graphs, padded_size, to_graph
-from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError
+from jaxprec.files import PathLike
 from jaxprec.inference.saved import SavedStep
 from jaxprec.models.tpconv.potential import Graph, Potential
 

@@ -11,9 +11,9 @@ import optax
 
 import jaxprec as jp
 from jaxprec.data import SequenceOptions
-from jaxprec.data.readers.files import PathLike
 from jaxprec.data.sequences.dataset import default_tokenizer
 from jaxprec.errors import InputError
+from jaxprec.files import PathLike
 from jaxprec.inference.model_card import model_card
 from jaxprec.inference.saved import SavedStep
 from jaxprec.models.hf import ARCHITECTURES

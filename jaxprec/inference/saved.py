@@ -7,8 +7,8 @@ from typing import Any
 
 from flax import nnx
 
-from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError
+from jaxprec.files import PathLike
 from jaxprec.policy import Policy
 from jaxprec.recipe.registry import resolve
 from jaxprec.recipe.schema import Component

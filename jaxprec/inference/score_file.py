@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxprec.data.readers.documents import read_records
-from jaxprec.data.readers.sources import find_files
+from jaxprec.data.readers.paths import find_files
 from jaxprec.errors import InputError
 from jaxprec.inference.alphabet import Alphabet
 from jaxprec.inference.export import SavedLanguageModel

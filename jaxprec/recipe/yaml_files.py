@@ -10,7 +10,7 @@ import jax
 from ruamel.yaml import YAML, CollectionNode, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 
-from jaxprec.data.readers.files import read_text
+from jaxprec.data.readers.text import read_text
 from jaxprec.errors import InputError
 
 MAX_DEPTH = 32

@@ -16,8 +16,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError, TrainingError
+from jaxprec.files import PathLike
 from jaxprec.parallel.hosts import any_process, failing_together, is_first_process
 from jaxprec.runs import orbax_handlers, stored_state
 from jaxprec.runs.checkpoint_budget import Budget

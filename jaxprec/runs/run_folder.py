@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from jaxprec.data.readers.confine import confine
-from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError, TrainingError
+from jaxprec.files import PathLike, confine
 from jaxprec.parallel.hosts import failing_together, is_first_process
 
 FORMAT = 2

@@ -13,8 +13,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxprec.convert import apply_policy
-from jaxprec.data.readers.files import PathLike
 from jaxprec.errors import InputError
+from jaxprec.files import PathLike
 from jaxprec.parallel.hosts import require_agreement
 from jaxprec.parallel.mesh import make_mesh
 from jaxprec.parallel.watchdog import ending_together

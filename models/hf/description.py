@@ -1,13 +1,12 @@
 """Reading a checkpoint's `config.json`."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxprec.data.readers.files import read_json
 from jaxprec.errors import InputError
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
+from jaxprec.models.hf.json_files import read_json
 from jaxprec.models.hf.options import Options
 from jaxprec.models.hf.training_keys import ALPHABET, DNA_LABELS, LETTER_CASE, TRAINED_LENGTH
 
@@ -89,16 +88,7 @@ def describe(path: Path, source: object = None) -> Description:
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
-    try:
-        return read_json(path, _LARGEST_CONFIG_BYTES)
-    except InputError as error:
-        # People edit these by hand, and the parser says only what it expected.
-        if isinstance(syntax := error.__context__, json.JSONDecodeError):
-            raise InputError(
-                f"{error} There it has {syntax.doc[syntax.pos :][:12]!r}. JSON allows no comments, "
-                "comma after the last item, curly quotes or no-break spaces."
-            ) from None
-        raise
+    return read_json(path, _LARGEST_CONFIG_BYTES)
 
 
 def _check_class(options: Options, class_name: str) -> None:

@@ -16,9 +16,9 @@ import safetensors.numpy
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxprec.data.readers.files import PathLike
-from jaxprec.data.tokenizer import Tokenizer
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
+from jaxprec.files import PathLike
 from jaxprec.models.hf.architecture import Stored
 from jaxprec.models.hf.description import read_config_file
 from jaxprec.models.hf.provenance import Provenance

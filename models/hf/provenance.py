@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from jaxprec.data.tokenizer import FILES, Tokenizer, tokenizer_from
+from jaxprec.data.tokenizers import FILES, Tokenizer, tokenizer_from
 from jaxprec.errors import InputError
 
 COMPANION_FILES = (*FILES, "chat_template.jinja", "generation_config.json")

@@ -14,9 +14,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxprec.convert import path_name
-from jaxprec.data.readers.files import PathLike
-from jaxprec.data.tokenizer import FILES, Tokenizer
+from jaxprec.data.tokenizers import FILES, Tokenizer
 from jaxprec.errors import InputError, check_choice
+from jaxprec.files import PathLike
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
 from jaxprec.models.hf.provenance import Provenance, is_pointer

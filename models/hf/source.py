@@ -8,11 +8,11 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxprec.data.readers.confine import confine
-from jaxprec.data.readers.files import PathLike, read_json
 from jaxprec.errors import InputError
+from jaxprec.files import PathLike, confine
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.description import Description, describe
+from jaxprec.models.hf.json_files import read_json
 from jaxprec.models.hf.provenance import COMPANION_FILES
 from jaxprec.models.hf.tensors import INDEX, SINGLE, shard_names
 

@@ -12,8 +12,8 @@ import safetensors
 import safetensors.numpy
 from jax.typing import DTypeLike
 
-from jaxprec.data.readers.files import read_json
 from jaxprec.errors import InputError
+from jaxprec.models.hf.json_files import read_json
 from jaxprec.models.hf.provenance import refuse_pointer
 
 SINGLE = "model.safetensors"

@@ -14,7 +14,7 @@ from scipy.special import log_softmax
 import jaxprec as jp
 from jaxprec import models
 from jaxprec.data import SequenceData, SequenceOptions
-from jaxprec.data.tokenizer import ByteTokenizer, ProteinTokenizer
+from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer
 from support import f64
 from support.checkpoints import logits_of, read_config
 from support.cli import command

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxprec.data.tokenizer import ProteinTokenizer
+from jaxprec.data.tokenizers import ProteinTokenizer
 from support import GOLDEN
 from support.cli import command
 

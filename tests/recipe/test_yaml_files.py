@@ -93,10 +93,10 @@ def test_overrides_and_extends_have_limits_too(tmp_path):
 BAD_OPTIONS = {
     "comment": ("// mine\n", "line 1.* has '// mine.* no comments"),
     "no-break space": ('\N{NO-BREAK SPACE}"use_cache": true', r"has '\\xa0.* no-break spaces"),
-    "deep": ('"use_cache": ' + "[" * 101 + "]" * 101, "up to 100 levels"),
-    "very deep": ('"use_cache": ' + "[" * 500_000, "up to 100 levels"),
+    "deep": ('"use_cache": ' + "[" * 201 + "]" * 201, "recursion limit.* up to 200 levels"),
+    "very deep": ('"use_cache": ' + "[" * 500_000, "recursion limit.* up to 200 levels"),
     "large": ('"use_cache": true' + " " * 16_000_000, "up to 16,000,000 bytes"),
-    "long number": ('"use_cache": ' + "9" * 5000, "thousands of digits"),
+    "long number": ('"use_cache": ' + "9" * 5000, "out of range.* thousands of digits"),
     "endless layers": ('"num_hidden_layers": 1000000000000', "cannot make 1,000,000,000,000"),
 }
 

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxprec.data.readers.files import parse_json
 from jaxprec.data.readers.text import (
     Advance,
     LineError,
@@ -86,8 +85,8 @@ def _objects(path: Path, chunks: Iterator[bytes]) -> Iterator[list[tuple[int, di
 
 def _parse_object(path: Path, number: int, line: str) -> dict:
     try:
-        row = parse_json(line, _DECODER)
-    except ValueError as error:
+        row = _DECODER.decode(line)
+    except (ValueError, RecursionError) as error:
         problem = getattr(error, "msg", str(error))
     else:
         if isinstance(row, dict):

@@ -16,7 +16,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxprec import models
-from jaxprec.data.tokenizer import ProteinTokenizer
+from jaxprec.data.tokenizers import ProteinTokenizer
 from jaxprec.errors import InputError
 from jaxprec.models.hf.load import Checkpoint
 from jaxprec.runs.origin import read_origin, write_origin

@@ -9,7 +9,7 @@ import jaxprec as jp
 from jaxprec import train
 from jaxprec.data import AtomsData, AtomsOptions
 from jaxprec.data.readers.extxyz import read_frames
-from jaxprec.data.readers.files import find_file
+from jaxprec.data.readers.paths import find_file
 from jaxprec.models.tpconv import Calculator, Potential, PotentialConfig
 from support import BF16, relative_error
 from support.cli import command, in_a_process

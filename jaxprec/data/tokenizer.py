@@ -1,1 +1,0 @@
-from jaxprec.data.tokenizers import *  # noqa: F403
