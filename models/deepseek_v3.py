@@ -14,14 +14,14 @@ from jaxtyping import Float, Int
 import jaxprec as jp
 from jaxprec.errors import InputError
 from jaxprec.models.decoder import Predictor, SparseDecoder
-from jaxprec.models.layers import check_positive, embedding, linear, share_out
+from jaxprec.models.layers import ROWS, Block, check_positive, embedding, linear
 from jaxprec.models.mlp import SwiGLU
 from jaxprec.models.moe import MixtureOfExperts, RoutingConfig
+from jaxprec.models.sequence_model import Hidden, Ids
+from jaxprec.nn.norm_linear import norm_linear
 from jaxprec.nn.stack import Remat
-from jaxprec.ops.packing import document_positions
 from jaxprec.ops.rope import RopeScaling, with_mscale, yarn_gain
 from jaxprec.ops.routing import Routing
-from jaxprec.parallel.tensor import tensor_size, whole_sequence
 
 # In the original, whatever the config's epsilon.
 _LATENT_NORM_EPS = 1e-6
@@ -83,6 +83,9 @@ class DeepseekV3Config(RoutingConfig):
 class LatentAttention(nnx.Module):
     """Keys and values come from one narrow latent, and all heads share one rotary key."""
 
+    sequence_parallel = True
+    tp_group = jp.nn.TensorGroup()
+
     def __init__(
         self,
         features: int,
@@ -100,54 +103,54 @@ class LatentAttention(nnx.Module):
     ):
         plain, rotary, value = widths
         self.heads, self.kv_rank, self.plain, self.interleaved = heads, kv_rank, plain, interleaved
+
+        def to_heads(n_in: int, width: int) -> jp.nn.Linear:
+            columns = jp.nn.ColumnParallel((heads * width,), heads, "attention heads")
+            return linear(n_in, heads * width, std, rngs, parallel=columns)
+
         if query_rank is not None:
             self.q_down = linear(features, query_rank, std, rngs, use_bias=use_bias)
             self.q_norm = jp.nn.RMSNorm(query_rank, epsilon=_LATENT_NORM_EPS, rngs=rngs)
-        self.q = linear(query_rank or features, heads * (plain + rotary), std, rngs, use_bias=False)
+        self.q = to_heads(query_rank or features, plain + rotary)
         self.kv_down = linear(features, kv_rank + rotary, std, rngs, use_bias=use_bias)
         self.kv_norm = jp.nn.RMSNorm(kv_rank, epsilon=_LATENT_NORM_EPS, rngs=rngs)
-        self.kv = linear(kv_rank, heads * (plain + value), std, rngs, use_bias=False)
+        self.kv = to_heads(kv_rank, plain + value)
         self.core = jp.nn.AttentionCore(scale=gain / math.sqrt(plain + rotary))
-        self.out = linear(heads * value, features, out_std, rngs, use_bias=use_bias)
-        for first in (self.q, self.kv):
-            share_out(first, self.out, [first.out_features], {"attention heads": heads})
+        self.out = linear(heads * value, features, out_std, rngs, use_bias, parallel=ROWS)
 
     @jax.named_scope("attention")
     def __call__(
         self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
     ) -> Float[Array, "B T hidden"]:
-        heads = self.heads // tensor_size()
+        heads = self.heads // self.tp_group.size
 
         def by_head(v: Array) -> list[Array]:
             return jnp.split(v.reshape(*v.shape[:2], heads, -1), [self.plain], axis=-1)
 
+        def up(norm: jp.nn.RMSNorm, projection: jp.nn.Linear, latent: Array) -> Array:
+            return norm_linear(norm, projection, latent, [projection.out_features])[0][0]
+
         def rotate(v: Array) -> Array:
             return jp.apply_rope(v, rope, interleaved=self.interleaved)
 
-        source = self.q_norm(self.q_down(x)) if hasattr(self, "q_down") else x
-        q_plain, q_rotary = by_head(self.q(source))
+        q = up(self.q_norm, self.q, self.q_down(x)) if hasattr(self, "q_down") else self.q(x)
+        q_plain, q_rotary = by_head(q)
         latent, k_rotary = jnp.split(self.kv_down(x), [self.kv_rank], axis=-1)
-        k_plain, v = by_head(self.kv(self.kv_norm(latent)))
+        k_plain, v = by_head(up(self.kv_norm, self.kv, latent))
         # Shared in FP32, since its gradient is a sum over the heads.
-        k_rotary = whole_sequence(k_rotary.astype(jnp.float32))
+        k_rotary = self.tp_group.gather_sequence(k_rotary.astype(jnp.float32))
         k_rotary = jnp.repeat(rotate(k_rotary[:, :, None]), heads, axis=2)
         q = jnp.concatenate([q_plain, rotate(q_rotary)], axis=-1)
         k = jnp.concatenate([k_plain, k_rotary.astype(k_plain.dtype)], axis=-1)
         return self.out(self.core(q, k, v, segment_ids).reshape(*q.shape[:2], -1))
 
 
-class Block(nnx.Module):
-    def __init__(self, attention: LatentAttention, mlp: Any, eps: float, rngs: nnx.Rngs):
-        features = attention.out.out_features
-        self.attention_norm = jp.nn.RMSNorm(features, epsilon=eps, rngs=rngs)
-        self.attention = attention
-        self.mlp_norm = jp.nn.RMSNorm(features, epsilon=eps, rngs=rngs)
-        self.mlp = mlp
+class SparseBlock(Block):
+    """It also gives its routing, or None if its MLP is dense."""
 
-    def __call__(
-        self, x: Float[Array, "B T hidden"], rope: jp.RopeTable, segment_ids: Int[Array, "B T"]
-    ) -> tuple[Float[Array, "B T hidden"], Routing | None]:
-        x += self.attention(self.attention_norm(x), rope, segment_ids).astype(x.dtype)
+    sequence_parallel = True
+
+    def _add_mlp(self, x: Hidden, segment_ids: Ids) -> tuple[Hidden, Routing | None]:
         if isinstance(self.mlp, MixtureOfExperts):
             y, routing = self.mlp(self.mlp_norm(x), segment_ids)
         else:
@@ -157,6 +160,8 @@ class Block(nnx.Module):
 
 class DeepseekV3(SparseDecoder):
     """A decoder with latent attention, and experts in all but its first `dense_layers`."""
+
+    sequence_parallel = True
 
     def __init__(
         self, config: DeepseekV3Config, *, policy: jp.Policy | None = None, rngs: nnx.Rngs
@@ -182,10 +187,12 @@ class DeepseekV3(SparseDecoder):
         )
         jp.apply_policy(self, policy or jp.Policy())
 
-    def _run_layers(self, layers: jp.nn.Stack, x: Array, segment_ids: Array) -> tuple[Array, list]:
+    def _run_layers(
+        self, layers: jp.nn.Stack, x: Hidden, segment_ids: Ids, positions: Ids
+    ) -> tuple[Hidden, list]:
         config = self.config
         rope = jp.rope_table(
-            document_positions(segment_ids),
+            positions,
             config.rotary_head_dim,
             config.rope_theta,
             scaling=with_mscale(config.rope_scaling, config.mscale, config.mscale_all_dim),
@@ -210,7 +217,7 @@ def _block(config: DeepseekV3Config, has_experts: bool, rngs: nnx.Rngs) -> Block
     )
     if not has_experts:
         mlp = SwiGLU(hidden, config.intermediate_size, **init)
-        return Block(attention, mlp, config.norm_eps, rngs)
+        return SparseBlock(attention, mlp, jp.nn.RMSNorm, config.norm_eps, rngs)
     # Several shared experts add up to one that is as many times as wide.
     shared_size = config.shared_experts * config.expert_size
     moe = MixtureOfExperts(
@@ -221,4 +228,4 @@ def _block(config: DeepseekV3Config, has_experts: bool, rngs: nnx.Rngs) -> Block
         std=std,
         rngs=rngs,
     )
-    return Block(attention, moe, config.norm_eps, rngs)
+    return SparseBlock(attention, moe, jp.nn.RMSNorm, config.norm_eps, rngs)

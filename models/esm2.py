@@ -2,32 +2,22 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 import jaxprec as jp
 from jaxprec.errors import InputError
-from jaxprec.models.layers import (
-    Attention,
-    Block,
-    check_positive,
-    check_tokens,
-    embed_tokens,
-    embedding,
-    linear,
-    share_out,
-    spoil,
-    zero_padding,
-)
+from jaxprec.models.layers import Attention, Block, check_positive, embedding, linear
+from jaxprec.models.mlp import Mlp, gelu
+from jaxprec.models.sequence_model import Hidden, Ids, SequenceModel, Tokens
 from jaxprec.nn.stack import Remat
-from jaxprec.ops.packing import document_counts, document_positions
-from jaxprec.ops.recompute import recomputed
+from jaxprec.ops.packing import document_counts
 from jaxprec.ops.shapes import with_rank
-from jaxprec.parallel.tensor import own_tokens, whole_sequence
 
 # Training selects 15% of the residues, and masks 80% of those.
 _UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
@@ -74,23 +64,9 @@ class Esm2Config:
             )
 
 
-@recomputed
-def _gelu(x: Array) -> Array:
-    return jax.nn.gelu(x.astype(jnp.float32), approximate=False)
-
-
-class GeluMlp(nnx.Module):
-    def __init__(self, features: int, inner: int, std: float, rngs: nnx.Rngs):
-        self.up = linear(features, inner, std, rngs, use_bias=True)
-        self.down = linear(inner, features, std, rngs, use_bias=True)
-        share_out(self.up, self.down, [inner], {"inner features of an MLP": inner})
-
-    @jax.named_scope("mlp")
-    def __call__(self, x: Float[Array, "B T hidden"]) -> Float[Array, "B T hidden"]:
-        return self.down(_gelu(self.up(x)))
-
-
 class Head(nnx.Module):
+    sequence_parallel = True
+
     def __init__(
         self, features: int, vocab: int, *, tied: bool, eps: float, std: float, rngs: nnx.Rngs
     ):
@@ -99,42 +75,34 @@ class Head(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(vocab, jnp.float32))
         self.tied = tied
         if not tied:
-            self.decoder = linear(
-                features, vocab, std, rngs, use_bias=False, preferred_element_type=jnp.float32
-            )
+            self.decoder = linear(features, vocab, std, rngs, preferred_element_type=jnp.float32)
 
     @jax.named_scope("head")
     def __call__(
         self, x: Float[Array, "B T hidden"], embed: jp.nn.Embed
     ) -> Float[Array, "B T vocab"]:
-        x = self.norm(_gelu(self.dense(x)))
+        x = self.norm(gelu(self.dense(x)))
         logits = (
             embed.attend(x, preferred_element_type=jnp.float32) if self.tied else self.decoder(x)
         )
         return logits + with_rank(self.bias[...].astype(jnp.float32), logits.ndim)
 
 
-class Esm2(nnx.Module):
+class Esm2(SequenceModel):
     """An encoder of proteins: `model(input_ids)` gives logits for the residue at each position."""
 
     is_bidirectional = True
-    _splits_sequences = True
+    sequence_parallel = True
 
     def __init__(self, config: Esm2Config, *, policy: jp.Policy | None = None, rngs: nnx.Rngs):
         self.config = config
-        hidden, heads, std, eps = (
-            config.hidden_size,
-            config.num_heads,
-            config.init_std,
-            config.norm_eps,
-        )
+        hidden, heads = config.hidden_size, config.num_heads
+        std, eps = config.init_std, config.norm_eps
+        init: dict[str, Any] = {"use_bias": True, "std": std, "out_std": std, "rngs": rngs}
 
         def block() -> Block:
-            sizes = hidden, heads, heads, hidden // heads
-            attention = Attention(
-                *sizes, causal=False, use_bias=True, std=std, out_std=std, rngs=rngs
-            )
-            mlp = GeluMlp(hidden, config.intermediate_size, std, rngs)
+            attention = Attention(hidden, heads, heads, hidden // heads, causal=False, **init)
+            mlp = Mlp(hidden, config.intermediate_size, gelu, **init)
             return Block(attention, mlp, jp.nn.LayerNorm, eps, rngs)
 
         self.embed = embedding(config.vocab_size, hidden, std, rngs)
@@ -146,37 +114,28 @@ class Esm2(nnx.Module):
         )
         jp.apply_policy(self, policy or jp.Policy())
 
-    def __call__(
-        self, input_ids: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None
-    ) -> Float[Array, "B T vocab"]:
-        """FP32 logits. A protein is a run of equal segment ids; id 0 is padding."""
-        return self.logits(self.features(input_ids, segment_ids)[0])
-
     def logits(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch vocab"]:
-        """The output head, in FP32, on hidden states from `features`."""
         return self.head(hidden, self.embed)
 
-    def features(
-        self, input_ids: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None
-    ) -> tuple[Float[Array, "B T hidden"], dict[str, Array]]:
-        """The final hidden states, and the side outputs by name, of which ESM-2 has none."""
-        input_ids, segment_ids = check_tokens(input_ids, segment_ids)
-        config, segments = self.config, whole_sequence(segment_ids)
-        x, spoilt = embed_tokens(self.embed, input_ids, segment_ids, causal=False)
-        if config.token_dropout:
-            x = _drop_tokens(x, whole_sequence(input_ids) != config.mask_token_id, segments)
-        head_dim = config.hidden_size // config.num_heads
-        positions, stored = document_positions(segments), config.rope_frequencies
+    def _embed(self, input_ids: Any, segment_ids: Any, positions: Any) -> Tokens:
+        tokens, group = super()._embed(input_ids, segment_ids, positions), self.tp_group
+        if not self.config.token_dropout:
+            return tokens
+        kept = group.gather_sequence(jnp.asarray(input_ids)) != self.config.mask_token_id
+        segments = group.gather_sequence(tokens.segment_ids)
+        # Counted in each protein, so that neither its neighbours in the row nor padding move it.
+        length, survivors = (
+            document_counts(flags, segments).astype(jnp.float32)
+            for flags in (jnp.ones_like(kept), kept)
+        )
+        gain = jnp.where(kept, _UNMASKED_IN_TRAINING * length / jnp.maximum(survivors, 1), 0)
+        x = tokens.embedded.astype(jnp.float32) * group.shard_sequence(gain)[..., None]
+        return tokens._replace(embedded=x.astype(tokens.embedded.dtype))
+
+    def _run_layers(
+        self, layers: jp.nn.Stack, x: Hidden, segment_ids: Ids, positions: Ids
+    ) -> tuple[Hidden, list]:
+        config = self.config
+        head_dim, stored = config.hidden_size // config.num_heads, config.rope_frequencies
         rope = jp.rope_table(positions, head_dim, config.rope_theta, frequencies=stored)
-        x = self.norm(self.layers(zero_padding(x, segment_ids), rope, segments))
-        return spoil(x, spoilt), {}
-
-
-def _drop_tokens(x: Array, kept: Array, segment_ids: Array) -> Array:
-    # Counted in each protein, so that neither its neighbours in the row nor padding move it.
-    length, survivors = (
-        document_counts(flags, segment_ids).astype(jnp.float32)
-        for flags in (jnp.ones_like(kept), kept)
-    )
-    gain = jnp.where(kept, _UNMASKED_IN_TRAINING * length / jnp.maximum(survivors, 1), 0)
-    return (x.astype(jnp.float32) * own_tokens(gain)[..., None]).astype(x.dtype)
+        return layers(x, rope, segment_ids), []

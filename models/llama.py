@@ -6,27 +6,15 @@ from typing import Annotated, Any
 
 import pydantic
 from flax import nnx
-from jax import Array
-from jaxtyping import Float, Int
 
 import jaxprec as jp
 from jaxprec.errors import InputError
 from jaxprec.models.decoder import Decoder
-from jaxprec.models.layers import (
-    Attention,
-    Block,
-    check_positive,
-    check_tokens,
-    embed_tokens,
-    embedding,
-    spoil,
-    zero_padding,
-)
+from jaxprec.models.layers import Attention, Block, check_positive, embedding
 from jaxprec.models.mlp import SwiGLU
+from jaxprec.models.sequence_model import Hidden, Ids
 from jaxprec.nn.stack import Remat
-from jaxprec.ops.packing import document_positions
 from jaxprec.ops.rope import RopeScaling
-from jaxprec.parallel.tensor import whole_sequence
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,6 +81,8 @@ class Llama(Decoder):
     ((1, 7, 256), 'float32')
     """
 
+    sequence_parallel = True
+
     def __init__(self, config: LlamaConfig, *, policy: jp.Policy | None = None, rngs: nnx.Rngs):
         self.config = config
         hidden, std = config.hidden_size, config.init_std
@@ -114,16 +104,11 @@ class Llama(Decoder):
         self._add_head(tied=config.tie_embeddings, eps=config.norm_eps, std=std, rngs=rngs)
         jp.apply_policy(self, policy or jp.Policy())
 
-    def features(
-        self, input_ids: Int[Array, "B T"], segment_ids: Int[Array, "B T"] | None = None
-    ) -> tuple[Float[Array, "B T hidden"], dict[str, Array]]:
-        """The final hidden states, and the side outputs by name, of which a Llama has none."""
-        input_ids, segment_ids = check_tokens(input_ids, segment_ids)
-        x, spoilt = embed_tokens(self.embed, input_ids, segment_ids, causal=True)
-        config, x = self.config, zero_padding(x, segment_ids)
-        segment_ids = whole_sequence(segment_ids)
-        positions = document_positions(segment_ids)
+    def _run_layers(
+        self, layers: jp.nn.Stack, x: Hidden, segment_ids: Ids, positions: Ids
+    ) -> tuple[Hidden, list]:
+        config = self.config
         rope = jp.rope_table(
             positions, config.head_width, config.rope_theta, scaling=config.rope_scaling
         )
-        return spoil(self.norm(self.layers(x, rope, segment_ids)), spoilt), {}
+        return layers(x, rope, segment_ids), []

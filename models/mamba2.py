@@ -10,12 +10,13 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxprec import nn
 from jaxprec.dtypes import require_wide
-from jaxprec.models.layers import linear, share_out
+from jaxprec.models.layers import ROWS, linear
+from jaxprec.nn.norm_linear import norm_linear
 from jaxprec.ops.norm import normalize
 from jaxprec.ops.state_space import causal_convolution, state_space_scan
 from jaxprec.parallel.explicit import dims_of, with_output
-from jaxprec.parallel.tensor import own_share, tensor_size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +52,9 @@ class StateSpace(nnx.Module):
       time_steps: The range that the initial time steps are drawn from, log-uniformly, and a floor.
     """
 
+    sequence_parallel = True
+    tp_group = nn.TensorGroup()
+
     def __init__(
         self,
         shape: Mamba2Shape,
@@ -75,13 +79,15 @@ class StateSpace(nnx.Module):
         self.norm_scale = nnx.Param(jnp.ones(shape.inner, jnp.float32))
 
     def __call__(self, projected: list[Array], segment_ids: Array) -> Float[Array, "B T inner"]:
-        shape, shares = self.shape, tensor_size()
+        shape, group = self.shape, self.tp_group
         params = {
-            name: own_share(x[...], shape.xbc_widths if name.startswith("conv") else x.shape)
+            name: group.shard_features(
+                x[...], shape.xbc_widths if name.startswith("conv") else x.shape
+            )
             for name, x in nnx.state(self).items()
         }
         shape = dataclasses.replace(
-            shape, heads=shape.heads // shares, groups=shape.groups // shares
+            shape, heads=shape.heads // group.size, groups=shape.groups // group.size
         )
         for name in ("a_log", "dt_bias"):
             require_wide(f"Mamba-2's {name}", params[name])
@@ -96,8 +102,8 @@ def _mix(
     def per_token(name: str) -> Array:
         return params[name].astype(jnp.float32)[None, None]
 
-    def split_into(parts: int, v: Array) -> Array:
-        return v.reshape(*v.shape[:2], parts, -1)
+    def split_into(count: int, v: Array) -> Array:
+        return v.reshape(*v.shape[:2], count, -1)
 
     inner, groups = shape.inner, shape.groups
     gate, xbc, dt = (part.astype(jnp.float32) for part in projected)
@@ -115,6 +121,8 @@ def _mix(
 
 
 class Mamba2(nnx.Module):
+    sequence_parallel = True
+
     def __init__(
         self,
         features: int,
@@ -127,14 +135,16 @@ class Mamba2(nnx.Module):
     ):
         shape = core.shape
         self.widths = shape.inner, shape.convolved, shape.heads
-        self.project = linear(features, sum(self.widths), std, rngs, use_bias=use_bias)
+        segments = shape.inner, *shape.xbc_widths, shape.heads
+        columns = nn.ColumnParallel(segments, shape.groups, "Mamba groups")
+        self.project = linear(features, sum(self.widths), std, rngs, use_bias, parallel=columns)
         self.core = core
-        self.out = linear(shape.inner, features, out_std, rngs, use_bias=use_bias)
-        parts = shape.inner, *shape.xbc_widths, shape.heads
-        share_out(self.project, self.out, parts, {"Mamba groups": shape.groups})
+        self.out = linear(shape.inner, features, out_std, rngs, use_bias, parallel=ROWS)
 
     @jax.named_scope("mamba")
     def __call__(
-        self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]
+        self, x: Float[Array, "B T hidden"], norm: nn.RMSNorm, segment_ids: Int[Array, "B T"]
     ) -> Float[Array, "B T hidden"]:
-        return self.out(self.core(self.project.split(x, self.widths), segment_ids))
+        """Megatron fuses the layer's norm with the input projection, so it is applied here."""
+        projected, _ = norm_linear(norm, self.project, x, self.widths)
+        return self.out(self.core(projected, segment_ids))

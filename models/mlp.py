@@ -1,5 +1,6 @@
-"""The decoders' MLPs. Given `experts`, each is that many MLPs, and takes their row counts too."""
+"""The MLPs. Given `experts`, one is that many MLPs, and takes their row counts too."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 import jaxprec as jp
-from jaxprec.models.layers import linear, share_out
+from jaxprec.models.layers import ROWS, linear
 from jaxprec.ops.recompute import recomputed
 
 
@@ -18,35 +19,45 @@ def _gated(gate: Array, up: Array) -> Array:
 
 
 @recomputed
-def _squared_relu(x: Array) -> Array:
+def squared_relu(x: Array) -> Array:
     return jnp.square(jax.nn.relu(x.astype(jnp.float32)))
 
 
-def _projection(
-    n_in: int, n_out: int, std: float, experts: int | None, use_bias: bool, rngs: nnx.Rngs
-) -> Any:
-    if experts is None:
-        return linear(n_in, n_out, std, rngs, use_bias=use_bias)
-    init = nnx.initializers.normal(std)
-    return jp.nn.GroupedLinear(experts, n_in, n_out, kernel_init=init, rngs=rngs)
+@recomputed
+def gelu(x: Array) -> Array:
+    return jax.nn.gelu(x.astype(jnp.float32), approximate=False)
+
+
+def _projections(
+    features: int,
+    widths: tuple[int, ...],
+    *,
+    experts: int | None = None,
+    use_bias: bool = False,
+    std: float,
+    out_std: float,
+    rngs: nnx.Rngs,
+) -> tuple[Any, Any]:
+    """Up to segments of those widths, and down from one of them."""
+    columns = jp.nn.ColumnParallel(widths, widths[0], "inner features of an MLP")
+
+    def projection(n_in: int, n_out: int, std: float, parallel: Any) -> nnx.Module:
+        if experts is None:
+            return linear(n_in, n_out, std, rngs, use_bias, parallel=parallel)
+        init, parallel = nnx.initializers.normal(std), jp.nn.ExpertParallel()
+        return jp.nn.GroupedLinear(
+            experts, n_in, n_out, parallel=parallel, kernel_init=init, rngs=rngs
+        )
+
+    up = projection(features, sum(widths), std, columns)
+    return up, projection(widths[0], features, out_std, ROWS)
 
 
 class SwiGLU(nnx.Module):
-    def __init__(
-        self,
-        features: int,
-        inner: int,
-        *,
-        experts: int | None = None,
-        use_bias: bool = False,
-        std: float,
-        out_std: float,
-        rngs: nnx.Rngs,
-    ):
-        self.gate_up = _projection(features, 2 * inner, std, experts, use_bias, rngs)
-        self.down = _projection(inner, features, out_std, experts, use_bias, rngs)
-        if experts is None:
-            share_out(self.gate_up, self.down, [inner] * 2, {"inner features of an MLP": inner})
+    sequence_parallel = True
+
+    def __init__(self, features: int, inner: int, **options: Any):
+        self.gate_up, self.down = _projections(features, (inner, inner), **options)
 
     @jax.named_scope("mlp")
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
@@ -57,23 +68,15 @@ class SwiGLU(nnx.Module):
         return self.down(_gated(gate, up), *group_sizes)
 
 
-class SquaredRelu(nnx.Module):
+class Mlp(nnx.Module):
+    sequence_parallel = True
+
     def __init__(
-        self,
-        features: int,
-        inner: int,
-        *,
-        experts: int | None = None,
-        use_bias: bool = False,
-        std: float,
-        out_std: float,
-        rngs: nnx.Rngs,
+        self, features: int, inner: int, activation: Callable[[Array], Array], **options: Any
     ):
-        self.up = _projection(features, inner, std, experts, use_bias, rngs)
-        self.down = _projection(inner, features, out_std, experts, use_bias, rngs)
-        if experts is None:
-            share_out(self.up, self.down, [inner], {"inner features of an MLP": inner})
+        self.up, self.down = _projections(features, (inner,), **options)
+        self.activation = activation
 
     @jax.named_scope("mlp")
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
-        return self.down(_squared_relu(self.up(x, *group_sizes)), *group_sizes)
+        return self.down(self.activation(self.up(x, *group_sizes)), *group_sizes)

@@ -8,16 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
+from jaxprec import nn
 from jaxprec.errors import InputError
 from jaxprec.models.layers import linear
-from jaxprec.nn import GroupedLinear
-from jaxprec.ops.expert_parallel import connect, through_experts
 from jaxprec.ops.routing import Routing, rebalanced, route
-from jaxprec.parallel.collectives import Axes
-from jaxprec.parallel.tensor import own_tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,6 +83,9 @@ class BalancingBias(nnx.Variable):
 class Router(nnx.Module):
     """It has no `dtype`, so no policy narrows it. `options` are those of `ops.routing.route`."""
 
+    sequence_parallel = True
+    tp_group = nn.TensorGroup()
+
     def __init__(self, features: int, experts: int, *, std: float, rngs: nnx.Rngs, **options: Any):
         init = nnx.initializers.normal(std)
         self.kernel = nnx.Param(init(rngs.params(), (features, experts), jnp.float32))
@@ -95,23 +94,25 @@ class Router(nnx.Module):
 
     @jax.named_scope("router")
     def __call__(self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]) -> Routing:
-        return route(x, self.kernel[...], self.bias[...], segment_ids != 0, **dict(self.options))
+        """`x` is a sequence shard, and `segment_ids` are those of whole sequences."""
+        real, options = self.tp_group.shard_sequence(segment_ids) != 0, dict(self.options)
+        return route(x, self.kernel[...], self.bias[...], real, tp_group=self.tp_group, **options)
 
     def rebalance(self, load: Int[Array, " experts"], rate: float) -> None:
         self.bias.set_value(rebalanced(self.bias[...], load, rate))
 
 
-class MixtureOfExperts(nnx.Module):
+class MixtureOfExperts(nn.RoutedExperts):
     """Every token goes to all of its chosen experts, and padding to none.
 
     Args:
-      experts: Called with the rows, sorted by expert, and each expert's number of them.
       shared: An MLP that every token passes through as well.
       latent_size: The width that tokens are projected to on their way to `experts`.
       shard_latent: Whether those two projections are gathered for each use, as other kernels are.
         Otherwise each device keeps a whole copy during a step.
-      capacity: See `RoutingConfig.expert_capacity`.
     """
+
+    sequence_parallel = True
 
     def __init__(
         self,
@@ -126,40 +127,22 @@ class MixtureOfExperts(nnx.Module):
         std: float,
         rngs: nnx.Rngs,
     ):
-        self.router, self.experts, self.shared = router, experts, shared
-        self.capacity = capacity
-        for _, layer in nnx.iter_modules(experts):
-            if isinstance(layer, GroupedLinear):
-                layer._is_routed = True
-        self.is_latent = latent_size is not None
+        features, top_k = router.kernel.shape[0], dict(router.options)["top_k"]
+        super().__init__(experts, latent_size or features, top_k, capacity=capacity)
+        self.router, self.shared, self.is_latent = router, shared, latent_size is not None
         if latent_size is not None:
-            features = router.kernel.shape[0]
-            self.to_latent = linear(features, latent_size, std, rngs, use_bias=latent_bias)
-            self.from_latent = linear(latent_size, features, std, rngs, use_bias=latent_bias)
-            self.to_latent._is_gathered_once = not shard_latent
-            self.from_latent._is_gathered_once = not shard_latent
+            how = None if shard_latent else nn.GatheredOnce()
+            self.to_latent = linear(features, latent_size, std, rngs, latent_bias, parallel=how)
+            self.from_latent = linear(latent_size, features, std, rngs, latent_bias, parallel=how)
 
     @jax.named_scope("moe")
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]
     ) -> tuple[Float[Array, "B T hidden"], Routing]:
-        routing = self.router(x, own_tokens(segment_ids))
-        owners = getattr(self.experts.down.kernel.get_value(), "owners", ())
-        tokens = self.to_latent(x) if self.is_latent else x
-
-        def experts(rows: Array, sizes: Array) -> Array:
-            # Unsigned, so that `grouped_dot` spends no pass on marking a negative size.
-            return self.experts(rows, sizes.astype(jnp.uint32))
-
-        y, routing = through_experts(tokens, routing, experts, owners, self.capacity)
+        routing = self.router(x, segment_ids)
+        y, routing = self.apply_routing(self.to_latent(x) if self.is_latent else x, routing)
         if self.is_latent:
             y = self.from_latent(y).astype(y.dtype)
         if self.shared is not None:
             y += self.shared(x).astype(y.dtype)
         return y, routing
-
-    def _connect(self, mesh: Mesh, owners: Axes, tokens: int) -> None:
-        """A step calls this before it is traced, with the tokens of a device's micro-batch."""
-        experts, _, width = self.experts.down.kernel.shape
-        sizes = {"width": width, "experts": experts, "top_k": dict(self.router.options)["top_k"]}
-        connect(mesh, owners, tokens=tokens, capacity=self.capacity, **sizes)

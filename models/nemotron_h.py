@@ -1,6 +1,7 @@
 """Nemotron-H, the family of Nemotron 3 Ultra: Mamba-2, attention, MLP and expert layers."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -14,8 +15,9 @@ from jaxprec.errors import InputError
 from jaxprec.models.decoder import Predictor, SparseDecoder
 from jaxprec.models.layers import Attention, check_positive, embedding
 from jaxprec.models.mamba2 import Mamba2, Mamba2Shape, StateSpace
-from jaxprec.models.mlp import SquaredRelu
+from jaxprec.models.mlp import Mlp, squared_relu
 from jaxprec.models.moe import MixtureOfExperts, RoutingConfig
+from jaxprec.models.sequence_model import Hidden, Ids
 from jaxprec.nn.stack import Remat
 from jaxprec.ops.routing import Routing
 
@@ -104,6 +106,8 @@ class NemotronHConfig(RoutingConfig):
 class Layer(nnx.Module):
     """One mixer behind a norm, added to the residual stream."""
 
+    sequence_parallel = True
+
     def __init__(self, features: int, mixer: Any, eps: float, rngs: nnx.Rngs):
         self.norm = jp.nn.RMSNorm(features, epsilon=eps, rngs=rngs)
         self.mixer = mixer
@@ -111,21 +115,23 @@ class Layer(nnx.Module):
     def __call__(
         self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]
     ) -> tuple[Float[Array, "B T hidden"], Routing | None]:
-        normed, routing = self.norm(x), None
+        routing = None
         match self.mixer:
             case MixtureOfExperts():
-                y, routing = self.mixer(normed, segment_ids)
+                y, routing = self.mixer(self.norm(x), segment_ids)
             case Attention():
-                y = self.mixer(normed, None, segment_ids)
+                y = self.mixer(self.norm(x), None, segment_ids)
             case Mamba2():
-                y = self.mixer(normed, segment_ids)
+                y = self.mixer(x, self.norm, segment_ids)
             case _:
-                y = self.mixer(normed)
+                y = self.mixer(self.norm(x))
         return x + y.astype(x.dtype), routing
 
 
 class NemotronH(SparseDecoder):
     """A decoder of Mamba-2, attention, MLP and expert layers, in the order of `pattern`."""
+
+    sequence_parallel = True
 
     def __init__(self, config: NemotronHConfig, *, policy: jp.Policy | None = None, rngs: nnx.Rngs):
         self.config = config
@@ -149,7 +155,10 @@ class NemotronH(SparseDecoder):
         )
         jp.apply_policy(self, policy or jp.Policy())
 
-    def _run_layers(self, layers: jp.nn.Stack, x: Array, segment_ids: Array) -> tuple[Array, list]:
+    def _run_layers(
+        self, layers: jp.nn.Stack, x: Hidden, segment_ids: Ids, positions: Ids
+    ) -> tuple[Hidden, list]:
+        """Its attention has no RoPE, so positions change nothing."""
         x = x.astype(jnp.float32) if self.config.fp32_residual else x
         return layers.with_side_outputs(x, segment_ids)
 
@@ -163,16 +172,17 @@ def _mixer(config: NemotronHConfig, kind: str, rngs: nnx.Rngs) -> nnx.Module:
     if kind == ATTENTION:
         heads = config.num_heads, config.num_kv_heads, config.head_dim
         return Attention(hidden, *heads, causal=True, use_bias=False, **init)
+    mlp = functools.partial(Mlp, activation=squared_relu, **init)
     if kind == MLP:
         assert config.intermediate_size
-        return SquaredRelu(hidden, config.intermediate_size, use_bias=config.mlp_bias, **init)
+        return mlp(hidden, config.intermediate_size, use_bias=config.mlp_bias)
     assert config.expert_size
     assert config.shared_expert_size
     width = config.latent_size or hidden
     return MixtureOfExperts(
         config._router(hidden, std, rngs),
-        SquaredRelu(width, config.expert_size, experts=config.num_experts, **init),
-        SquaredRelu(hidden, config.shared_expert_size, use_bias=config.mlp_bias, **init),
+        mlp(width, config.expert_size, experts=config.num_experts),
+        mlp(hidden, config.shared_expert_size, use_bias=config.mlp_bias),
         latent_size=config.latent_size,
         latent_bias=config.mlp_bias,
         shard_latent=config.shard_latent,

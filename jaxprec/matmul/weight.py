@@ -19,22 +19,22 @@ Prepared = tuple[Operand, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """How a weight is cut across devices, and how its gradient comes back."""
+    """How a weight is sharded, and how its gradient comes back."""
 
     dim: int
-    """The dimension that is cut, counted from the end so that layers can be stacked."""
+    """The sharded dimension, counted from the end so that layers can be stacked."""
     axes: tuple[str, ...]
     grad_dtype: DTypeLike
-    spare: int = 0
+    padding: int = 0
     """The zeros at the end of that dimension, which make the shards equal."""
 
     def gather(self, operand: Operand, block: int = 1) -> Operand:
-        """The whole weight less its spare zeros, or a quantized one less its spare blocks."""
+        """The whole weight less its padding, or a quantized one less its blocks of padding."""
         whole = jax.tree.map(lambda x: collectives.all_gather(x, self.axes, self.dim), operand)
-        if self.spare < block:
+        if self.padding < block:
             return whole
         padded = max(x.shape[self.dim] for x in jax.tree.leaves(whole))
-        kept = padded - self.spare // block * block
+        kept = padded - self.padding // block * block
         return jax.tree.map(
             lambda x: lax.slice_in_dim(x, 0, x.shape[self.dim] * kept // padded, axis=self.dim),
             whole,
@@ -51,7 +51,7 @@ class Shard:
 
     def reduce(self, gradient: Array, dtype: DTypeLike) -> Array:
         widths = [(0, 0)] * gradient.ndim
-        widths[self.dim] = (0, self.spare)
+        widths[self.dim] = (0, self.padding)
         sent = jnp.pad(gradient.astype(self.grad_dtype), widths)
         return collectives.reduce_scatter(sent, self.axes, self.dim).astype(dtype)
 
@@ -59,19 +59,21 @@ class Shard:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """Stands in for a kernel or an embedding table in the step's working copy.
+    """What a `Linear`, `GroupedLinear` or `Embed` holds in place of its array, inside a step.
+
+    `layer.kernel[...]` all-gathers it, but for the axes of tensor and expert parallelism.
 
     Attributes:
       value: This device's shard. The gradient arrives here, in this dtype.
       prepared: The shard quantized, if that was done ahead.
       shard: None if every device holds the whole weight.
-      owners: The mesh axes over which each device keeps its own experts, which are never gathered.
+      expert_axes: The mesh axes that shard experts by index. Those are never gathered.
     """
 
     value: Array
     prepared: Prepared | None = None
     shard: Shard | None = dataclasses.field(default=None, metadata={"static": True})
-    owners: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    expert_axes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def dtype(self) -> Any:
@@ -83,7 +85,7 @@ class Weight:
         shape = list(self.value.shape)
         if self.shard:
             dim, devices = self.shard.dim, lax.axis_size(self.shard.axes)
-            shape[dim] = shape[dim] * devices - self.shard.spare
+            shape[dim] = shape[dim] * devices - self.shard.padding
         return tuple(shape)
 
     def whole(self, sent_as: DTypeLike) -> Array:

@@ -17,6 +17,9 @@ class AttentionCore(Unquantized):
       scale: Multiplies the scores. None means one over the root of the head's width.
     """
 
+    sequence_parallel = True
+    """It stands after a column-parallel kernel, which has gathered the sequences."""
+
     def __init__(
         self, *, causal: bool = True, scale: float | None = None, dtype: DTypeLike | None = None
     ):

@@ -22,6 +22,8 @@ class Embed(nnx.Embed):
     rows that it has looked up.
     """
 
+    sequence_parallel = True
+
     def __init__(self, num_embeddings: int, features: int, *, rngs: nnx.Rngs, **flax_options: Any):
         super().__init__(num_embeddings, features, rngs=rngs, **flax_options)
         refuse_own_hooks(self, "nn.Embed", "nnx.Embed")

@@ -11,6 +11,7 @@ from jaxprec.errors import check_choice
 from jaxprec.nn.flax_options import layer_dtype
 from jaxprec.ops.experts import grouped_dot
 from jaxprec.ops.linear import PRODUCT_NAME
+from jaxprec.parallel.declarations import ExpertParallel
 from jaxprec.policy import MATMULS, Matmul
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
@@ -19,8 +20,7 @@ _LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
 class GroupedLinear(nnx.Module):
     """`grouped_dot` as a layer that a policy reaches, and that training shards. It has no bias."""
 
-    _is_routed = False
-    """Set by a parent that sends each row to the device that holds its group's kernel."""
+    sequence_parallel = True
 
     def __init__(
         self,
@@ -31,6 +31,7 @@ class GroupedLinear(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         matmul: Matmul = "native",
+        parallel: ExpertParallel | None = None,
         kernel_init: nnx.Initializer = _LECUN_NORMAL,
         rngs: nnx.Rngs,
     ):
@@ -38,6 +39,7 @@ class GroupedLinear(nnx.Module):
         shape = (groups, in_features, out_features)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
         self.dtype, self.param_dtype, self.matmul = dtype, param_dtype, matmul
+        self.parallel = parallel
 
     def __call__(
         self, rows: Float[Array, "m n_in"], group_sizes: Int[Array, " groups"]

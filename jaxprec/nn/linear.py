@@ -7,11 +7,12 @@ import jax
 from flax import nnx
 from jax import Array
 
-from jaxprec.errors import check_choice
+from jaxprec.errors import InputError, check_choice
 from jaxprec.nn.flax_hooks import DenseHooks
 from jaxprec.nn.flax_options import refuse_own_hooks, value_of
 from jaxprec.ops.linear import split_linear
-from jaxprec.parallel.tensor import TensorSplit, own_share, tensor_size, whole_sequence
+from jaxprec.parallel.declarations import ColumnParallel, Parallel, RowParallel
+from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 from jaxprec.policy import MATMULS, Matmul
 
 
@@ -19,7 +20,7 @@ class Linear(nnx.Linear):
     """`nnx.Linear` with a choice of `matmul`: "native", in `dtype`, or a format such as "fp8".
 
     Products accumulate in FP32, and FP32 operands are never run as TF32. There are gradients, but
-    no forward-mode derivative.
+    no forward-mode derivative. `parallel` declares how a training step may shard the kernel.
 
     Example:
       >>> import jax.numpy as jnp
@@ -29,10 +30,9 @@ class Linear(nnx.Linear):
       ((3, 7), 'bfloat16', 'float32')
     """
 
-    _tensor_split: TensorSplit | None = None
-    """Set by a block that can work on a share of its heads or inner features."""
-    _is_gathered_once = False
-    """Whether a step keeps the whole kernel on each device, or gathers it for each use."""
+    sequence_parallel = True
+    tp_group = TensorGroup()
+    parallel: Parallel | None = None
 
     def __init__(
         self,
@@ -40,13 +40,16 @@ class Linear(nnx.Linear):
         out_features: int,
         *,
         matmul: Matmul = "native",
+        parallel: Parallel | None = None,
         rngs: nnx.Rngs,
         **flax_options: Any,
     ):
         check_choice("matmul", matmul, MATMULS)
         super().__init__(in_features, out_features, rngs=rngs, **flax_options)
         refuse_own_hooks(self, "nn.Linear", "nnx.Linear")
-        self.matmul = matmul
+        if isinstance(parallel, ColumnParallel) and sum(parallel.widths) != out_features:
+            raise InputError(f"The widths must add up to {out_features}, not {parallel.widths}.")
+        self.matmul, self.parallel = matmul, parallel
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         (y,) = _project(self, inputs, value_of(self.kernel).shape[1:])
@@ -58,8 +61,8 @@ class Linear(nnx.Linear):
         Args:
           mean_factor: Multiplies the kernel's gradient, and no other, within its GEMM.
         """
-        shares = tensor_size() if self._tensor_split and self._tensor_split.dim == -1 else 1
-        return _project(self, inputs, [width // shares for width in widths], mean_factor)
+        shards = self.tp_group.size if isinstance(self.parallel, ColumnParallel) else 1
+        return _project(self, inputs, [width // shards for width in widths], mean_factor)
 
 
 def _project(
@@ -68,10 +71,10 @@ def _project(
     hooks = DenseHooks(layer.dtype, layer.matmul, layer.preferred_element_type)
     bias = None if layer.bias is None else layer.bias[...]
     inputs, kernel, bias = hooks.promote(inputs, value_of(layer.kernel), bias)
-    split = layer._tensor_split
-    if split and split.dim == -1:
-        inputs = whole_sequence(inputs)
-        bias = None if bias is None else own_share(bias, split.widths)
+    parallel, group = layer.parallel, layer.tp_group
+    if isinstance(parallel, ColumnParallel):
+        inputs = group.gather_sequence(inputs)
+        bias = None if bias is None else group.shard_features(bias, parallel.widths)
     return split_linear(
         inputs,
         kernel,
@@ -81,5 +84,5 @@ def _project(
         matmul=hooks.matmul,
         out_dtype=hooks.out_dtype,
         mean_factor=mean_factor,
-        is_partial=bool(split and split.dim == -2),
+        summed_over=group if isinstance(parallel, RowParallel) else ONE_DEVICE,
     )

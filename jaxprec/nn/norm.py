@@ -17,8 +17,16 @@ from jaxprec.ops.kernels import current_kernels
 from jaxprec.ops.norm import normalize
 
 
+def _is_per_token(norm: Any) -> bool:
+    return norm.axis_name is None and all(
+        x in (-1, (-1,)) for x in (norm.reduction_axes, norm.feature_axes)
+    )
+
+
 class RMSNorm(nnx.RMSNorm):
     """`nnx.RMSNorm` that narrows neither its input nor its scale before use."""
+
+    sequence_parallel = property(_is_per_token)
 
     def __init__(self, num_features: int, *, rngs: nnx.Rngs, **flax_options: Any):
         super().__init__(num_features, rngs=rngs, **flax_options)
@@ -30,6 +38,8 @@ class RMSNorm(nnx.RMSNorm):
 
 class LayerNorm(nnx.LayerNorm):
     """`nnx.LayerNorm` that always centres before it squares, whatever `use_fast_variance` says."""
+
+    sequence_parallel = property(_is_per_token)
 
     def __init__(self, num_features: int, *, rngs: nnx.Rngs, **flax_options: Any):
         super().__init__(num_features, rngs=rngs, **flax_options)

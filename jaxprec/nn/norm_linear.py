@@ -1,6 +1,6 @@
 """A norm, and a projection whose output is split."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import nnx
@@ -23,6 +23,8 @@ class NormLinear(nnx.Module):
       ((5, 64), (5, 32), (5, 8))
     """
 
+    sequence_parallel = True
+
     def __init__(
         self, norm: RMSNorm | LayerNorm, widths: Sequence[int], *, rngs: nnx.Rngs, **options: Any
     ):
@@ -30,5 +32,16 @@ class NormLinear(nnx.Module):
         self.linear = Linear(norm.num_features, sum(widths), rngs=rngs, **options)
 
     def __call__(self, x: Array, *, mean_factor: float = 1) -> tuple[list[Array], Array]:
-        normed = self.norm(x)
-        return self.linear.split(normed, self.widths, mean_factor=mean_factor), normed
+        return norm_linear(self.norm, self.linear, x, self.widths, mean_factor)
+
+
+def norm_linear(
+    norm: Callable[[Array], Array],
+    linear: Linear,
+    x: Array,
+    widths: Sequence[int],
+    mean_factor: float = 1,
+) -> tuple[list[Array], Array]:
+    """`NormLinear`'s call, for a model that keeps the two layers under names of its own."""
+    normed = norm(x)
+    return linear.split(normed, widths, mean_factor=mean_factor), normed

@@ -48,6 +48,8 @@ class Stack(nnx.List):
       offload_above: A kept activation with more elements than this waits in host memory.
     """
 
+    sequence_parallel = True
+
     def __init__(
         self,
         layers: Iterable[nnx.Module],

@@ -18,7 +18,7 @@ from jaxprec.errors import InputError, check_choice
 from jaxprec.formats import FORMATS
 from jaxprec.ops.flops import note_flops
 from jaxprec.ops.shapes import with_rank
-from jaxprec.parallel.tensor import sum_to_owners
+from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 from jaxprec.policy import MATMULS, Matmul
 
 PRODUCT_NAME = "jaxprec_matmul"
@@ -59,13 +59,13 @@ def split_linear(
     matmul: Matmul = "native",
     out_dtype: DTypeLike | None = None,
     mean_factor: float = 1,
-    is_partial: bool = False,
+    summed_over: TensorGroup = ONE_DEVICE,
 ) -> list[Array]:
     """`linear`'s result in segments.
 
     Args:
       mean_factor: Multiplies the kernel's gradient only.
-      is_partial: Whether tensor parallelism, where there is any, shares out the kernel's rows.
+      summed_over: The devices that hold the other rows of a row-parallel kernel.
     """
     n_in, n_out = kernel.shape
     if x.shape[-1:] != (n_in,):
@@ -88,8 +88,7 @@ def split_linear(
             kernel = fixed + (kernel - fixed) * mean_factor
         y = mm.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())), backend, out_dtype)
         segments = jnp.split(y, ends, axis=-1) if ends else [y]
-    if is_partial:
-        segments = [sum_to_owners(y) for y in segments]
+    segments = [summed_over.reduce_scatter_sequence(y) for y in segments]
     segments = checkpoint_name(segments, PRODUCT_NAME)
     if bias is None:
         return segments

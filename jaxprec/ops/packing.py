@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
-from jaxprec.parallel.tensor import own_tokens, whole_sequence
+from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 
 
 def document_starts(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
@@ -33,17 +33,19 @@ def document_counts(
 
 
 def look_ahead(
-    values: Array, segment_ids: Int[Array, "B T"], distance: int
+    values: Array, segment_ids: Int[Array, "B T"], distance: int, group: TensorGroup = ONE_DEVICE
 ) -> tuple[Array, Int[Array, "B T"]]:
     """Each token's value `distance` tokens on, and segment ids that are 0 where there is none.
 
-    Unlike the functions above, it takes and gives a device's own stretch of each sequence.
+    Unlike the functions above, it takes and gives the sequence shards of `group`.
     """
-    values, segment_ids = whole_sequence(values), whole_sequence(segment_ids)
+    values, segment_ids = group.gather_sequence(values), group.gather_sequence(segment_ids)
 
     def shift(x: Array) -> Array:
-        spare = [(0, 0), (0, distance)] + [(0, 0)] * (x.ndim - 2)
-        return jnp.pad(x, spare)[:, distance:]
+        padding = [(0, 0), (0, distance)] + [(0, 0)] * (x.ndim - 2)
+        return jnp.pad(x, padding)[:, distance:]
 
     same_document = shift(document_positions(segment_ids)) >= distance
-    return own_tokens(shift(values)), own_tokens(jnp.where(same_document, segment_ids, 0))
+    return group.shard_sequence(shift(values)), group.shard_sequence(
+        jnp.where(same_document, segment_ids, 0)
+    )

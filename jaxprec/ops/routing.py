@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from jaxprec.dtypes import require_wide
 from jaxprec.ops.recompute import keep_choice
 from jaxprec.parallel.explicit import dims_of, with_output
-from jaxprec.parallel.tensor import sum_over_sequence
+from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 
 
 class Routing(NamedTuple):
@@ -44,6 +44,7 @@ def route(
     normalize: bool,
     scale: float,
     force_balance: bool = False,
+    tp_group: TensorGroup = ONE_DEVICE,
 ) -> Routing:
     """DeepSeek-V3's routing: sigmoid scores, and a bias that moves the choice but no weight."""
     require_wide("A router's balancing bias", bias)
@@ -58,10 +59,10 @@ def route(
                 bias
             )
         weights = jnp.take_along_axis(scores, experts, axis=-1)
-        weights = scale * (_shares(weights) if normalize else weights)
+        weights = scale * (_normalized(weights) if normalize else weights)
         experts = jnp.where(real[..., None], experts, len(bias))
         row_load = jax.nn.one_hot(experts, len(bias), dtype=jnp.int32).sum((1, 2), jnp.int32)
-        balance_loss = _balance_loss(scores, keep_choice(sum_over_sequence(row_load)), real)
+        balance_loss = _balance_loss(scores, keep_choice(tp_group.sum(row_load)), real)
         load = keep_choice(row_load.sum(0))
         return Routing(experts, weights, load, balance_loss, jnp.int32(0), jnp.int32(1))
 
@@ -70,7 +71,13 @@ def route(
     return with_output(run, out, x, kernel, bias, real)
 
 
-def _shares(scores: Array) -> Array:
+def routing_of(experts: Int[Array, "B T k"], weights: Float[Array, "B T k"], count: int) -> Routing:
+    """For a choice among `count` experts that another router made."""
+    load = jax.nn.one_hot(experts, count, dtype=jnp.int32).sum((0, 1, 2), jnp.int32)
+    return Routing(experts, weights, keep_choice(load), jnp.float32(0), jnp.int32(0), jnp.int32(1))
+
+
+def _normalized(scores: Array) -> Array:
     # Not `scores / total`: its derivative squares the total, which underflows for tiny scores.
     return scores * jnp.exp(-jnp.log(scores.sum(-1, keepdims=True) + 1e-20))
 
@@ -89,7 +96,7 @@ def _drop_groups(ranks: Array, groups: int, top_groups: int) -> Array:
 def _balance_loss(scores: Array, row_load: Array, real: Array) -> Array:
     load = row_load.astype(scores.dtype)
     over_even = load * load.shape[-1] / jnp.maximum(load.sum(-1, keepdims=True), 1)
-    return (over_even * jnp.where(real[..., None], _shares(scores), 0).sum(1)).sum()
+    return (over_even * jnp.where(real[..., None], _normalized(scores), 0).sum(1)).sum()
 
 
 def rebalanced(bias: Float[Array, " experts"], load: Int[Array, " experts"], rate: float) -> Array:

@@ -1,9 +1,10 @@
-"""The training mesh, and what each axis splits."""
+"""The training mesh, and the roles of its axes."""
 
 import collections
+import enum
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +13,28 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxprec.errors import InputError
 
-AXES = ("data", "fsdp", "expert", "tensor")
-WEIGHT_AXES = AXES[1:]
+
+class Role(enum.Flag):
+    """What a mesh axis shards."""
+
+    ROWS = enum.auto()
+    """The rows of a batch."""
+    SEQUENCE = enum.auto()
+    """Each sequence between blocks, and heads or features inside one: tensor parallelism."""
+    WEIGHTS = enum.auto()
+    """Parameters and their optimizer state. The other axes hold replicas."""
+    EXPERTS = enum.auto()
+    """Routed experts, by index."""
+
+
+AXES = {
+    "data": Role.ROWS,
+    "fsdp": Role.ROWS | Role.WEIGHTS,
+    "expert": Role.ROWS | Role.WEIGHTS | Role.EXPERTS,
+    "tensor": Role.SEQUENCE | Role.WEIGHTS,
+}
+"""Outermost first: the later an axis, the faster the links that it needs."""
+_ANY_ROLE = ~Role(0)
 _RACK = 72
 
 
@@ -32,28 +53,32 @@ def make_mesh(
     Args:
       data: Replicas of the weights. None takes the devices that the other axes leave.
       fsdp: Shards of each weight and of its optimizer state.
-      expert: Shares of the routed experts, and further shards of each dense weight.
-      tensor: Shares of each block's heads or inner features, and between blocks of each sequence.
+      expert: Shards of the routed experts, and further shards of each dense weight.
+      tensor: Shards of each block's heads or inner features, and between blocks of each sequence.
       devices: By default, all. If the axes need fewer, the first are used.
     """
     devices = jax.devices() if devices is None else list(devices)
-    for axis, size in zip(AXES, (1 if data is None else data, fsdp, expert, tensor), strict=True):
+    sizes = {"data": 1 if data is None else data, "fsdp": fsdp, "expert": expert, "tensor": tensor}
+    for axis, size in sizes.items():
         if size < 1:
             raise InputError(f"mesh.{axis} must be 1 or more, not {size}.")
-    group = fsdp * expert * tensor
-    usable = _in_whole_groups(devices, group, expert * tensor, tensor)
+    group = size_of(sizes, Role.WEIGHTS)
+    roles = Role.WEIGHTS, Role.EXPERTS | Role.SEQUENCE, Role.SEQUENCE
+    usable = _in_whole_groups(devices, *(size_of(sizes, role) for role in roles))
     # Only a rack, whose 72 devices few sizes divide, is left partly idle unasked.
     in_racks = getattr(devices[0], "platform", "") == "gpu" and len(devices) % _RACK == 0
     if data is None and len(devices) > group and len(devices) % group and not in_racks:
+        product = " x ".join(f"mesh.{axis}" for axis in AXES if AXES[axis] & Role.WEIGHTS)
         raise InputError(
-            f"mesh.fsdp x mesh.expert x mesh.tensor is {group}, which does not divide the "
-            f"{len(devices)} devices. Make it {nearest_divisor(len(devices), group)}, or set "
-            f"mesh.data={len(devices) // group} to leave some devices idle."
+            f"{product} is {group}, which does not divide the {len(devices)} devices. Make it "
+            f"{nearest_divisor(len(devices), group)}, or set mesh.data={len(devices) // group} to "
+            "leave some devices idle."
         )
-    shape = (data or max(len(usable) // group, 1), fsdp, expert, tensor)
+    sizes["data"] = data or max(len(usable) // group, 1)
+    shape = [sizes[axis] for axis in AXES]
     if (needed := math.prod(shape)) > len(devices):
         raise InputError(
-            f"The mesh data={shape[0]} fsdp={fsdp} expert={expert} tensor={tensor} needs {needed} "
+            f"The mesh {' '.join(f'{axis}={sizes[axis]}' for axis in AXES)} needs {needed} "
             f"devices, but there are {len(devices)}. Shrink it to {_shrunk(shape, len(devices))}, "
             f"or try it on CPU with --cpu-devices {needed}."
         )
@@ -63,7 +88,7 @@ def make_mesh(
             f"The most that fits is mesh.data={len(usable) // group}."
         )
     grid = np.array(usable[:needed]).reshape(shape)
-    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    return Mesh(grid, tuple(AXES), axis_types=(AxisType.Auto,) * len(AXES))
 
 
 def _shrunk(shape: Sequence[int], devices: int) -> str:
@@ -107,19 +132,29 @@ def split_axes(mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> tuple[str, ...
     return tuple(axis for axis in axes if mesh.shape[axis] > 1)
 
 
+def axes_with(mesh: Mesh | AbstractMesh, roles: Role = _ANY_ROLE) -> tuple[str, ...]:
+    """The axes of a training mesh that have any of `roles`, and more than one device."""
+    return split_axes(mesh, [axis for axis in AXES if AXES[axis] & roles])
+
+
+def size_of(sizes: Mapping[str, int], roles: Role) -> int:
+    """The product of the sizes of the axes that have any of `roles`."""
+    return math.prod(size for axis, size in sizes.items() if AXES[axis] & roles)
+
+
 def count_devices(mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
 def describe_mesh(mesh: Mesh) -> str:
-    axes = [f"{axis}={mesh.shape[axis]}" for axis in split_axes(mesh, AXES)]
+    axes = [f"{axis}={mesh.shape[axis]}" for axis in axes_with(mesh)]
     return " ".join([f"{mesh.size} x {mesh.devices.flat[0].device_kind}", *axes])
 
 
 def check_mesh(mesh: Mesh) -> None:
-    if mesh.axis_names != AXES or not mesh.abstract_mesh.are_all_axes_auto:
+    if mesh.axis_names != tuple(AXES) or not mesh.abstract_mesh.are_all_axes_auto:
         raise InputError(
-            f"Training needs a mesh with the Auto axes {AXES}, not {mesh}. "
+            f"Training needs a mesh with the Auto axes {tuple(AXES)}, not {mesh}. "
             "Build it with jaxprec.train.make_mesh."
         )
     owners = collections.Counter(device.process_index for device in mesh.devices.flat)

@@ -1,15 +1,14 @@
-"""Tensor parallelism with sequence parallelism. Outside a step that has it, these do nothing.
+"""Tensor parallelism with sequence parallelism, as in Megatron.
 
-Between blocks, each device of the `tensor` axis holds one stretch of every sequence. Inside a block
-it holds whole sequences and a share of the heads or inner features. A block's first kernel is cut
-by columns and gathers the tokens; its last is cut by rows and sums them back to their owners.
+Between blocks, each device holds one shard of every sequence. Inside a block it holds whole
+sequences and a shard of the heads or inner features. A block's first kernel is column-parallel, and
+all-gathers the tokens; its last is row-parallel, and reduce-scatters them.
 """
 
-import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,93 +16,77 @@ from jax import Array, lax
 
 from jaxprec.parallel.collectives import Axes, all_gather, all_to_all, reduce_scatter
 
-# Part of jit's cache key, so that a change traces again.
-_axes = jax.make_user_context(())
-
 
 @dataclasses.dataclass(frozen=True)
-class TensorSplit:
-    """How a kernel is shared out.
+class TensorGroup:
+    """The devices that hold the shards of one sequence.
 
-    Attributes:
-      dim: -1 for columns, -2 for rows.
-      widths: The parts of that dimension, such as queries, keys and values. Each is shared out.
-      units: What cannot be cut through, such as heads: a name and a count for each kind.
+    A layer that needs them has the class attribute `tp_group = TensorGroup()`, which is one device,
+    so that every method does nothing. A step's copy of the layer gets the mesh's group in its place.
+    Sequences run along an array's second dimension.
     """
 
-    dim: int
-    widths: tuple[int, ...]
-    units: tuple[tuple[str, int], ...]
+    axes: Axes = ()
 
-    def regroup(self, shard: Array, axes: Axes) -> Array:
-        """From a kernel that `axes` cut along its other dimension, to this device's share."""
-        parts = _by_owner(shard, self.widths, self.dim, lax.axis_size(axes))
-        return all_to_all(parts, axes, self.dim, -3 - self.dim)
+    @property
+    def size(self) -> int:
+        return lax.axis_size(self.axes) if self.axes else 1
 
-    def undo_regroup(self, share: Array, axes: Axes) -> Array:
-        devices, dim = lax.axis_size(axes), self.dim % share.ndim
-        parts = all_to_all(share, axes, -3 - self.dim, self.dim)
-        grid = parts.reshape(*parts.shape[:dim], devices, -1, *parts.shape[dim + 1 :])
-        pieces = _split(grid, [width // devices for width in self.widths], dim + 1)
-        return jnp.concatenate([lax.collapse(piece, dim, dim + 2) for piece in pieces], dim)
+    def gather_sequence(self, x: Array) -> Array:
+        """Whole sequences, from this device's shard of them."""
+        return all_gather(x, self.axes, 1) if self.axes else x
 
+    def shard_sequence(self, x: Array) -> Array:
+        """This device's shard of whole sequences."""
+        return self.shard_features(x, [x.shape[1]], 1)
 
-@contextlib.contextmanager
-def split_sequences(axes: Axes) -> Iterator[None]:
-    """For the code traced inside, `axes` cut the second dimension of a batch."""
-    with _axes(axes):
-        yield
+    def shard_features(self, x: Array, widths: Sequence[int], dim: int = -1) -> Array:
+        """This device's shard of each segment of `dim`, as a `ColumnParallel` kernel has them."""
+        if not self.axes:
+            return x
+        size, ordered = x.shape[dim] // self.size, self._by_device(x, widths, dim)
+        start = lax.axis_index(self.axes) * size
+        return lax.dynamic_slice_in_dim(ordered, start, size, dim % x.ndim)
 
+    def sum(self, x: Array) -> Array:
+        """Of what each device counted over its own tokens."""
+        return lax.psum(x, self.axes) if self.axes else x
 
-def tensor_size() -> int:
-    return lax.axis_size(_axes.value) if _axes.value else 1
+    def reduce_scatter_sequence(self, partial: Array) -> Array:
+        """This device's sequence shard of the sum of partial products, which is taken in FP32."""
+        return _reduce_scatter(self.axes, partial) if self.axes else partial
 
+    def reshard(self, kernel: Array, widths: Sequence[int], dim: int) -> Array:
+        """From a kernel sharded along its other dimension, to one as `shard_features` gives."""
+        return all_to_all(self._by_device(kernel, widths, dim), self.axes, dim, -3 - dim)
 
-def whole_sequence(x: Array) -> Array:
-    return all_gather(x, _axes.value, 1) if _axes.value else x
+    def undo_reshard(self, kernel: Array, widths: Sequence[int], dim: int) -> Array:
+        x, dim = all_to_all(kernel, self.axes, -3 - dim, dim), dim % kernel.ndim
+        grid = x.reshape(*x.shape[:dim], self.size, -1, *x.shape[dim + 1 :])
+        segments = _split(grid, [width // self.size for width in widths], dim + 1)
+        return jnp.concatenate([lax.collapse(x, dim, dim + 2) for x in segments], dim)
 
-
-def own_tokens(x: Array) -> Array:
-    return own_share(x, [x.shape[1]], 1)
-
-
-def own_share(x: Array, widths: Sequence[int], dim: int = -1) -> Array:
-    """This device's share of each part of `dim`."""
-    if not _axes.value:
-        return x
-    size = x.shape[dim] // tensor_size()
-    parts = _by_owner(x, widths, dim, tensor_size())
-    return lax.dynamic_slice_in_dim(parts, lax.axis_index(_axes.value) * size, size, dim % x.ndim)
-
-
-def sum_over_sequence(x: Array) -> Array:
-    """Of counts that each device took over its own tokens."""
-    return lax.psum(x, _axes.value) if _axes.value else x
+    def _by_device(self, x: Array, widths: Sequence[int], dim: int) -> Array:
+        """Reorder `dim` so that each device's shards of all the segments lie together."""
+        dim %= x.ndim
+        shape = (*x.shape[:dim], self.size, -1, *x.shape[dim + 1 :])
+        grids = [segment.reshape(shape) for segment in _split(x, widths, dim)]
+        return jnp.concatenate(grids, dim + 1).reshape(x.shape)
 
 
-def sum_to_owners(partial: Array) -> Array:
-    """The sum of the devices' partial products, added in FP32, for this device's tokens."""
-    return _sum_to_owners(_axes.value, partial) if _axes.value else partial
+ONE_DEVICE = TensorGroup()
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sum_to_owners(axes: Axes, partial: Array) -> Array:
+def _reduce_scatter(axes: Axes, partial: Array) -> Array:
     return reduce_scatter(partial, axes, 1).astype(partial.dtype)
 
 
-_sum_to_owners.defvjp(
-    lambda axes, partial: (_sum_to_owners(axes, partial), None),
+_reduce_scatter.defvjp(
+    lambda axes, partial: (_reduce_scatter(axes, partial), None),
     lambda axes, _, gradient: (all_gather(gradient, axes, 1),),
 )
 
 
 def _split(x: Array, widths: Sequence[int], dim: int) -> list[Array]:
     return jnp.split(x, list(itertools.accumulate(widths))[:-1], dim)
-
-
-def _by_owner(x: Array, widths: Sequence[int], dim: int, devices: int) -> Array:
-    """Reorder `dim` so that each device's shares of all the parts lie together."""
-    dim %= x.ndim
-    shape = (*x.shape[:dim], devices, -1, *x.shape[dim + 1 :])
-    grids = [part.reshape(shape) for part in _split(x, widths, dim)]
-    return jnp.concatenate(grids, dim + 1).reshape(x.shape)

@@ -13,8 +13,8 @@ from jaxprec.dtypes import is_narrow
 from jaxprec.formats import FORMATS
 from jaxprec.matmul.format import TWIN
 from jaxprec.parallel.mesh import count_devices
-from jaxprec.sharding.cuts import weights
 from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.parameters import weights
 from jaxprec.sharding.trees import Tree, tree_path
 from jaxprec.sharding.working_copy import is_quantized_ahead
 
@@ -25,7 +25,8 @@ def step_bytes(
     """The gradients and the working copy."""
     own = {tree_path(path): _shard_size(x) for path, x in jax.tree.leaves_with_path(params)}
     own |= {
-        path: own[path] * count_devices(layout.mesh, cut.once) for path, cut in layout.cuts.items()
+        path: own[path] * count_devices(layout.mesh, at.per_step)
+        for path, at in layout.parameters.items()
     }
     return {
         "gradients": sum(own.values()) * jnp.dtype(grad_dtype).itemsize,

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jaxprec.parallel.mesh import AXES, split_axes
 from jaxprec.sharding.layout import Layout
 
 
@@ -20,17 +19,15 @@ def stays_finite(new: Any, old: Any, layout: Layout) -> Array:
     def on_device(new: Any, old: Any) -> Array:
         # One reduction for a parameter and its moments, not one each.
         groups: dict[Any, Array] = {}
-        for (path, x), before in zip(
-            jax.tree.leaves_with_path(new), jax.tree.leaves(old), strict=True
-        ):
+        for key, x, before in zip(keys, jax.tree.leaves(new), jax.tree.leaves(old), strict=True):
             if jnp.issubdtype(x.dtype, jnp.inexact):
-                group = layout.owner(path), x.shape
-                groups[group] = groups.get(group, True) & (jnp.isfinite(x) | (x == before))
+                groups[key] = groups.get(key, True) & (jnp.isfinite(x) | (x == before))
         fine = [group.all() for group in groups.values()]
-        return lax.psum((~jnp.array(fine)).sum(), split_axes(layout.mesh, AXES)) == 0
+        return lax.psum((~jnp.array(fine)).sum(), layout.axes) == 0
 
     if not jax.tree.leaves(old):
         return jnp.array(True)
+    keys = jax.tree.leaves(layout.map_with_parameter(lambda at, x: f"{at} {x.shape}", old))
     specs = layout.specs(old)
     return jax.shard_map(
         on_device, mesh=layout.mesh, in_specs=(specs, specs), out_specs=P(), check_vma=False

@@ -1,6 +1,6 @@
-"""One device's part of a step: its micro-batches, and the sums across devices."""
+"""One device's gradients: its micro-batches, and the sums across devices."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,14 +16,18 @@ from jaxprec.parallel.mesh import split_axes
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree
 from jaxprec.sharding.working_copy import WorkingCopy
-from jaxprec.train.tasks.task import Batch, Task
+
+Batch = Any
+"""A pytree of arrays whose first dimension is the batch."""
+Loss = Callable[[Any, Batch, Any], tuple[Array, Mapping[str, Any]]]
+"""`(model, rows, counts)` to what those rows add to the batch's loss, and to its side outputs."""
 
 
 def device_gradients(
     model: nnx.Module,
-    task: Task,
+    loss_of_rows: Loss,
     batch: Batch,
-    counts: Mapping[str, Array],
+    counts: Any,
     step: Array,
     *,
     layout: Layout | None,
@@ -39,7 +43,7 @@ def device_gradients(
 
     def loss_of(values: nnx.State, variables: nnx.State, rows: Batch) -> tuple[Array, Any]:
         model = work.model(values, variables)
-        loss, side = task.loss(model, rows, counts)
+        loss, side = loss_of_rows(model, rows, counts)
         return loss, (nnx.state(model, nnx.Not(nnx.Param)), (loss, dict(side)))
 
     gradient_of = jax.grad(loss_of, has_aux=True)
@@ -53,10 +57,9 @@ def device_gradients(
         gradients, (variables, outputs) = gradient_of(work.values, work.variables, batch)
         outputs = jax.tree.map(lambda x: jnp.asarray(x)[None], outputs)
     else:
-        parts = split_rows(batch, microbatches)
         start = jax.tree.map(jnp.zeros_like, work.values), work.variables
         (gradients, variables), outputs = lax.scan(
-            accumulate, start, (jnp.arange(microbatches), parts)
+            accumulate, start, (jnp.arange(microbatches), split_rows(batch, microbatches))
         )
 
     gradients = work.finish_sums(gradients)
@@ -67,8 +70,8 @@ def device_gradients(
     return gradients, variables, loss, side, norm
 
 
-def split_rows(batch: Batch, parts: int) -> Batch:
-    split = jax.tree.map(lambda x: x.reshape(parts, len(x) // parts, *x.shape[1:]), batch)
+def split_rows(batch: Batch, count: int) -> Batch:
+    split = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), batch)
     mesh = jax.sharding.get_abstract_mesh()
     axes = split_axes(mesh, mesh.auto_axes)
     return lax.with_sharding_constraint(split, P(None, axes)) if axes else split

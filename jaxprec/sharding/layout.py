@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -10,109 +10,127 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxprec import nn
 from jaxprec.errors import InputError
-from jaxprec.parallel.mesh import AXES, check_batch_size, check_mesh, count_devices, split_axes
-from jaxprec.sharding.cuts import Cut, Path, cut_parameters
+from jaxprec.parallel.declarations import is_sequence_parallel
+from jaxprec.parallel.mesh import Role, axes_with, check_batch_size, check_mesh, count_devices
+from jaxprec.sharding.parameters import ParamSharding, Path, shard_parameters, weights
 from jaxprec.sharding.trees import Tree, split_model, tree_path
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
 class Layout:
-    """The methods take parameters, or any tree that holds trees like them, as optimizer state does.
+    """The sharding of a model's arrays and of its batches.
+
+    The methods take the parameters, or any tree that holds trees of their structure, as an
+    optimizer's state does. Everything else is replicated.
 
     Args:
-      task: With the model, it decides what the `tensor` axis does. If either needs whole sequences
-        (or graphs) on a device, that axis splits the rows and the weights as `fsdp` does.
-      over_data: Whether stored parameters, and so the optimizer's state, are cut over `data` too.
+      task: Whatever computes the loss. If it or a layer is not `sequence_parallel`, the axes of
+        tensor parallelism shard the rows and the weights as FSDP does.
+      over_data: Whether replicas shard the stored parameters, and so the optimizer's state, too.
 
     Attributes:
-      row_axes, sequence_axes: Those that cut a batch's first dimension, and its second.
-      arrival_axes: Those that cut its rows as the processes bring them.
+      undeclared: The class that keeps sequences from being sharded, if there is one.
+      row_axes, sequence_axes: Those that shard a batch's first dimension, and its second.
+      arrival_axes: Those that shard its rows as the processes bring them.
     """
 
     def __init__(self, model: nnx.Module, mesh: Mesh, task: Any = None, *, over_data: bool = False):
         check_mesh(mesh)
-        self.mesh = mesh
-        self.sequence_axes = split_axes(mesh, ["tensor"] if _splits_sequences(model, task) else [])
-        self.row_axes = tuple(a for a in split_axes(mesh, AXES) if a not in self.sequence_axes)
-        # Each process brings rows of its own, even if it then works on a stretch of another's.
-        groups = mesh.devices.reshape(-1, mesh.shape["tensor"])
+        self.mesh, self.undeclared = mesh, next(_undeclared(model, task), None)
+        self.axes = axes_with(mesh)
+        self.sequence_axes = () if self.undeclared else axes_with(mesh, Role.SEQUENCE)
+        self.row_axes = tuple(axis for axis in self.axes if axis not in self.sequence_axes)
+        # Each process brings rows of its own, even if it then works on a shard of another's.
+        groups = mesh.devices.reshape(-1, count_devices(mesh, self.sequence_axes))
         spans = any(len({device.process_index for device in peers}) > 1 for peers in groups)
-        self.arrival_axes = split_axes(mesh, AXES) if spans else self.row_axes
-        self.cuts = cut_parameters(
-            model, mesh, tensor_parallel=bool(self.sequence_axes), over_data=over_data
-        )
-        trees = split_model(model)
-        self._paths = {tree_path(at) for tree in trees for at, _ in jax.tree.leaves_with_path(tree)}
+        self.arrival_axes = self.axes if spans else self.row_axes
+        replicas = (axis for axis in self.axes if axis not in axes_with(mesh, Role.WEIGHTS))
+        per_step = tuple(replicas) if over_data else ()
+        self.parameters = shard_parameters(model, mesh, self.sequence_axes, per_step)
+        self._params, self._variables = jax.tree.map(lambda _: 0, split_model(model))
 
     @property
     def padding(self) -> int:
         """The zeros that are stored after the parameters, so that their shards are equal."""
-        return sum(math.prod(cut.stored_shape) - math.prod(cut.shape) for cut in self.cuts.values())
+        return sum(math.prod(x.stored_shape) - math.prod(x.shape) for x in self.parameters.values())
 
     @property
     def expert_owners(self) -> tuple[str, ...]:
-        return next((cut.owners for cut in self.cuts.values() if cut.owners), ())
+        return next((x.expert_axes for x in self.parameters.values() if x.expert_axes), ())
 
     def remarks(self) -> Iterator[str]:
         if self.padding:
             yield f"{self.padding:,} zeros pad the weights that the mesh does not divide"
-        if "tensor" in self.row_axes:
-            yield "this model or task needs whole rows, so mesh.tensor acts as mesh.fsdp does"
+        for axis in axes_with(self.mesh, Role.SEQUENCE) if self.undeclared else ():
+            yield (
+                f"mesh.{axis} acts as mesh.fsdp does, since {self.undeclared} is not declared "
+                "`sequence_parallel = True`"
+            )
 
     def check_batch(self, rows: int, length: int, microbatches: int) -> None:
         check_batch_size(rows, count_devices(self.mesh, self.row_axes), microbatches)
         check_batch_size(rows, count_devices(self.mesh, self.arrival_axes), 1)
         if length % (size := count_devices(self.mesh, self.sequence_axes)):
             raise InputError(
-                f"mesh.tensor is {size}, which does not divide rows of {length} tokens. Set "
-                f"data.seq_len to a multiple of it, such as {-(-length // size) * size}."
+                f"mesh.{self.sequence_axes[0]} is {size}, which does not divide rows of {length} "
+                f"tokens. Set data.seq_len to a multiple of it, such as {-(-length // size) * size}."
             )
 
     def specs(self, tree: Any) -> Any:
         """A parameter that still needs padding has no even shards, and is replicated."""
-        return self._map(
-            lambda cut, x: cut.spec if cut and x.shape == cut.stored_shape else P(), tree
-        )
+        return self._map(lambda at, x: at.spec if at and x.shape == at.stored_shape else P(), tree)
 
     def shardings(self, tree: Any) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs(tree))
 
     def pad(self, tree: Any) -> Any:
-        return self._map(lambda cut, x: cut.pad(x) if cut and x.shape == cut.shape else x, tree)
+        return self._map(lambda at, x: at.pad(x) if at and x.shape == at.shape else x, tree)
 
     def trim(self, tree: Any) -> Any:
-        return self._map(
-            lambda cut, x: cut.trim(x) if cut and x.shape == cut.stored_shape else x, tree
+        return self._map(lambda at, x: at.trim(x) if at and x.shape == at.stored_shape else x, tree)
+
+    def zero_padding(self, params: Tree) -> Tree:
+        return self._map(lambda at, x: at.zero_padding(x) if at else x, params)
+
+    def map_with_parameter(self, fn: Callable[[Path | None, Any], Any], tree: Any) -> Any:
+        """`fn(path, leaf)`, with the path that a leaf has in a tree like the parameters, or None."""
+
+        def visit(node: Any) -> Any:
+            if _mirrors(node, self._params):
+                return jax.tree.map_with_path(lambda at, x: fn(tree_path(at), x), node)
+            return jax.tree.map(lambda x: fn(None, x), node)
+
+        # The variables are a unit too, since they may hold a copy of the parameters.
+        return jax.tree.map(
+            visit, tree, is_leaf=lambda x: _mirrors(x, self._params) or _mirrors(x, self._variables)
         )
 
-    def zero_padding(self, tree: Any) -> Any:
-        return self._map(lambda cut, x: cut.zero_padding(x) if cut else x, tree)
-
-    def owner(self, key_path: jax.tree_util.KeyPath) -> Path:
-        """The longest path of one of the model's arrays that ends this one, or else all of it."""
-        path = tree_path(key_path)
-        return next((path[at:] for at in range(len(path)) if path[at:] in self._paths), path)
-
-    def _map(self, fn: Callable[[Cut | None, Any], Any], tree: Any) -> Any:
-        def visit(key_path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-            cut = self.cuts.get(self.owner(key_path))
-            return fn(cut if cut and leaf.shape in (cut.shape, cut.stored_shape) else None, leaf)
-
-        return jax.tree.map_with_path(visit, tree)
+    def _map(self, fn: Callable[[ParamSharding | None, Any], Any], tree: Any) -> Any:
+        return self.map_with_parameter(lambda at, x: fn(self.parameters.get(at or ()), x), tree)
 
 
-def is_built_in(model: nnx.Module, task: Any) -> bool:
-    """Whether the task, if there is one, and every layer are of our own classes."""
-    parts = [module for _, module in nnx.iter_modules(model)] + ([] if task is None else [task])
-    return all(type(x) is nnx.List or type(x).__module__.startswith("jaxprec.") for x in parts)
+def _mirrors(node: Any, like: Any) -> bool:
+    """Whether `node` has the keys of nested dicts, with anything in place of their leaves."""
+    if not isinstance(like, Mapping):
+        return True
+    same_keys = isinstance(node, Mapping) and set(node) == set(like)
+    return same_keys and all(_mirrors(node[key], like[key]) for key in like)
 
 
-def _splits_sequences(model: nnx.Module, task: Any) -> bool:
-    parts = [model] if task is None else [model, task]
-    # Someone else's layer or loss may look across tokens, and would see only a stretch of them.
-    return all(getattr(x, "_splits_sequences", False) for x in parts) and is_built_in(model, task)
+def _undeclared(model: nnx.Module, task: Any) -> Iterator[str]:
+    untied = {id(layer) for _, layer, _ in weights(model)}
+    for _, layer in nnx.iter_modules(model):
+        # What cannot be called, and declares nothing, only holds other layers.
+        computes = layer is model or callable(layer) or hasattr(layer, "sequence_parallel")
+        if computes and not is_sequence_parallel(layer):
+            yield type(layer).__name__
+        if isinstance(layer, nn.Linear) and layer.parallel and id(layer) not in untied:
+            yield f"a {type(layer).__name__} with a tied kernel"
+    if task is not None and not is_sequence_parallel(task):
+        yield type(task).__name__
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,9 +16,9 @@ from jaxprec.matmul import Backend, Shard, Weight, prepare
 from jaxprec.nn.stacking import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
 from jaxprec.parallel.collectives import Axes, all_gather, all_reduce, reduce_scatter
-from jaxprec.parallel.mesh import AXES, split_axes
-from jaxprec.sharding.cuts import Cut, WeightLayer, weights
+from jaxprec.parallel.tensor import TensorGroup
 from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.parameters import ParamSharding, WeightLayer, weights
 from jaxprec.sharding.trees import Tree, split_model
 
 
@@ -28,35 +28,35 @@ class _Stored:
     """A device's shard of a parameter. Layers stack only if all but `value` are equal."""
 
     value: Array
-    cut: Cut = dataclasses.field(metadata={"static": True})
+    sharding: ParamSharding = dataclasses.field(metadata={"static": True})
     is_weight: bool = dataclasses.field(default=False, metadata={"static": True})
     backend: Backend | None = dataclasses.field(default=None, metadata={"static": True})
 
     def to_working(self, grad_dtype: DTypeLike) -> Weight | Array:
-        value, cut = self.value, self.cut
-        if cut.once:
-            value = all_gather(value, cut.once, cut.dim)
-        if cut.split:
-            value = cut.split.regroup(value, cut.regrouped)
-        if cut.each_use:
-            spare = cut.padded - cut.shape[cut.dim]
-            shard = Shard(cut.dim, cut.each_use, grad_dtype, spare)
+        value, at = self.value, self.sharding
+        if at.per_step:
+            value = all_gather(value, at.per_step, at.dim)
+        if at.tensor_axes:
+            value = TensorGroup(at.tensor_axes).reshard(value, at.tensor_widths, -3 - at.dim)
+        if at.per_matmul:
+            shard = Shard(at.dim, at.per_matmul, grad_dtype, at.padding)
         else:
-            value, shard = cut.trim(value), None
+            value, shard = at.trim(value), None
         if not self.is_weight:
             return value
-        weight = Weight(value, shard=shard, owners=cut.owners)
+        weight = Weight(value, shard=shard, expert_axes=at.expert_axes)
         return prepare(weight, self.backend) if self.backend else weight
 
     def to_stored(self, gradient: Array) -> Array:
         """The transpose of `to_working`."""
-        cut = self.cut
-        if not cut.each_use:
-            gradient = cut.pad(gradient)
-        if cut.split:
-            gradient = cut.split.undo_regroup(gradient, cut.regrouped)
-        if cut.once:
-            gradient = reduce_scatter(gradient, cut.once, cut.dim).astype(gradient.dtype)
+        at = self.sharding
+        if not at.per_matmul:
+            gradient = at.pad(gradient)
+        if at.tensor_axes:
+            group = TensorGroup(at.tensor_axes)
+            gradient = group.undo_reshard(gradient, at.tensor_widths, -3 - at.dim)
+        if at.per_step:
+            gradient = reduce_scatter(gradient, at.per_step, at.dim).astype(gradient.dtype)
         return gradient
 
 
@@ -73,12 +73,15 @@ class WorkingCopy:
 
     def __init__(self, model: nnx.Module, layout: Layout | None, grad_dtype: DTypeLike):
         """Takes over `model`, whose arrays are this device's shards, or with no layout, whole."""
-        self.axes = split_axes(layout.mesh, AXES) if layout else ()
-        self._grad_dtype, cuts = grad_dtype, layout.cuts if layout else {}
+        self.axes, self._grad_dtype = layout.axes if layout else (), grad_dtype
         layers = {path: layer for path, layer, _ in weights(model)}
-        for names, variable in list(nnx.iter_graph(model)):
-            if cut := cuts.get(path := tuple(map(str, names))):
-                variable.set_value(_stored(layers.get(path), variable.get_value(), cut, grad_dtype))
+        for names, node in list(nnx.iter_graph(model)) if layout else ():
+            if at := layout.parameters.get(path := tuple(map(str, names))):
+                node.set_value(_stored(layers.get(path), node.get_value(), at, grad_dtype))
+            elif isinstance(node, nnx.Module) and isinstance(
+                getattr(node, "tp_group", None), TensorGroup
+            ):
+                node.tp_group = TensorGroup(layout.sequence_axes)
         # Stacked first, so that what follows is compiled once for each run of layers.
         stack_runs(model)
         self._graphdef = nnx.graphdef(model)
@@ -95,7 +98,7 @@ class WorkingCopy:
         return nnx.merge(self._graphdef, _map(put, self._params, values), variables, copy=True)
 
     def finish_sums(self, gradients: nnx.State) -> nnx.State:
-        """Round each gradient, cut it as its parameter is, and add it over the remaining axes."""
+        """Round each gradient, shard it as its parameter is, and add it over the remaining axes."""
 
         def finish(leaf: _Stored | Array, gradient: Array) -> Array:
             gradient = gradient.astype(self._grad_dtype)
@@ -108,16 +111,18 @@ class WorkingCopy:
     def norm(self, finished: nnx.State) -> Array:
         """Of the whole model's gradient, in FP32."""
 
-        def share(leaf: _Stored | Array, gradient: Array) -> Array:
+        def partial_sum(leaf: _Stored | Array, gradient: Array) -> Array:
             squares = jnp.square(gradient.astype(wide_dtype(gradient.dtype)))
             return squares.sum() / lax.axis_size(self._replicated_over(leaf))
 
-        shares = jax.tree.leaves(_map(share, self._stored, finished))
-        return jnp.sqrt(lax.psum(sum(shares), self.axes))
+        sums = jax.tree.leaves(_map(partial_sum, self._stored, finished))
+        return jnp.sqrt(lax.psum(sum(sums), self.axes))
 
     def _replicated_over(self, leaf: _Stored | Array) -> Axes:
-        cut = leaf.cut.axes + leaf.cut.owners if isinstance(leaf, _Stored) else ()
-        return tuple(axis for axis in self.axes if axis not in cut)
+        sharded = (
+            leaf.sharding.axes + leaf.sharding.expert_axes if isinstance(leaf, _Stored) else ()
+        )
+        return tuple(axis for axis in self.axes if axis not in sharded)
 
     def per_layer(self, values: nnx.State, variables: nnx.State) -> tuple[Tree, Tree]:
         """Trees like `values` and `variables`, in the layout of the stored model."""
@@ -130,14 +135,16 @@ def _map(fn: Callable[..., Any], *trees: nnx.State) -> nnx.State:
     return jax.tree.map(fn, *trees, is_leaf=lambda leaf: isinstance(leaf, _Stored | Weight))
 
 
-def _stored(layer: WeightLayer | None, value: Array, cut: Cut, grad_dtype: DTypeLike) -> _Stored:
+def _stored(
+    layer: WeightLayer | None, value: Array, at: ParamSharding, grad_dtype: DTypeLike
+) -> _Stored:
     if layer is None or isinstance(layer, nn.Embed):
-        return _Stored(value, cut, is_weight=layer is not None)
+        return _Stored(value, at, is_weight=layer is not None)
     dtype = jnp.dtype(value.dtype if layer.dtype is None else layer.dtype)
     if is_narrow(dtype) and is_narrow(grad_dtype):
         value = value.astype(dtype)
     backend = backend_for(layer.matmul, dtype)
-    return _Stored(value, cut, True, backend if is_quantized_ahead(layer, backend) else None)
+    return _Stored(value, at, True, backend if is_quantized_ahead(layer, backend) else None)
 
 
 def is_quantized_ahead(layer: nn.Linear | nn.GroupedLinear, backend: Backend) -> bool:

@@ -89,7 +89,7 @@ def _into(structure: Any, tree: Any) -> Any:
 
 
 def _without_variables(tree: Any) -> Any:
-    """Then each array's path ends with its parameter's."""
+    """Then the state holds trees of the parameters' structure, which a layout shards."""
 
     def is_variable(x: Any) -> bool:
         return isinstance(x, nnx.Variable)

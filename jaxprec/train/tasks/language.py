@@ -10,6 +10,7 @@ from jax import Array
 from jaxprec.errors import InputError
 from jaxprec.ops.loss import cross_entropy
 from jaxprec.ops.packing import look_ahead
+from jaxprec.parallel.tensor import ONE_DEVICE
 from jaxprec.train.tasks.task import Batch, Task, per
 
 
@@ -22,7 +23,7 @@ def abstract_batch(shape: tuple[int, int], sharding: Any = None) -> Batch:
 class _TokenPrediction(Task):
     """Mean cross-entropy of `model(input_ids, segment_ids)` over the labels that are 0 or more."""
 
-    _splits_sequences = True
+    sequence_parallel = True
 
     def counts(self, batch: Batch) -> Mapping[str, Array]:
         real = batch["segment_ids"] != 0
@@ -51,6 +52,8 @@ class CausalLM(_TokenPrediction):
       bias_rate: How far each router's bias moves in a step.
     """
 
+    sequence_parallel = True
+
     def __init__(
         self, *, mtp_weight: float = 0.1, balance_weight: float = 1e-4, bias_rate: float = 1e-3
     ):
@@ -66,20 +69,21 @@ class CausalLM(_TokenPrediction):
             return super().loss(model, batch, counts)
         labels, segment_ids = jnp.asarray(batch["labels"]), jnp.asarray(batch["segment_ids"])
         hidden, side = model.features(batch["input_ids"], segment_ids)
-        parts = {
+        terms = {
             "next_token_loss": _mean_loss(model.logits(hidden), labels, segment_ids, counts),
             "balance_loss": per(side["balance_loss"], counts["tokens"]),
         }
-        loss = parts["next_token_loss"] + self.balance_weight * parts["balance_loss"]
+        loss = terms["next_token_loss"] + self.balance_weight * terms["balance_loss"]
+        group = getattr(model, "tp_group", ONE_DEVICE)
         if further := [
-            _mean_loss(model.logits(state), *look_ahead(labels, segment_ids, depth), counts)
+            _mean_loss(model.logits(state), *look_ahead(labels, segment_ids, depth, group), counts)
             for depth, state in enumerate(side["mtp_hidden"], 1)
         ]:
-            parts["mtp_loss"] = jnp.stack(further).mean()
-            loss += self.mtp_weight * parts["mtp_loss"]
+            terms["mtp_loss"] = jnp.stack(further).mean()
+            loss += self.mtp_weight * terms["mtp_loss"]
         tokens = (segment_ids != 0).sum(dtype=jnp.float32)
-        parts["expert_rounds"] = per(side["expert_rounds"] * tokens, counts["tokens"])
-        return loss, parts | {name: side[name] for name in ("expert_load", "expert_overflow")}
+        terms["expert_rounds"] = per(side["expert_rounds"] * tokens, counts["tokens"])
+        return loss, terms | {name: side[name] for name in ("expert_load", "expert_overflow")}
 
     def evaluate(
         self, model: Any, batch: Batch, counts: Mapping[str, Array]

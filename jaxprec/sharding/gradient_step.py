@@ -1,0 +1,169 @@
+"""A batch's gradients on a mesh. It needs no optimizer, task or run, and goes inside any `jit`."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from jaxprec.errors import InputError
+from jaxprec.nn.stack import Stack
+from jaxprec.nn.stacking import stack_runs
+from jaxprec.parallel.mesh import AXES, Role, axes_with
+from jaxprec.sharding.gradients import Batch, Loss, device_gradients, split_rows
+from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.row_mixing import NAMES_AN_AXIS, find_mixing
+from jaxprec.sharding.row_rules import Mixing
+from jaxprec.sharding.trees import Tree, split_model
+from jaxprec.sharding.working_copy import WorkingCopy
+from jaxprec.stderr import say
+
+
+class GradientStep:
+    """Parameters go in, and gradients come out, as `layout` stores them. `model` may be abstract.
+
+    The model runs inside one `shard_map`, on each device's own rows, so every collective is one
+    that we wrote and the partitioner chooses none. Where that could change the result, as with
+    batch norm or dropout, the program for one device is given to the partitioner instead.
+    """
+
+    def __init__(
+        self, model: nnx.Module, layout: Layout, *, grad_dtype: DTypeLike, microbatches: int = 1
+    ):
+        self._layout, self._grad_dtype, self._microbatches = layout, grad_dtype, microbatches
+        self.abstract_model = nnx.eval_shape(lambda model: model, model)
+        for _, layer in nnx.iter_modules(self.abstract_model):
+            # Its statistics are the whole batch's in any case.
+            if isinstance(layer, nnx.BatchNorm) and {*jax.tree.leaves(layer.axis_name)} <= {*AXES}:
+                layer.axis_name = None
+        self._said: set[str] = set()
+
+    def prepare(self, batch: Batch, *, will_run: bool = True) -> None:
+        """Call it before tracing, for what a layer cannot do inside a trace.
+
+        A layer with a method `prepare_step` gets the mesh, and the tokens of a device's micro-batch.
+        """
+        mesh = self._layout.mesh
+        tokens = math.prod(jax.tree.leaves(batch)[0].shape[:2]) // mesh.size // self._microbatches
+        # Before 0.12, XLA:CPU lets a loop's collectives race with those beside the loop.
+        races = jax.__version_info__ < (0, 12) and mesh.devices.flat[0].platform == "cpu"
+        in_loops = self._layout.axes if self._layout.undeclared else axes_with(mesh, Role.WEIGHTS)
+        for _, layer in nnx.iter_modules(self.abstract_model):
+            if will_run and races and in_loops and isinstance(layer, Stack):
+                layer.scan = False
+            if hasattr(layer, "prepare_step"):
+                layer.prepare_step(mesh, tokens)
+
+    def model(self, params: Tree, variables: Tree) -> nnx.Module:
+        model = nnx.clone(self.abstract_model)
+        nnx.update(model, params, variables)
+        return model
+
+    def gradients(
+        self, loss: Loss, params: Tree, variables: Tree, batch: Batch, counts: Any, step: Array
+    ) -> tuple[Tree, Tree, Array, Any, Array]:
+        """The gradients, the new variables, the loss, its side outputs and the gradients' norm.
+
+        Args:
+          counts: Totals of the whole batch, by which `loss` may divide.
+          step: Seeds the stochastic rounding of the micro-batches' sum.
+        """
+
+        def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, *rest: Any) -> tuple:
+            options: Any = {"grad_dtype": self._grad_dtype, "microbatches": self._microbatches}
+            return device_gradients(model, loss, rows, *rest, layout=layout, **options)
+
+        def forward(model: nnx.Module, rows: Batch, counts: Any) -> tuple:
+            value, side = loss(model, rows, counts)
+            return [{"loss": value}, dict(side)], nnx.state(model, nnx.Not(nnx.Param))
+
+        counts = jax.tree.map(jnp.asarray, counts)
+        mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
+        specs = (self._layout.specs(params), P(), P(), P(), P())
+        return self._on_mesh(on_device, mixing, specs, params, batch, variables, counts, step)
+
+    def totals(
+        self,
+        fn: Callable[[Any, Batch, Any], Mapping[str, Array]],
+        params: Tree,
+        variables: Tree,
+        batch: Batch,
+        counts: Any,
+    ) -> dict[str, Array]:
+        """The sums of `fn(model, rows, counts)` over the batch, with the model in `eval` mode."""
+
+        def forward(model: nnx.Module, rows: Batch, counts: Any) -> tuple:
+            model.eval()
+            return jax.tree.map(jnp.sum, dict(fn(model, rows, counts))), ()
+
+        def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, counts: Any) -> dict:
+            work = WorkingCopy(model, layout, self._grad_dtype)
+            each = lax.map(
+                lambda rows: forward(work.model(work.values, work.variables), rows, counts)[0],
+                split_rows(rows, self._microbatches),
+            )
+            return lax.psum(jax.tree.map(jnp.sum, each), work.axes)
+
+        mixing = self._mixing(forward, variables, batch, counts, with_gradient=False)
+        return self._on_mesh(on_device, mixing, P(), params, batch, variables, counts)
+
+    def _mixing(
+        self, forward: Callable, variables: Tree, batch: Batch, counts: Any, *, with_gradient: bool
+    ) -> Mixing | None:
+        """What keeps `forward`'s results from adding up over groups of rows."""
+        devices = self._layout.mesh.size
+        if devices == self._microbatches == 1 or not self._layout.undeclared:
+            return None
+
+        def run(fixed: tuple, rows: Batch) -> tuple:
+            stack_runs(model := self.model(*fixed[:2]))
+            return forward(model, rows, fixed[2])
+
+        def gradient(fixed: tuple, rows: Batch) -> tuple:
+            return jax.grad(lambda x: run((x, *fixed[1:]), rows)[0][0]["loss"])(fixed[0]), ()
+
+        fixed = split_model(self.abstract_model)[0], variables, counts
+        mixing = find_mixing(run, fixed, batch, gradient if with_gradient else None)
+        if mixing == NAMES_AN_AXIS and devices > 1:
+            raise InputError(
+                f"This model or task cannot run on several devices: {mixing}. Write it for a whole "
+                "batch on one device, with no collective. The step makes the sums across devices."
+            )
+        if mixing and mixing.is_certain and self._microbatches > 1:
+            raise InputError(
+                f"Micro-batches would change the result of this model and task: {mixing}. Set "
+                "microbatches to 1, or make the loss and each side output a sum over rows, divided "
+                "only by the task's counts."
+            )
+        return mixing
+
+    def _on_mesh(
+        self, fn: Callable, mixing: Mixing | None, specs: Any, params: Tree, *rest: Any
+    ) -> Any:
+        """`fn(layout, model, rows, *others)`, where `rest` is the batch, variables and others."""
+
+        def with_model(layout: Layout | None, params: Tree, rows: Batch, *rest: Any) -> Any:
+            return fn(layout, self.model(params, rest[0]), rows, *rest[1:])
+
+        layout, mesh = self._layout, self._layout.mesh
+        if mixing and mesh.size > 1:
+            if mixing.what not in self._said:
+                self._said.add(mixing.what)
+                say(f"XLA will split this model and task over the devices, since {mixing}")
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return layout.pad(with_model(None, layout.trim(params), *rest))
+        tokens = P(layout.row_axes or None, *layout.sequence_axes)
+        # Transformer Engine's primitives cannot carry the types that `check_vma` adds.
+        return jax.shard_map(
+            functools.partial(with_model, layout),
+            mesh=mesh,
+            in_specs=(layout.specs(params), tokens, *(P() for _ in rest[1:])),
+            out_specs=specs,
+            check_vma=False,
+        )(params, *rest)

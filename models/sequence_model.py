@@ -1,0 +1,112 @@
+"""What the sequence models share: from token ids, through the layers, to logits."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int
+
+import jaxprec as jp
+from jaxprec.errors import InputError
+from jaxprec.ops.indices import as_indices
+from jaxprec.ops.packing import document_counts, document_positions
+
+Ids = Int[Array, "B T"]
+Hidden = Float[Array, "B T hidden"]
+
+
+class Tokens(NamedTuple):
+    """A batch as it enters the layers.
+
+    Attributes:
+      poisoned: The tokens that can see an id which the embedding table lacks.
+      positions: None if they restart at 0 in each document.
+    """
+
+    embedded: Hidden
+    segment_ids: Ids
+    poisoned: Bool[Array, "B T"]
+    positions: Ids | None
+
+
+class SequenceModel(nnx.Module):
+    """Subclasses make `embed`, `layers` and `norm`, and define `logits` and `_run_layers`.
+
+    Under tensor parallelism a model takes sequence shards, and gives its layers the segment ids and
+    positions of whole sequences.
+    """
+
+    sequence_parallel = True
+    tp_group = jp.nn.TensorGroup()
+    is_bidirectional = False
+    config: Any
+    embed: jp.nn.Embed
+    layers: jp.nn.Stack
+
+    def __call__(
+        self, input_ids: Ids, segment_ids: Ids | None = None, **options: Ids | None
+    ) -> Float[Array, "B T vocab"]:
+        """FP32 logits. The arguments are those of `features`."""
+        return self.logits(self.features(input_ids, segment_ids, **options)[0])
+
+    def features(
+        self, input_ids: Ids, segment_ids: Ids | None = None, *, positions: Ids | None = None
+    ) -> tuple[Hidden, dict[str, Any]]:
+        """The final hidden states, and any side outputs by name.
+
+        Args:
+          input_ids: One outside the vocabulary gives NaN for every token that can see it.
+          segment_ids: A document is a run of equal ones, and 0 is padding. By default each row is
+            one document.
+          positions: For RoPE. By default they restart at 0 in each document.
+        """
+        return self._encode(self, self._embed(input_ids, segment_ids, positions))[0], {}
+
+    def logits(self, hidden: Float[Array, "*batch hidden"]) -> Float[Array, "*batch vocab"]:
+        """The output head, in FP32, on hidden states from `features`."""
+        raise NotImplementedError
+
+    def _run_layers(
+        self, layers: jp.nn.Stack, x: Hidden, segment_ids: Ids, positions: Ids
+    ) -> tuple[Hidden, list]:
+        """The last layer's output, and each layer's side output if they have any."""
+        raise NotImplementedError
+
+    def _embed(
+        self, input_ids: ArrayLike, segment_ids: ArrayLike | None, positions: ArrayLike | None
+    ) -> Tokens:
+        ids, group = as_indices("input_ids", input_ids), self.tp_group
+        segments = jnp.ones_like(ids) if segment_ids is None else jnp.asarray(segment_ids)
+        if ids.ndim != 2 or segments.shape != ids.shape or not ids.size:
+            raise InputError(
+                "input_ids and segment_ids must both have shape [batch, tokens], with a token or "
+                f"more, not {ids.shape} and {segments.shape}."
+            )
+        given = None if positions is None else as_indices("positions", positions)
+        if given is not None and given.shape != ids.shape:
+            raise InputError(f"positions must have shape {ids.shape}, not {given.shape}.")
+        # An unknown id is embedded as id 0. A NaN here would reach other documents, through a fused
+        # kernel's masked weights or a shared scale.
+        is_known = (ids >= 0) & (ids < self.embed.num_embeddings)
+        whole = group.gather_sequence(segments)
+        unknown = group.gather_sequence((~is_known & (segments != 0)).astype(jnp.int32)) > 0
+        seen = document_counts(unknown, whole, so_far=not self.is_bidirectional)
+        embedded = self.embed(jnp.where(is_known, ids, 0))
+        return Tokens(embedded, segments, group.shard_sequence(seen) > 0, given)
+
+    def _encode(self, owner: Any, tokens: Tokens) -> tuple[Hidden, list]:
+        """Through the `layers` and the `norm` of `owner`."""
+        x, gather = zero_padding(tokens.embedded, tokens.segment_ids), self.tp_group.gather_sequence
+        segments, given = gather(tokens.segment_ids), tokens.positions
+        positions = document_positions(segments) if given is None else gather(given)
+        x, sides = self._run_layers(owner.layers, x, segments, positions)
+        x = owner.norm(x)
+        # As a product, so that a gradient through those tokens is NaN and not zero.
+        return x * jnp.where(tokens.poisoned, jnp.nan, 1).astype(x.dtype)[..., None], sides
+
+
+def zero_padding(x: Hidden, segment_ids: Ids) -> Hidden:
+    """A quantized matmul shares a scale among tokens, padding included."""
+    return jnp.where(segment_ids[..., None] != 0, x, 0)
