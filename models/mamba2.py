@@ -46,12 +46,11 @@ class Mamba2Shape:
 class StateSpace(nnx.Module):
     """From the input projection's gate, [x, B, C] and dt to the output projection's input.
 
-    It has no `dtype`, so no policy narrows it.
-
     Args:
       time_steps: The range that the initial time steps are drawn from, log-uniformly, and a floor.
     """
 
+    keeps_fp32 = True
     sequence_parallel = True
     tp_group = nn.TensorGroup()
 

@@ -81,8 +81,9 @@ class BalancingBias(nnx.Variable):
 
 
 class Router(nnx.Module):
-    """It has no `dtype`, so no policy narrows it. `options` are those of `ops.routing.route`."""
+    """`options` are those of `ops.routing.route`."""
 
+    keeps_fp32 = True
     sequence_parallel = True
     tp_group = nn.TensorGroup()
 

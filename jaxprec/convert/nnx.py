@@ -266,9 +266,9 @@ def _with_our_hooks(call: Callable) -> Callable:
 
 
 def _has_matrix(module: nnx.Module) -> bool:
-    """The built-in models keep some in FP32 on purpose."""
-    is_built_in = type(module).__module__.startswith("jaxprec.")
-    return not is_built_in and any(len(param.shape) > 1 for param in _float_params(module))
+    """A router, say, declares `keeps_fp32 = True`: it is wide on purpose."""
+    on_purpose = getattr(module, "keeps_fp32", False)
+    return not on_purpose and any(len(param.shape) > 1 for param in _float_params(module))
 
 
 def _shows_a_loop(module: nnx.Module) -> bool:

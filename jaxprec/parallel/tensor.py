@@ -22,7 +22,7 @@ class TensorGroup:
     """The devices that hold the shards of one sequence.
 
     A layer that needs them has the class attribute `tp_group = TensorGroup()`, which is one device,
-    so that every method does nothing. A step's copy of the layer gets the mesh's group in its place.
+    so that every method does nothing. A step's copy of the layer gets the mesh's group instead.
     Sequences run along an array's second dimension.
     """
 

@@ -47,7 +47,7 @@ class GradientStep:
     def prepare(self, batch: Batch, *, will_run: bool = True) -> None:
         """Call it before tracing, for what a layer cannot do inside a trace.
 
-        A layer with a method `prepare_step` gets the mesh, and the tokens of a device's micro-batch.
+        A layer with a method `prepare_step` gets the mesh and the tokens in a device's micro-batch.
         """
         mesh = self._layout.mesh
         tokens = math.prod(jax.tree.leaves(batch)[0].shape[:2]) // mesh.size // self._microbatches

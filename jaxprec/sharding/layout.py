@@ -76,7 +76,7 @@ class Layout:
         if length % (size := count_devices(self.mesh, self.sequence_axes)):
             raise InputError(
                 f"mesh.{self.sequence_axes[0]} is {size}, which does not divide rows of {length} "
-                f"tokens. Set data.seq_len to a multiple of it, such as {-(-length // size) * size}."
+                f"tokens. Set data.seq_len to a multiple, such as {-(-length // size) * size}."
             )
 
     def specs(self, tree: Any) -> Any:
@@ -96,7 +96,7 @@ class Layout:
         return self._map(lambda at, x: at.zero_padding(x) if at else x, params)
 
     def map_with_parameter(self, fn: Callable[[Path | None, Any], Any], tree: Any) -> Any:
-        """`fn(path, leaf)`, with the path that a leaf has in a tree like the parameters, or None."""
+        """`fn(path, leaf)`, with the path of the parameter that a leaf belongs to, or None."""
 
         def visit(node: Any) -> Any:
             if _mirrors(node, self._params):

@@ -11,8 +11,9 @@ import jaxprec as jp
 from jaxprec import train
 from jaxprec.ops import expert_parallel, nccl_exchange
 from jaxprec.ops.kernels import current_kernels
+from jaxprec.ops.routing import routing_of
 from support import BF16, F32, normal, relative_error, with_gradients
-from support.experts import crowded, in_place, routing_of, rows_by_owner
+from support.experts import crowded, in_place, rows_by_owner
 
 DEVICES, OWN, TOKENS, TOP_K, WIDTH = 3, 3, 100, 2, 8
 

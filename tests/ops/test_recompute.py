@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxprec as jp
-from jaxprec.models.mlp import SquaredRelu
+from jaxprec.models.mlp import Mlp, squared_relu
 from jaxprec.models.moe import MixtureOfExperts, Router
 from jaxprec.nn.stacking import stack_runs
 from support import normal, relative_error
@@ -25,7 +25,7 @@ class Unsteady(nnx.Module):
         routing = {"top_k": 1, "groups": 1, "top_groups": 1, "normalize": False, "scale": 1.0}
         router = Router(WIDTH, 2, std=1, rngs=rngs, **routing)
         router.kernel.set_value(jnp.zeros((WIDTH, 2)).at[0, 0].set(1))
-        experts = SquaredRelu(WIDTH, WIDTH, experts=2, std=0.3, out_std=0.3, rngs=rngs)
+        experts = Mlp(WIDTH, WIDTH, squared_relu, experts=2, std=0.3, out_std=0.3, rngs=rngs)
         self.moe = MixtureOfExperts(router, experts, None, std=1, rngs=rngs)
         self.sign, self.choose = sign, choose
 

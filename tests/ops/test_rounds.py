@@ -11,10 +11,11 @@ import jaxprec as jp
 from jaxprec import train
 from jaxprec.ops.expert_parallel import through_experts
 from jaxprec.ops.rounds import sum_over_rounds
+from jaxprec.ops.routing import routing_of
 from jaxprec.parallel.collectives import all_gather
 from jaxprec.parallel.exchange import Schedule, gather_loads, send_rows
 from support import BF16, F32, normal, relative_error, with_gradients
-from support.experts import crowded, in_place, routing_of, rows_by_owner
+from support.experts import crowded, in_place, rows_by_owner
 
 pytestmark = pytest.mark.whole_steps
 

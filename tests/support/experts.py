@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprec.ops.routing import Routing
 from support import F32, normal
 
 
@@ -16,11 +15,6 @@ def crowded(devices, tokens, top_k, width, popularity, dtype=F32):
     chosen[:, -7:] = experts
     x, kernels = normal(0, (devices, tokens, width), dtype), normal(1, (experts, width, width))
     return x, normal(2, chosen.shape), kernels, chosen
-
-
-def routing_of(chosen, weights, experts):
-    load = jax.nn.one_hot(chosen, experts, dtype=jnp.int32).sum((0, 1, 2))
-    return Routing(chosen, weights, load, None, None, None)
 
 
 def in_place(x, weights, kernels, chosen):
