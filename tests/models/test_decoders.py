@@ -140,3 +140,30 @@ def test_the_published_sizes(recipe, size, predictors):
     extra = sum(x.size for x in jax.tree.leaves(params.pop("mtp", {})))
     assert sum(x.size for x in jax.tree.leaves(params)) == size
     assert extra == pytest.approx(predictors, abs=5e7)
+
+
+def test_only_the_distances_between_given_positions_matter():
+    model, ids = tiny_llama(num_layers=1), dna_batch(0, rows=1)["input_ids"]
+    logits = nnx.jit(lambda model, at: model(ids, positions=at))
+    default, order = logits_of(model, ids), np.arange(ids.shape[1], dtype=np.int32)[None]
+    assert relative_error(logits(model, order + 100), default) < 1e-4
+    assert relative_error(logits(model, order * 3), default) > 1e-2
+    with pytest.raises(ValueError, match=r"positions must have shape \(1, 24\), not \(1, 23\)"):
+        model(ids, positions=order[:, 1:])
+
+
+def test_fp32_residual_keeps_what_bf16_rounds_away():
+    def hidden(preset, **options):
+        """Each layer adds about 1e-3 to a stream of about 1, which is under BF16's half step."""
+        model = tiny_nemotron(preset, pattern="-" * 24, intermediate_size=8, mtp_depth=0, **options)
+        model.embed.embedding[...] = jnp.ones_like(model.embed.embedding[...])
+        for layer in model.layers:
+            layer.mixer.up.kernel[...] = jnp.full((32, 8), 1 / 32)
+            layer.mixer.down.kernel[...] = jnp.zeros((8, 32)).at[:, 0].set(3e-4)
+            layer.norm.scale[...] = jnp.ones(32)
+        model.norm.scale[...] = jnp.ones(32)
+        features = nnx.jit(lambda model: model.features(np.zeros((1, 1), np.int32))[0])(model)
+        return float(features[0, 0, 0] / features[0, 0, 1])
+
+    assert hidden("bf16", fp32_residual=True) == pytest.approx(1 + 24 * 8 * 3e-4, abs=8e-3)
+    assert hidden("bf16") == 1

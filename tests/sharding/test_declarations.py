@@ -119,8 +119,8 @@ def test_a_layer_of_ones_own_gives_plain_jaxs_gradients_on_every_axis(axes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axes", [{"data": 2, "fsdp": 2, "tensor": 2}, {"data": 1, "expert": 2}])
-def test_a_layer_of_ones_own_trains_in_a_format(axes, tmp_path):
+def test_a_layer_of_ones_own_trains_in_a_format(tmp_path):
+    axes = {"data": 2, "expert": 2, "tensor": 2}
     model = OwnModel(rngs=nnx.Rngs(0))
     jp.apply_policy(model, jp.Policy.named("fp8"))
     options = {"steps": 8, "run_dir": tmp_path, "mesh": train.make_mesh(**axes), "log_every": 1}
