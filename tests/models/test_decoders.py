@@ -154,7 +154,7 @@ def test_only_the_distances_between_given_positions_matter():
 
 def test_fp32_residual_keeps_what_bf16_rounds_away():
     def hidden(preset, **options):
-        """Each layer adds about 1e-3 to a stream of about 1, which is under BF16's half step."""
+        """Each layer adds 2.4e-3 to a stream of about 1, which is under BF16's half step."""
         model = tiny_nemotron(preset, pattern="-" * 24, intermediate_size=8, mtp_depth=0, **options)
         model.embed.embedding[...] = jnp.ones_like(model.embed.embedding[...])
         for layer in model.layers:
