@@ -3,7 +3,7 @@
 #
 # Where this departs from the original:
 # - Rows are packed, 2M tokens a step. Set data.pack=false to pad instead.
-# - A protein longer than a row is cut into windows, not cropped at random.
+# - A protein longer than a row is split into windows, not cropped at random.
 # - Proteins are sampled evenly, not by UniRef50 cluster.
 # - GELU is exact, as in the published checkpoints; BioNeMo's is the tanh form.
 

@@ -4,7 +4,7 @@
 # Where this departs from the original, besides what nemotron-3-ultra lists:
 # - The original computes only the experts' activation again. This keeps the matmuls' products, and
 #   computes all else again: norms, activations, attention's core and the dispatch.
-# - The experts' buffers have a fixed size, 1.5 times an even share. The original sizes them anew
+# - The experts' buffers have a fixed capacity, 1.5 times an even load. The original sizes them anew
 #   each step.
 # - XLA captures CUDA graphs by kind of operation, not by module. As in the original, collectives
 #   and Transformer Engine's expert kernels stay outside them.
@@ -30,5 +30,5 @@ kernels:
 
 runtime:
   environment:
-    # Room for what is offloaded. XLA's default is 64.
+    # Pinned GiB for offloaded activations. XLA's default is 64.
     XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB: 210

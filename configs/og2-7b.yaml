@@ -6,7 +6,7 @@
 #   MXFP8. For its BF16 run: precision.preset=bf16 precision.grad_dtype=fp32
 #   precision.moment_dtype=fp32.
 # - The loss is a mean over the whole batch's labels, not a mean of micro-batch means.
-# - Rows are shuffled over the whole file, and only the short windows are packed and cut.
+# - Rows are shuffled over the whole file, and only the short windows are packed and split.
 
 model:
   name: llama

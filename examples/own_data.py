@@ -35,7 +35,7 @@ class Table(data.Dataset):
         return [self.batch(self.held_out_rows[at : at + self.batch_size]) for at in starts]
 
     def batch(self, rows):
-        """Padded to the batch size, and then only this process's slice."""
+        """Padded to the batch size, and then only this process's shard."""
         real = np.arange(self.batch_size) < len(rows)
         rows = np.resize(rows, (self.batch_size, rows.shape[1]))
         whole = {"x": rows[:, :-1], "y": rows[:, -1], "real": real}

@@ -16,7 +16,7 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# The share of memory that `jaxprec plan` counts on. JAX's default is 75%.
+# The fraction of memory that `jaxprec plan` counts on. JAX's default is 75%.
 export XLA_CLIENT_MEM_FRACTION=${XLA_CLIENT_MEM_FRACTION:-${XLA_PYTHON_CLIENT_MEM_FRACTION:-0.9}}
 unset XLA_PYTHON_CLIENT_MEM_FRACTION
 hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))

@@ -2,8 +2,6 @@
 
 import click
 
-from jaxprec.errors import InputError
-
 
 @click.command()
 @click.argument("recipe")
@@ -18,15 +16,7 @@ def prepare(recipe: str, overrides: tuple[str, ...], workers: int | None) -> Non
 
     Give it the keys that `train` will get. data.cache_dir=FOLDER chooses where the cache goes.
     """
-    from loky import cpu_count
-
-    from jaxprec.models import load_tokenizer
-    from jaxprec.recipe.build import resolve_data
+    from jaxprec.recipe.launch import prepare_data
     from jaxprec.recipe.load import load_recipe
 
-    loaded = load_recipe(recipe, overrides)
-    if loaded.benchmark:
-        raise InputError(f"{recipe} is a benchmark. There is nothing to prepare: just train.")
-    data = resolve_data(loaded)
-    tokenizer = None if loaded.init_from is None else load_tokenizer(loaded.init_from)
-    click.echo(data.call(data.cls.prepare, tokenizer=tokenizer, workers=workers or cpu_count()))
+    click.echo(prepare_data(load_recipe(recipe, overrides), workers))

@@ -9,8 +9,8 @@ import numpy as np
 from jaxprec.errors import InputError
 
 Batch = dict[str, np.ndarray]
-Share = tuple[int, int]
-"""A process's index and the number of processes. Each reads an equal slice of every batch."""
+Shard = tuple[int, int]
+"""A process's index and the number of processes. Each reads an equal shard of every batch."""
 
 
 class Dataset(abc.ABC):
@@ -21,7 +21,7 @@ class Dataset(abc.ABC):
     processes, and gets those of the following that it asks for:
 
       seed: The recipe's.
-      share: `(jax.process_index(), jax.process_count())`. Each process gives that slice of every
+      share: `(jax.process_index(), jax.process_count())`. Each process gives that shard of every
         batch's rows. A job of several processes needs it.
       rows: Devices times micro-batches, for data that joins several examples into each row.
       tokenizer: That of the checkpoint in `init_from`, or None.
@@ -103,10 +103,13 @@ class Dataset(abc.ABC):
         return {}
 
 
-def own_rows(rows: int, share: Share) -> slice:
-    index, count = share
+def own_rows(rows: int, shard: Shard) -> slice:
+    index, count = shard
     if not 0 <= index < count or rows % count:
-        raise InputError(f"A batch of {rows} rows has no part {index} of {count} equal parts.")
+        raise InputError(
+            f"A batch of {rows} rows has no shard {index} of {count} equal shards. The processes "
+            "must divide the rows, and their indices start at 0."
+        )
     return slice(rows // count * index, rows // count * (index + 1))
 
 

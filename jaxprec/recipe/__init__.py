@@ -1,1 +1,1 @@
-"""From a recipe to a run. The only part that knows YAML."""
+"""From a recipe to a run. The only package that knows YAML."""

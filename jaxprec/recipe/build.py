@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxprec.convert import apply_policy
-from jaxprec.data.dataset import Dataset
+from jaxprec.data.dataset import Dataset, Shard
 from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.formats import use_backends
@@ -64,20 +64,20 @@ class Experiment:
         return values | {"data": name | dict(options)}
 
     def open_data(
-        self, mesh: Mesh, share: tuple[int, int] = (0, 1), tokenizer: Tokenizer | None = None
+        self, mesh: Mesh, shard: Shard = (0, 1), tokenizer: Tokenizer | None = None
     ) -> Dataset:
-        """Reads the data, for the process that `share` names."""
+        """Reads the data, for the process that `shard` names."""
         found = resolve_data(self.recipe)
         if found.takes("rows"):
             train = self.recipe.train
             check_batch_size(train.batch_size, mesh.size, train.microbatches)
-        for name in ["batch_size", *["share"] * (share[1] > 1)]:
+        for name in ("batch_size", "share") if shard[1] > 1 else ("batch_size",):
             if not found.takes(name):
                 raise InputError(
                     f"{found.cls.__name__} must take the argument `{name}`, to know which rows of "
                     "a batch to give. See help(jaxprec.data.Dataset)."
                 )
-        data = found.build(**self._for_data(mesh, share), tokenizer=tokenizer)
+        data = found.build(**self._for_data(mesh, shard), tokenizer=tokenizer)
         if not isinstance(getattr(data, "fingerprint", None), str):
             raise InputError(
                 f"{found.cls.__name__} needs a `fingerprint`: a string that changes whenever its "
@@ -85,24 +85,31 @@ class Experiment:
             )
         return data
 
-    def mock_data(self, mesh: Mesh, share: tuple[int, int] = (0, 1)) -> Dataset | None:
+    def mock_data(self, mesh: Mesh, shard: Shard = (0, 1)) -> Dataset | None:
         """Random data of the same shapes, unless only the files can tell those."""
         if not _has_mock(self.recipe):
             return None
         found = resolve_data(self.recipe, unread=True)
-        return found.call(found.cls.mock, **self._for_data(mesh, share), model=self._model.options)
+        return found.call(found.cls.mock, **self._for_data(mesh, shard), model=self._model.options)
 
-    def _for_data(self, mesh: Mesh, share: tuple[int, int]) -> dict[str, Any]:
+    def _for_data(self, mesh: Mesh, shard: Shard) -> dict[str, Any]:
         return {
             "batch_size": self.recipe.train.batch_size,
             "rows": mesh.size * self.recipe.train.microbatches,
             "seed": self.recipe.seed,
-            "share": share,
+            "share": shard,
             "masked": isinstance(self.task, MaskedLM),
         }
 
     def fitted_to(self, data: Dataset) -> "Experiment":
-        """With the model's options that the data decides."""
+        """With the model's options that the data decides. Fails unless task and model fit it."""
+        try:
+            jax.eval_shape(self.task.counts, abstract_batch(data))
+        except KeyError as error:
+            raise InputError(
+                f"The task {self._task_name} reads {error} from a batch, but those of "
+                f"{type(data).__name__} have none. Add it, or set task.name to another task."
+            ) from None
         fitted = Experiment(self.recipe, data.model_options) if data.model_options else self
         data.check_model(fitted._model.options)
         return fitted
@@ -142,14 +149,14 @@ class Experiment:
         }
 
     def steps(self, mesh: Mesh, **changes: Any) -> Steps:
-        options = {"grad_dtype": self.policy.grad_dtype} | self.step_options | changes
+        options = {"grad_dtype": self.policy.grad_dtype, **self.step_options, **changes}
         return Steps(self.abstract_model, self.task, self.optimizer, mesh, **options)
 
     def check_batch(self, layout: Layout, data: Dataset) -> None:
         """Fails unless the mesh divides the batches of `data`, which are those of all processes."""
-        for leaf in jax.tree.leaves(data.batch_shapes()):
-            rows, length, *_ = *leaf.shape, 1
-            layout.check_batch(rows, length, self.recipe.train.microbatches)
+        for leaf in jax.tree.leaves(abstract_batch(data)):
+            length = leaf.shape[1] if leaf.ndim > 1 else 1
+            layout.check_batch(leaf.shape[0], length, self.recipe.train.microbatches)
 
     def flops_per_batch(self, data: Dataset) -> dict[str, float]:
         """By kind of matmul, counting padding as tokens."""

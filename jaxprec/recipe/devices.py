@@ -1,4 +1,6 @@
-"""Keeping a recipe for GPUs off the CPU."""
+"""The devices that a recipe runs on: simulated ones on request, and no CPU by accident."""
+
+import jax
 
 from jaxprec.errors import TrainingError
 from jaxprec.hardware import startup
@@ -6,6 +8,13 @@ from jaxprec.recipe.schema import Recipe
 from jaxprec.stderr import say
 
 _MOST_TOKENS_ON_A_CPU = 2**17
+
+
+def use_cpu_devices(at_least: int | None) -> None:
+    """Keeps this process off the GPU. Call it before JAX has started its devices."""
+    jax.config.update("jax_platforms", "cpu")
+    if at_least and jax.config.jax_num_cpu_devices < at_least:
+        jax.config.update("jax_num_cpu_devices", at_least)
 
 
 def check_devices(recipe: Recipe) -> None:
@@ -17,7 +26,7 @@ def check_devices(recipe: Recipe) -> None:
         sign = sign or "this machine has one, and JAX's plugin for it"
     if sign:
         raise TrainingError(
-            f"This run is meant for a GPU ({sign}), but JAX has only the CPU: {cause}. Mend that; "
+            f"This run is meant for a GPU ({sign}), but JAX has only the CPU: {cause}. Fix that; "
             "or, to train on the CPU, add --cpu-devices N or set JAX_PLATFORMS=cpu."
         )
     if startup.has_gpu() or startup.has_cuda_plugin():

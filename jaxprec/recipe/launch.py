@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import loky
 from flax import traverse_util
 from jax.sharding import Mesh
 
@@ -12,13 +13,13 @@ from jaxprec import __version__
 from jaxprec.data.dataset import Dataset
 from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
-from jaxprec.models.hf.load import Checkpoint
+from jaxprec.models.hf.load import Checkpoint, load_tokenizer
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.hosts import failing_together, require_agreement
 from jaxprec.parallel.mesh import describe_mesh, make_mesh
 from jaxprec.parallel.watchdog import ending_together
-from jaxprec.recipe.build import Experiment
+from jaxprec.recipe.build import Experiment, resolve_data
 from jaxprec.recipe.devices import check_devices
 from jaxprec.recipe.record import FREE_MODEL_OPTIONS, RecipeRecord
 from jaxprec.recipe.registry import MODELS
@@ -49,9 +50,19 @@ def run_recipe(recipe: Recipe) -> list[dict[str, float]]:
         return _run(recipe)
 
 
+def prepare_data(recipe: Recipe, workers: int | None = None) -> str:
+    """Fills the data's cache ahead of a run, by default on every core, and says what it did."""
+    if recipe.benchmark:
+        raise InputError("A benchmark reads no data. There is nothing to prepare: just train.")
+    data = resolve_data(recipe)
+    tokenizer = None if recipe.init_from is None else load_tokenizer(recipe.init_from)
+    return data.call(data.cls.prepare, tokenizer=tokenizer, workers=workers or loky.cpu_count())
+
+
 def _run(recipe: Recipe) -> list[dict[str, float]]:
     mesh = make_mesh(**recipe.mesh.model_dump())
-    # Before the data is read, which can take hours.
+    # Mistakes show before a checkpoint is fetched or the data is read, which can take hours.
+    resolve_data(recipe, unread=recipe.benchmark)
     run_folder.check_available(recipe.run_dir)
     resumed = _resumed_phase(Path(recipe.run_dir).expanduser())
     source = tokenizer = None
@@ -110,10 +121,10 @@ def _open_data(experiment: Experiment, mesh: Mesh, tokenizer: Tokenizer | None) 
     if (mock := experiment.mock_data(mesh)) is not None:
         fitted = experiment.fitted_to(mock)
         fitted.check_batch(Layout(fitted.abstract_model, mesh, fitted.task), mock)
-    share = jax.process_index(), jax.process_count()
+    shard = jax.process_index(), jax.process_count()
     with failing_together():
-        mock = experiment.mock_data(mesh, share) if experiment.recipe.benchmark else None
-        return experiment.open_data(mesh, share, tokenizer) if mock is None else mock
+        mock = experiment.mock_data(mesh, shard) if experiment.recipe.benchmark else None
+        return experiment.open_data(mesh, shard, tokenizer) if mock is None else mock
 
 
 def _resumed_phase(folder: Path) -> Phase | None:

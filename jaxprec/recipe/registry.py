@@ -17,19 +17,17 @@ from jaxprec.recipe.schema import STRICT, Component
 from jaxprec.recipe.validation import validate
 from jaxprec.train import CausalLM, EnergyAndForces, MaskedLM, Task
 
-Classes = Mapping[str, type | str]
-"""Built-in names. One that needs an extra has its import path in place of its class."""
-
-MODELS: Classes = {
+# A class that needs an extra, or is slow to import, is given by its import path.
+MODELS: dict[str, type | str] = {
     **{architecture.name: architecture.model for architecture in ARCHITECTURES},
     "tpconv": "jaxprec.models.tpconv:Potential",
 }
-TASKS: Classes = {
+TASKS = {
     "causal_lm": CausalLM,
     "masked_lm": MaskedLM,
     "energy_and_forces": EnergyAndForces,
 }
-DATASETS: Classes = {
+DATASETS = {
     "sequences": "jaxprec.data:SequenceData",
     "atoms": "jaxprec.data:AtomsData",
 }
@@ -45,7 +43,7 @@ class _Section:
     """
 
     base: type
-    built_in: Classes
+    built_in: Mapping[str, type | str]
     supplied: tuple[str, ...] = ("rngs", "policy")
     config: str = "config"
 
@@ -80,9 +78,9 @@ class Resolved:
         return method(**self.arguments, **{k: v for k, v in supplied.items() if k in wanted})
 
 
-def find_class(section: str, name: str | None, built_in: Classes | None = None) -> Any:
-    """By its name in `built_in`, which is the section's table by default, or by its source."""
-    key, built_in = f"{section}.name", built_in or _SECTIONS[section].built_in
+def find_class(section: str, name: str | None) -> Any:
+    """By its name in the section's table, or as `module:Class` or `file.py:Class`."""
+    key, built_in = f"{section}.name", _SECTIONS[section].built_in
     if name is None:
         raise InputError(
             f"The recipe needs {key}. Set it in the file, or add {key}=VALUE to the command."
@@ -104,16 +102,13 @@ def find_class(section: str, name: str | None, built_in: Classes | None = None) 
 
 
 def resolve(
-    section: str,
-    component: Component,
-    built_in: Classes | None = None,
-    offered: Mapping[str, Any] | None = None,
+    section: str, component: Component, offered: Mapping[str, Any] | None = None
 ) -> Resolved:
     """Options are the class's keyword arguments, or the fields of its one dataclass argument.
 
     Those of `offered` that the class has replace the component's own.
     """
-    cls, rules = find_class(section, component.name, built_in), _SECTIONS[section]
+    cls, rules = find_class(section, component.name), _SECTIONS[section]
     if not issubclass(cls, rules.base):
         raise InputError(
             f"{section}.name must name a subclass of {rules.base.__name__}, not {cls.__name__}."

@@ -1,5 +1,6 @@
 """The keys of a recipe, with their types and defaults."""
 
+import math
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -7,6 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from jaxprec.ops.kernels import Attention, Exchange, Norm
 from jaxprec.optim.adam import Rounding
+from jaxprec.parallel.mesh import AXES
 from jaxprec.policy import Matmul, Policy
 
 STRICT = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -98,11 +100,16 @@ class RuntimeSection(_Section):
         return {name: value for name, value in entries.items() if value is not None}
 
 
-class MeshSection(_Section):
+class _Replicas(_Section):
     data: PositiveInt | None = None
-    fsdp: PositiveInt = 1
-    expert: PositiveInt = 1
-    tensor: PositiveInt = 1
+
+    @property
+    def devices_per_replica(self) -> int:
+        return math.prod(self.model_dump(exclude={"data"}).values())
+
+
+_OTHER_AXES: dict[str, Any] = {axis: (PositiveInt, 1) for axis in AXES if axis != "data"}
+MeshSection: Any = pydantic.create_model("MeshSection", __base__=_Replicas, **_OTHER_AXES)
 
 
 class CheckpointSection(_Section):

@@ -62,7 +62,8 @@ def printed_json(*arguments):
     return json.JSONDecoder().raw_decode(output, output.index("{"))[0]
 
 
-def test_it_trains_and_resumes_exactly_but_not_on_other_data():
+@pytest.mark.slow
+def test_it_resumes_exactly_but_not_on_other_data():
     def losses(run):
         return [(r["loss"], r.get("eval_loss")) for r in read_metrics(Path(run))]
 
@@ -71,12 +72,16 @@ def test_it_trains_and_resumes_exactly_but_not_on_other_data():
     command(*train, "train.steps=30", "run_dir=halves")
     assert "resuming from step 30" in command("train", "halves/recipe.yaml", "train.steps=60")
     assert losses("halves") == losses("whole")
-    # The targets' variance is 5.25.
-    assert losses("whole")[-1][1] < 0.1
     assert load_recipe("whole/recipe.yaml").model.features == 3
     write_table(seed=1)
     output = command("train", "halves/recipe.yaml", "train.steps=90", succeeds=False)
     assert "table.csv is not the data that it was trained on" in output
+
+
+def test_it_learns_from_a_recipe():
+    command("train", *EXAMPLE, "train.steps=60", "precision.preset=fp32")
+    # The targets' variance is 5.25.
+    assert read_metrics(Path("runs/own_data"))[-1]["eval_loss"] < 0.1
 
 
 def test_audit_sees_its_step():
@@ -112,16 +117,17 @@ def test_the_least_dataset_trains_a_built_in_model():
         ("name: atom", "Did you mean 'atoms'"),
         ("name: atoms, path: a.xyz", "all for atoms"),
         ("name: 'examples/own_data.py:Table'", "add data.path=VALUE"),
+        ("name: 'examples/own_data.py:Table', path: table.csv", "causal_lm reads 'segment_ids'"),
     ],
 )
 def test_a_mistake_is_named(section, message):
     assert message in command("train", "quickstart", f"data={{{section}}}", succeeds=False)
 
 
-def test_processes_take_their_slices_or_are_refused():
+def test_processes_take_their_shards_or_are_refused():
     experiment, mesh = Experiment(load_recipe(EXAMPLE[0], EXAMPLE[1:])), make_mesh()
     whole, *halves = (
-        experiment.open_data(mesh, share).train_batch(3)["x"] for share in [(0, 1), (0, 2), (1, 2)]
+        experiment.open_data(mesh, shard).train_batch(3)["x"] for shard in [(0, 1), (0, 2), (1, 2)]
     )
     np.testing.assert_array_equal(np.concatenate(halves), whole)
     least = Experiment(load_recipe("quickstart", ["data={name: 'least.py:Counting'}"]))

@@ -2,6 +2,7 @@ import functools
 import math
 
 import jax
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -108,6 +109,34 @@ def test_a_recipe_decays_what_its_original_does(name):
 def test_linear_and_stable_schedules(name, expected):
     schedule = Experiment(built_in(name)).schedule
     assert {step: float(schedule(step)) for step in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("override", "rates", "vector_decay"),
+    [
+        ("decay_vectors=true", [0, 0.5, 1, 0.75, 0.5, 0.25, 0, 0], 0.5),
+        ("stable_steps=3", [0, 0.5, 1, 1, 1, 1, 0.75, 0.5], 0),
+    ],
+)
+def test_the_optimizer_is_adamw_as_its_keys_describe(override, rates, vector_decay):
+    keys = "learning_rate: 0.1, warmup_steps: 2, decay: linear, decay_steps: 4, weight_decay: 0.5"
+    overrides = f"optimizer={{{keys}, clip_norm: null}}", f"optimizer.{override}"
+    recipe = built_in("quickstart", "precision.preset=fp32", *overrides)
+    optimizer = Experiment(recipe).optimizer({"kernel": "matrix", "scale": "vector"})
+    gradients = np.random.default_rng(0).normal(size=(len(rates), 4)).astype(np.float32)
+    params = {"kernel": np.ones((1, 4), np.float32), "scale": np.ones(4, np.float32)}
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for g in gradients:
+        changes, state = update({"kernel": g[None], "scale": g}, state, params, norm=np.float32(1))
+        params = jax.tree.map(np.add, params, changes)
+
+    for name, decay in [("kernel", 0.5), ("scale", vector_decay)]:
+        expected, m, v = np.ones(4), 0, 0
+        for t, (rate, g) in enumerate(zip(rates, gradients.astype(np.float64), strict=True), 1):
+            m, v = 0.9 * m + 0.1 * g, 0.95 * v + 0.05 * g**2
+            direction = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.95**t)) + 1e-8)
+            expected -= 0.1 * rate * (direction + decay * expected)
+        np.testing.assert_allclose(params[name].ravel(), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxprec.data.atoms.options import EV_PER_UNIT, AtomsOptions
 from jaxprec.data.cache import store
-from jaxprec.data.dataset import Batch, Share, own_rows, stack
+from jaxprec.data.dataset import Batch, Shard, own_rows, stack
 from jaxprec.data.epochs import EpochDataset
 from jaxprec.data.order import Order
 from jaxprec.data.readers.paths import find_file
@@ -50,7 +50,7 @@ class AtomsData(EpochDataset):
         batch_size: int,
         rows: int = 1,
         seed: int = 0,
-        share: Share = (0, 1),
+        share: Shard = (0, 1),
     ):
         if rows < 1 or batch_size < 1 or batch_size % rows:
             raise InputError(f"batch_size must be a multiple of rows ({rows}), not {batch_size}.")

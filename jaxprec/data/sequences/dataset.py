@@ -10,7 +10,7 @@ import grain
 import numpy as np
 
 from jaxprec.data.cache import store
-from jaxprec.data.dataset import Share, joined, own_rows, stack
+from jaxprec.data.dataset import Shard, joined, own_rows, stack
 from jaxprec.data.epochs import EpochDataset
 from jaxprec.data.order import Order
 from jaxprec.data.sequences.masking import Masker
@@ -51,12 +51,12 @@ class SequenceData(EpochDataset):
         seed: int = 0,
         tokenizer: Tokenizer | None = None,
         masked: bool = False,
-        share: Share = (0, 1),
+        share: Shard = (0, 1),
     ):
         if batch_size < 1:
             raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
         self.batch_size, self._options, self._seed = batch_size, options, seed
-        self._share, self._own = share, own_rows(batch_size, share)
+        self._shard, self._own = share, own_rows(batch_size, share)
         self._tokenizer = tokenizer or default_tokenizer(options.alphabet)
         self._mask = Masker(self._tokenizer, options.mask_fraction) if masked else None
         self._prepared = prepared = Prepared(options, self._tokenizer, masked=masked)
@@ -75,7 +75,7 @@ class SequenceData(EpochDataset):
 
     @classmethod
     def mock(
-        cls, options: SequenceOptions, *, batch_size: int, share: Share, model: Mapping[str, Any]
+        cls, options: SequenceOptions, *, batch_size: int, share: Shard, model: Mapping[str, Any]
     ) -> RandomTokens:
         vocab_size = model.get("vocab_size", 256)
         return RandomTokens(batch_size // share[1], options.seq_len, vocab_size, seed=share[0])
@@ -108,7 +108,7 @@ class SequenceData(EpochDataset):
         tokenizer.used_with = self._options, self.letter_case
         return tokenizer
 
-    @property
+    @functools.cached_property
     def letter_case(self) -> str | None:
         """Of the data's letters: "upper", "lower" or "both". None unless tokens are bytes."""
         if not isinstance(self._tokenizer, ByteTokenizer):
@@ -138,7 +138,7 @@ class SequenceData(EpochDataset):
 
     def _train_batch(self, step: int, places: range) -> Row:
         batch = stack([self._prepared.train[self._order[place]] for place in places[self._own]])
-        return self._mask(batch, [self._seed, step], self._share) if self._mask else batch
+        return self._mask(batch, [self._seed, step], self._shard) if self._mask else batch
 
     def eval_batches(self, limit: int | None = None) -> Sequence[Row]:
         """Every held-out token once, or else `limit` batches of rows spread evenly over them."""

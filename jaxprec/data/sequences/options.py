@@ -53,8 +53,8 @@ class SequenceOptions:
             check_choice("format", self.format, get_args(Format))
         if not 0 <= self.overlap < self.seq_len - 2:
             raise InputError(
-                "seq_len must leave room for BOS, EOS and more than the overlap, which is 0 or "
-                f"more, but seq_len is {self.seq_len} and overlap is {self.overlap}."
+                "overlap must be 0 or more, and seq_len must exceed it by more than 2, for BOS and "
+                f"EOS. But seq_len is {self.seq_len} and overlap is {self.overlap}."
             )
         for name in ("eval_fraction", "mask_fraction"):
             if not 0 < (value := getattr(self, name)) < 1:
