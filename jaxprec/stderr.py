@@ -1,20 +1,33 @@
-"""A standard error that never fails: no work is lost because nobody reads about it."""
+"""Messages on standard error. No work is lost because nobody can read them."""
 
 import contextlib
+import dataclasses
 import os
 import sys
-import time
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
-T = TypeVar("T")
-_QUIET_SECONDS = 30
+
+def say(message: str, *, every_process: bool = False) -> None:
+    """Print each line after "jaxprec: ", above any progress bar. By default only process 0 does."""
+    if message and (every_process or is_first_process()):
+        text = "".join(f"jaxprec: {line}\n" for line in message.splitlines())
+        tqdm.write(text, file=Stderr(), end="")
 
 
+def is_first_process() -> bool:
+    """The one that prints, and writes a run's small files. Asking does not import JAX."""
+    jax = sys.modules.get("jax")
+    return jax is None or not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Stderr:
-    """Writes to `sys.stderr` unless that is None, closed, full or a broken pipe."""
+    """The `file` for tqdm: `sys.stderr`, unless that is None, closed, full or a broken pipe.
+
+    All instances are equal, which is how `say` finds the bars to clear.
+    """
 
     def write(self, text: str) -> None:
         try:
@@ -27,23 +40,11 @@ class Stderr:
             with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
+    def flush(self) -> None:
+        """Each write has been flushed."""
 
-def say(message: str, *, every_process: bool = False) -> None:
-    for line in message.splitlines() if every_process or is_first_process() else ():
-        with tqdm.external_write_mode(sys.stderr):
-            Stderr().write(f"jaxprec: {line}\n")
+    def isatty(self) -> bool:
+        return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
 
-
-def counting(items: Iterable[T], total: int, what: str) -> Iterator[T]:
-    """Says now and then how far a long pass has come."""
-    last = time.monotonic()
-    for done, item in enumerate(items):
-        if time.monotonic() - last > _QUIET_SECONDS:
-            say(f"{done:,} of {total:,} {what}")
-            last = time.monotonic()
-        yield item
-
-
-def is_first_process() -> bool:
-    jax = sys.modules.get("jax")
-    return jax is None or not jax.distributed.is_initialized() or jax.process_index() == 0
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)

@@ -30,7 +30,6 @@ from jaxprec.recipe.load import load_recipe
 from jaxprec.recipe.schema import Recipe
 from jaxprec.runs.checkpoints import Checkpoints
 from jaxprec.runs.run_folder import CHECKPOINTS
-from jaxprec.runs.state import TrainState
 from jaxprec.sharding.layout import Blueprint
 
 _STEPS, _LENGTH = 8, 64
@@ -166,16 +165,14 @@ def _save_in_batches(folder: Path) -> str:
     folder.mkdir()
     mesh = make_mesh(fsdp=jax.device_count())
     arrays = {f"w{n}": normal(n, 64 * mesh.size, 1024, dtype=np.float32) for n in range(8)}
-    params = jax.device_put(arrays, NamedSharding(mesh, P("fsdp")))
-    counters = jax.device_put([np.int32(n) for n in (1, 0, 0)], NamedSharding(mesh, P()))
-    state = TrainState(params, {}, {}, *counters)
-    with contextlib.closing(Checkpoints(folder, lambda tree: tree, lambda _: ())) as checkpoints:
+    state = jax.device_put(arrays, NamedSharding(mesh, P("fsdp")))
+    with contextlib.closing(Checkpoints(folder)) as checkpoints:
         checkpoints.begin()
         checkpoints.prepare(state, offloaded=memory_bytes())
-        checkpoints.save(state)
+        checkpoints.save(1, state)
         checkpoints.wait()
-    with contextlib.closing(Checkpoints(folder, lambda tree: tree, lambda _: ())) as checkpoints:
+    with contextlib.closing(Checkpoints(folder)) as checkpoints:
         _, restored = checkpoints.restore(state)
-    if not (restored and all(np.array_equal(restored.params[k], x) for k, x in arrays.items())):
+    if not (restored and all(np.array_equal(restored[k], x) for k, x in arrays.items())):
         raise Failed("the arrays that were restored are not those that were saved")
     return f"{len(arrays)} arrays went through pinned memory one at a time, and came back equal"

@@ -73,8 +73,8 @@ class SavedLanguageModel(SavedStep):
             provenance = Provenance(files=tuple(tokenizer.files.items()))
             options = tokenizer.config_options
         scaled_length = self._architecture.write_config(config).get("max_position_embeddings", 0)
-        for _, part in self.history:
-            data = {key[5:]: part[key] for key in _SETTINGS if key.startswith("data.")}
+        for _, phase in self.history:
+            data = {key[5:]: phase[key] for key in _SETTINGS if key.startswith("data.")}
             options = record_training(
                 options, SequenceOptions(**data), self.letter_case, scaled_length
             )

@@ -11,7 +11,7 @@ from typing import Any
 import jaxprec as jp
 
 History = Sequence[tuple[int, Mapping[str, Any]]]
-"""The settings of each part of a run, with the number of steps taken before it."""
+"""The settings of each phase of a run, with the number of steps taken before it."""
 
 # They say where a run's files were, or may hold a token.
 _PRIVATE = ("run_dir", "data.cache_dir", "runtime.environment")
@@ -88,13 +88,13 @@ def model_card(
 
 
 def _steps(history: History, ends: list[int]) -> str:
-    parts = [
+    phases = [
         (f"{settings['train.batch_size']:,} rows of {settings['data.seq_len']:,} tokens", end - at)
         for (at, settings), end in zip(history, ends, strict=True)
     ]
     return "; then ".join(
         f"{sum(steps for _, steps in same):,}, each of {shape}"
-        for shape, same in itertools.groupby(parts, lambda part: part[0])
+        for shape, same in itertools.groupby(phases, lambda phase: phase[0])
     )
 
 

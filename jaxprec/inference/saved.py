@@ -17,7 +17,7 @@ from jaxprec.runs.checkpoint_files import Damaged
 from jaxprec.runs.checkpoints import usable_checkpoints
 from jaxprec.runs.history import Phase, phase_of, phases_before, read_history
 from jaxprec.runs.retention import Summaries, best_steps
-from jaxprec.runs.stored_state import read_model
+from jaxprec.runs.stored_state import StoredCheckpoint
 from jaxprec.sharding.trees import split_model
 
 
@@ -59,10 +59,12 @@ class SavedStep:
         """The model, with its arrays in host memory."""
         model = nnx.eval_shape(lambda: self._model.build(policy=policy, rngs=nnx.Rngs(0)))
         where = self.folder / run_folder.CHECKPOINTS / str(self.step)
+        like = dict(zip(("params", "variables"), split_model(model), strict=True))
         try:
-            nnx.update(model, *read_model(where, *split_model(model)))
+            stored = StoredCheckpoint(where).read_on_host(like)
         except Damaged as error:
             raise InputError(f"{error} Choose another step.") from error
+        nnx.update(model, stored["params"], stored["variables"])
         return model
 
 

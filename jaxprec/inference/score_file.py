@@ -21,7 +21,7 @@ from jaxprec.models import from_pretrained
 from jaxprec.models.hf.training_keys import trained_length
 from jaxprec.policy import Policy
 from jaxprec.runs.run_folder import MANIFEST
-from jaxprec.stderr import say
+from jaxprec.stderr import Stderr, say
 
 _COLUMNS = ("id", "tokens", "scored", "windows", "log_likelihood", "mean_log_likelihood")
 _LONGEST_DEFAULT_WINDOW = 8192
@@ -55,7 +55,7 @@ def score_file(
 
         delimiter = "," if (output or "").lower().endswith(".csv") else "\t"
         print(*_COLUMNS, sep=delimiter, file=table)
-        for one in tqdm(scores, unit=" records", disable=None if table else True):
+        for one in tqdm(scores, unit=" records", file=Stderr(), disable=None if table else True):
             mean = one.log_likelihood / max(one.scored, 1)
             counts = one.tokens, one.scored, one.windows
             cells = quoted(one.id if raw_ids else as_text(one.id)), *counts
@@ -64,31 +64,29 @@ def score_file(
 
 def _reporting(scores: Iterable[Score], source: str) -> Iterator[Score]:
     """Says which records were not scored whole. Fails if the input is all of the wrong kind."""
-
     problems: list[str] = []
-    whole = in_part = unscored = 0
+    whole = partly = unscored = 0
     for one in scores:
         if one.problem and len(problems) < _PROBLEMS_SHOWN:
             problems.append(f"{one.id!r:.80} {one.problem}.")
         unscored += not one.scored
-        in_part += 0 < one.scored < one.tokens
+        partly += 0 < one.scored < one.tokens
         whole += 0 < one.scored == one.tokens
         yield one
-    if problems and not (whole or in_part):
+    if problems and not (whole or partly):
         raise InputError(f"No record of {source} can be scored: {problems[0]}")
     if unscored:
         heading = f"{unscored:,} record(s) have no score: each is empty, all N, or of another kind."
         say("\n".join([heading, *problems]))
-    if in_part:
+    if partly:
         say(
-            f"{in_part:,} record(s) have ambiguous bases, which are left out as in training. "
+            f"{partly:,} record(s) have ambiguous bases, which are left out as in training. "
             "Compare those by mean_log_likelihood."
         )
 
 
 def _saving_embeddings(scores: Iterable[Score], file: IO, width: int) -> Iterator[Score]:
-    """A row at a time. A .npy header leaves room for the number of rows to grow."""
-
+    """A row at a time. A .npy header has space for the number of rows to grow."""
     np.save(file, np.empty((0, width), "<f4"))
     rows = 0
     for one in scores:
@@ -101,7 +99,6 @@ def _saving_embeddings(scores: Iterable[Score], file: IO, width: int) -> Iterato
 
 
 def _load(source: str, step: str | None, precision: str) -> Any:
-
     policy = Policy.named(precision)
     if step is not None or (Path(source).expanduser() / MANIFEST).exists():
         return SavedLanguageModel(source, step or "last").load(policy)
@@ -133,7 +130,7 @@ def _new_file(name: str | None, mode: str) -> Iterator[IO | None]:
                 file.close()
             if isinstance(error, OSError) and error.errno in _DISK_FULL:
                 raise InputError(
-                    f"The results cannot be written: {error.strerror}. Make room, or choose "
+                    f"The results cannot be written: {error.strerror}. Free disk space, or choose "
                     "another folder."
                 ) from None
             raise

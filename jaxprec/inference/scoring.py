@@ -136,7 +136,7 @@ class Scorer:
                 if embed:
                     score.embedding = np.zeros(self._width)
                     for window in self._windows(len(ids)):
-                        yield _Row(score, _summed_states, *self._cut(ids, window))
+                        yield _Row(score, _summed_states, *self._framed(ids, window))
             tokens += score.tokens
             if len(scores) == _RECORDS_AT_ONCE or tokens >= _TOKENS_AT_ONCE:
                 return
@@ -151,7 +151,7 @@ class Scorer:
             yield _Window(max(stop - body, 0), stop, first, last)
             first = last
 
-    def _cut(self, ids: np.ndarray, window: _Window) -> tuple[np.ndarray, np.ndarray]:
+    def _framed(self, ids: np.ndarray, window: _Window) -> tuple[np.ndarray, np.ndarray]:
         """The window between BOS and EOS, as in training, and just its own tokens in place."""
         start, stop, first, last = window
         row = np.concatenate([[self._tokenizer.bos_id], ids[start:stop], [self._tokenizer.eos_id]])
@@ -165,7 +165,7 @@ class Scorer:
     def _causal_rows(self, score: Score, ids: np.ndarray) -> Iterator[_Row]:
         for window in self._windows(len(ids)):
             score.windows += 1
-            row, own = self._cut(ids, window)
+            row, own = self._framed(ids, window)
             if ((labels := self._labels(own)) >= 0).any():
                 yield _Row(score, _losses, row, np.roll(labels, -1))
 
@@ -175,7 +175,7 @@ class Scorer:
         score.windows = len(ids) - body + bool(body)
         for at in range(len(ids)):
             start = min(max(at - body // 2, 0), len(ids) - body)
-            row, own = self._cut(ids, _Window(start, start + body, at, at + 1))
+            row, own = self._framed(ids, _Window(start, start + body, at, at + 1))
             row[own >= 0] = self._tokenizer.mask_id
             yield _Row(score, _losses, row, self._labels(own))
 

@@ -18,7 +18,7 @@ from jaxprec.errors import InputError, check_choice
 from jaxprec.hardware.gpus import gpu_generation
 from jaxprec.matmul import general
 from jaxprec.matmul.backend import Backend, Role
-from jaxprec.stderr import Stderr
+from jaxprec.stderr import say
 
 TWIN = "portable"
 """The back end that every format has. It runs anywhere, and the others are compared with it."""
@@ -160,6 +160,6 @@ class Format:
 
 @functools.cache
 def _announce(title: str, choice: Choice) -> None:
-    print(f"jaxprec: {title} back end is {choice.backend} ({choice.reason})", file=Stderr())
+    say(f"{title} back end is {choice.backend} ({choice.reason})", every_process=True)
     if choice.warning:
         warnings.warn(choice.warning, stacklevel=2)

@@ -12,7 +12,7 @@ from jaxprec.errors import InputError, check_choice
 from jaxprec.hardware import nccl_ep, te
 from jaxprec.hardware.gpus import gpu_generation
 from jaxprec.parallel.mesh import split_axes
-from jaxprec.stderr import Stderr
+from jaxprec.stderr import say
 
 Attention = Literal["auto", "te", "cudnn", "tiled"]
 Norm = Literal["xla", "cudnn"]
@@ -99,4 +99,4 @@ def placement_obstacle(x: Array) -> str | None:
 
 @functools.cache
 def announce(message: str) -> None:
-    print(f"jaxprec: {message}", file=Stderr())
+    say(message, every_process=True)

@@ -39,11 +39,6 @@ def join_job(
         jax.config.update("jax_enable_compilation_cache", False)
 
 
-def is_first_process() -> bool:
-    """The one that logs, and that writes the run folder's small files."""
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
-
-
 def any_process(flag: bool) -> bool:
     """Whether any process has it set. All must call this, and each waits for the others."""
     if jax.process_count() == 1:

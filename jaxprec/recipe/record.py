@@ -1,7 +1,6 @@
 """The record of a recipe's run: what may change when it resumes, and the files that it leaves."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,9 @@ import xxhash
 from flax import traverse_util
 
 from jaxprec.data.dataset import Dataset
-from jaxprec.data.readers.paths import find_files
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.recipe.yaml_files import to_yaml
-from jaxprec.runs import run_folder
+from jaxprec.runs import migrations, run_folder
 from jaxprec.runs.history import Phase
 from jaxprec.runs.origin import write_origin
 from jaxprec.runs.run_record import RunRecord, cannot_resume, facts_of
@@ -65,11 +63,8 @@ class RecipeRecord(RunRecord):
                 x.get("data.path", x.get("data.name")) for x in (before.settings, self._settings)
             )
             how = "its contents have changed" if was == now else f"that was {was}"
-            if self._of_format_1 and was == now and self._files_predate(folder):
-                say(
-                    "this run began under an earlier release, and goes on under corrected rules: "
-                    f"{now} is unchanged, but was misread"
-                )
+            if migrations.was_misread(folder, before, now):
+                say(f"{migrations.CORRECTED}{now} is unchanged, but was misread")
             else:
                 refused.append(f"{now} is not the data that it was trained on ({how})")
         if refused:
@@ -80,15 +75,6 @@ class RecipeRecord(RunRecord):
             write_origin(self._folder, self._origin)
         super().commit()
         run_folder.replace_file(self._folder / run_folder.RECIPE, to_yaml(self._resolved).encode())
-
-    def _files_predate(self, folder: Path) -> bool:
-        """Whether no file of the data, and no folder of them, has changed since the last start."""
-        files = find_files(self._settings["data.path"])
-        is_one = not os.path.isdir(self._settings["data.path"]) and len(files) == 1
-        places = files if is_one else {*files, *(file.parent for file in files)}
-        started = (folder / run_folder.MANIFEST).stat().st_mtime_ns
-        # Unlike the time of writing, this one is not kept by a copy.
-        return all(place.stat().st_ctime_ns < started for place in places)
 
     def _changes(self, old: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         was, now = (traverse_util.unflatten_dict(x, sep=".") for x in (old, self._settings))

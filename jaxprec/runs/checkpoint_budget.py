@@ -43,7 +43,7 @@ class Budget:
 
         state: Arrays or their shapes, with shardings.
         devices: How many the process drives.
-        pool, memory: Its pinned pool, and its share of the host's memory.
+        pool, memory: Its pinned pool, and its fraction of the host's memory.
         offloaded: What a step keeps in the pool for each device.
         """
         leaves = jax.tree.leaves(state)
@@ -54,7 +54,7 @@ class Budget:
         busy = offloaded * devices
         # Half of each is left to the data, to other programs, and to the pool's fragmentation.
         at_once = min((pool - busy) // 2, (memory - busy) // 2 // (_COPIES - 1))
-        # Steps wait for a batch, so their part of the pool is free. The host never gets it back.
+        # Steps wait for a batch, so what they use of the pool is free. The host never gets it back.
         batch = min(pool // 2 // _PINNED_COPIES, (memory - busy) // 2 // _COPIES)
         # An array is not split between batches.
         return cls(sum(sizes), sum(held), max(batch, *held), sum(held) <= at_once)
@@ -79,7 +79,7 @@ class Budget:
 
 
 def _least_of_any_process() -> tuple[int, int]:
-    """The pinned pool, and the share of a host's memory."""
+    """The pinned pool, and each process's fraction of a host's memory."""
     pool, memory = host.pinned_pool_bytes(os.environ), host.memory_bytes()
     if jax.process_count() == 1:
         return pool, memory

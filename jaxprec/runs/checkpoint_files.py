@@ -12,6 +12,8 @@ from typing import Any
 import pydantic
 
 from jaxprec.errors import InputError
+from jaxprec.runs.divergence import Divergence
+from jaxprec.runs.migrations import implied_summary
 from jaxprec.runs.run_folder import replace_file
 
 _METADATA = "_CHECKPOINT_METADATA"
@@ -27,7 +29,7 @@ class Summary(pydantic.BaseModel, frozen=True):
 
     Attributes:
       skipped: The steps skipped so far.
-      awaits_evaluation: Its evaluation was cut short.
+      awaits_evaluation: Its evaluation was interrupted.
       stuck: The run failed, and must go on from an earlier checkpoint.
     """
 
@@ -35,6 +37,7 @@ class Summary(pydantic.BaseModel, frozen=True):
     skipped: int = 0
     awaits_evaluation: bool = False
     stuck: bool = False
+    divergence: Divergence = Divergence()
 
 
 def read_metadata(where: Path) -> dict[str, Any]:
@@ -45,8 +48,7 @@ def read_summary(where: Path) -> Summary | None:
     """None if the metadata is damaged."""
     with contextlib.suppress(Damaged), reading(where):
         metadata = read_metadata(where)
-        # In run format 1, a counter's checksum is its value.
-        return Summary(**{"skipped": metadata.get("checksums", {}).get("skipped", 0)} | metadata)
+        return Summary(**implied_summary(metadata) | metadata)
     return None
 
 

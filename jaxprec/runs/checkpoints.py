@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import logging
-import math
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,46 +18,43 @@ from jax.experimental import multihost_utils
 
 from jaxprec.errors import InputError, TrainingError
 from jaxprec.files import PathLike
-from jaxprec.parallel.hosts import any_process, failing_together, is_first_process
+from jaxprec.parallel.hosts import failing_together
 from jaxprec.runs import orbax_handlers, stored_state
 from jaxprec.runs.checkpoint_budget import Budget
 from jaxprec.runs.checkpoint_files import Damaged, Summary, amend, read_summary, reason
 from jaxprec.runs.retention import Summaries
 from jaxprec.runs.run_folder import CHECKPOINTS, saved_steps, unwritable, writing
-from jaxprec.runs.state import TrainState
-from jaxprec.runs.stored_state import Trim
-from jaxprec.stderr import say
+from jaxprec.runs.stored_state import Leaves, StoredCheckpoint, Trim
+from jaxprec.stderr import is_first_process, say
 
 _UNFINISHED = r"\d+\.orbax-checkpoint-tmp.*"
 _DISCARDED = r"\d+\.discarded"
 
 
 class Checkpoints:
-    """A folder that is named by a number alone is whole: it is renamed into and out of that name.
+    """Checkpoints of any pytree. One whose folder is named by its step alone is complete, since
+    it is renamed into and out of that name.
 
     Orbax's `CheckpointManager` deletes in place, and cannot open a folder with a damaged step.
     Every process of a job makes the same calls.
 
     Args:
-      superseded: Which of some checkpoints may go. It is shown only those that are up to one which
-        this job has read whole, and from which a step has succeeded.
+      trim: Takes a mesh's padding off a tree.
 
     Attributes:
       summaries: Of those that the run can use.
     """
 
-    def __init__(
-        self, run_folder: Path, trim: Trim, superseded: Callable[[Summaries], Iterable[int]]
-    ):
-        self._folder, self._trim, self._superseded = run_folder / CHECKPOINTS, trim, superseded
+    def __init__(self, run_folder: Path, trim: Trim = lambda tree: tree):
+        self._folder, self._trim = run_folder / CHECKPOINTS, trim
         with failing_together():
             self._found = {s: read_summary(self._where(s)) for s in saved_steps(run_folder)}
         self.summaries = {step: x for step, x in self._found.items() if x and not x.stuck}
         self._passed_over: dict[int, tuple[str, str]] = {}
-        self._read_whole: set[int] = set()
+        self._verified: set[int] = set()
         self._budget: Budget | None = None
         self._background = ThreadPoolExecutor(1, "checkpoints")
-        self._saving: tuple[int, Summary, Future[dict[str, int]]] | None = None
+        self._saving: tuple[int, Summary, Future[tuple[StoredCheckpoint, Leaves]]] | None = None
         # Orbax logs screens of traceback for a failure that we raise in a sentence.
         self._quiet = lambda record: not record.exc_info
         logging.getLogger("absl").addFilter(self._quiet)
@@ -67,8 +64,8 @@ class Checkpoints:
         """The latest step that `restore` may give."""
         return max((s for s, x in self._found.items() if not (x and x.stuck)), default=0)
 
-    def restore(self, like: TrainState) -> tuple[int, TrainState | None]:
-        """The newest step that is whole and its state, or else 0 and None. It changes no file."""
+    def restore(self, like: Any) -> tuple[int, Any]:
+        """The newest step that is intact and its state, or else 0 and None. It changes no file."""
         faults = []
         for step, summary in sorted(self._found.items(), reverse=True):
             where = self._where(step)
@@ -76,13 +73,13 @@ class Checkpoints:
                 self._passed_over[step] = "stuck", f"The run could not go on from {where}."
                 continue
             try:
-                state = self._read(where, like)
+                state = stored_state.restore(where, like, self._trim, Budget.here(like).batch)
             except Damaged as error:
                 faults.append(error)
                 self._passed_over[step] = "damaged", str(error)
                 self.summaries.pop(step, None)
                 continue
-            self._read_whole.add(step)
+            self._verified.add(step)
             return step, state
         if faults:
             raise InputError(
@@ -100,7 +97,7 @@ class Checkpoints:
                     say(f"warning: {why} It is kept as {self._set_aside(step, ending).name}.")
                 self._remove(f"{_UNFINISHED}|{_DISCARDED}")
 
-    def prepare(self, state: TrainState, offloaded: int = 0) -> None:
+    def prepare(self, state: Any, offloaded: int = 0) -> None:
         """Compile what saving needs now, and not in the seconds that a pre-emption leaves.
 
         Args:
@@ -119,17 +116,10 @@ class Checkpoints:
         """`summaries`, and that of the checkpoint which is being written."""
         return self.summaries | ({self._saving[0]: self._saving[1]} if self._saving else {})
 
-    def save(
-        self, state: TrainState, eval_loss: float | None = None, *, awaits_evaluation: bool = False
-    ) -> None:
+    def save(self, step: int, state: Any, summary: Summary = Summary()) -> None:  # noqa: B008
         """Returns once the arrays are copied, so that the next step may overwrite them."""
         self.wait()
-        step, budget = int(state.step), self._budget or Budget.here(state)
-        summary = Summary(
-            eval_loss=_if_finite(eval_loss),
-            skipped=int(state.skipped),
-            awaits_evaluation=awaits_evaluation,
-        )
+        budget = self._budget or Budget.here(state)
         arrays, metadata = stored_state.to_stored(state, self._trim)
         where, writer = self._where(step), orbax_handlers.writer(budget)
         with self._explaining(where):
@@ -139,7 +129,6 @@ class Checkpoints:
         self._saving = step, summary, self._background.submit(_read_back, written, where)
         if not budget.in_background:
             written.result()
-        self.tidy(last_update(state) - 1)
 
     def check(self) -> None:
         """Raises if the last save has failed."""
@@ -153,24 +142,27 @@ class Checkpoints:
         (step, summary, read), self._saving = self._saving, None
         try:
             with failing_together():
-                terms = read.result()
+                stored, terms = read.result()
             own = np.array([list(terms.values())], np.uint32)
             if jax.process_count() > 1:
                 own = multihost_utils.process_allgather(own, tiled=True)
             sums = own.sum(axis=0, dtype=np.uint32).tolist()
-            stored_state.verify(self._where(step), dict(zip(terms, sums, strict=True)))
+            stored.verify(dict(zip(terms, sums, strict=True)))
         except Damaged as error:
             raise TrainingError(
                 f"{error} It has just been written, so the storage is at fault. The older ones "
-                "are whole, and the same command resumes from them."
+                "are intact, and the same command resumes from them."
             ) from error
         self.summaries[step] = summary
-        self._read_whole.add(step)
+        self._verified.add(step)
 
-    def tidy(self, up_to: int) -> None:
-        """Remove what the checkpoints up to that step have superseded."""
-        newest = max((step for step in self._read_whole if step <= up_to), default=0)
-        dropped = self._superseded({s: x for s, x in self.summaries.items() if s <= newest})
+    def tidy(self, up_to: int, superseded: Callable[[Summaries], Iterable[int]]) -> None:
+        """Remove those that `superseded` picks.
+
+        It is shown only those up to one that this job has verified, no later than step `up_to`.
+        """
+        newest = max((step for step in self._verified if step <= up_to), default=0)
+        dropped = superseded({s: x for s, x in self.summaries.items() if s <= newest})
         for step in dropped:
             del self.summaries[step]
             # The user may have removed it already.
@@ -179,8 +171,8 @@ class Checkpoints:
                     self._where(step).rename(self._folder / f"{step}.discarded")
         self._background.submit(self._remove, _DISCARDED)
 
-    def note_evaluation(self, step: int, eval_loss: float) -> None:
-        self._amend([step], eval_loss=_if_finite(eval_loss), awaits_evaluation=False)
+    def note_evaluation(self, step: int, eval_loss: float | None) -> None:
+        self._amend([step], eval_loss=eval_loss, awaits_evaluation=False)
 
     def mark_stuck(self, steps: Iterable[int]) -> None:
         """The next `restore` passes over them."""
@@ -199,18 +191,6 @@ class Checkpoints:
                 self.summaries[step] = self.summaries[step].model_copy(update=entries)
                 if is_first_process():
                     amend(self._where(step), **entries)
-
-    def _read(self, where: Path, like: TrainState) -> TrainState:
-        in_flight, damage = Budget.here(like).batch, None
-        with failing_together():
-            try:
-                arrays = stored_state.read_arrays(where, like, self._trim, in_flight)
-            except Damaged as error:
-                damage = error
-        # Each process reads only its own shards, and all must resume from one step.
-        if any_process(damage is not None):
-            raise damage or Damaged(f"The checkpoint {where} cannot be read by another process.")
-        return stored_state.to_state(where, arrays, like, self._trim)
 
     def _set_aside(self, step: int, ending: str) -> Path:
         names = (f"{step}.{ending}{'-again' * times}" for times in itertools.count())
@@ -250,18 +230,10 @@ def where_it_resumes(run_dir: PathLike) -> str:
     return "The same command resumes from the newest checkpoint."
 
 
-def last_update(state: TrainState) -> int:
-    """The last step that was not skipped."""
-    return int(state.step) - int(state.skipped_in_a_row)
-
-
-def _read_back(written: Future[None], where: Path) -> dict[str, int]:
+def _read_back(written: Future[None], where: Path) -> tuple[StoredCheckpoint, Leaves]:
     written.result()
     with writing(where):
         # On NFS, this makes a host see the name that another has just given the folder.
         os.listdir(where.parent)
-    return stored_state.read_back(where, jax.process_index(), jax.process_count())
-
-
-def _if_finite(x: float | None) -> float | None:
-    return x if x is not None and math.isfinite(x) else None
+    stored = StoredCheckpoint(where)
+    return stored, stored.read_back(jax.process_index(), jax.process_count())

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxprec.optim.rounding import mix
+
 _BLOCK = 1 << 16
 """Words that the host takes at a time, so that its temporaries stay in the cache."""
 
@@ -21,38 +23,34 @@ def on_device(x: jax.Array, shape: tuple[int, ...] | None = None) -> jax.Array:
     """Of the corner of `x` that has `shape`. The rest is padding."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
-    words = _words(x if shape is None else x[tuple(map(slice, shape))])
-    places = jnp.zeros(words.shape, jnp.uint32)
-    for axis, stride in enumerate(_strides(words.shape)):
-        places += jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis) * stride
-    return _scrambled(words.astype(jnp.uint32) + places).sum(dtype=jnp.uint32)
+    bits = words(x if shape is None else x[tuple(map(slice, shape))])
+    places = jnp.zeros(bits.shape, jnp.uint32)
+    for axis, stride in enumerate(_strides(bits.shape)):
+        places += jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis) * stride
+    return mix(bits.astype(jnp.uint32) + places).sum(dtype=jnp.uint32)
 
 
 def on_host(block: np.ndarray, corner: Sequence[int] = (), shape: Sequence[int] = ()) -> int:
     """A block's term of the checksum, if it starts at `corner` in an array of `shape`."""
-    words = _words(block)
-    starts, sizes = [*corner] or [0] * words.ndim, [*(shape or block.shape or [1])]
+    bits = words(block)
+    starts, sizes = [*corner] or [0] * bits.ndim, [*(shape or block.shape or [1])]
     per_element = max(block.dtype.itemsize // 4, 1)
     starts[-1], sizes[-1] = starts[-1] * per_element, sizes[-1] * per_element
     *leading, columns = (
         np.arange(start, start + size, dtype=np.uint32) * stride
-        for start, size, stride in zip(starts, words.shape, _strides(sizes), strict=True)
+        for start, size, stride in zip(starts, bits.shape, _strides(sizes), strict=True)
     )
     rows = functools.reduce(np.add.outer, leading, np.zeros(1, np.uint32)).reshape(-1, 1)
-    words, step = words.reshape(len(rows), -1), max(_BLOCK // len(columns), 1)
+    bits, step = bits.reshape(len(rows), -1), max(_BLOCK // len(columns), 1)
     terms = (
-        _scrambled(words[at : at + step] + rows[at : at + step] + columns).sum(dtype=np.uint32)
+        mix(bits[at : at + step] + rows[at : at + step] + columns).sum(dtype=np.uint32)
         for at in range(0, len(rows), step)
     )
     return sum(map(int, terms)) % 2**32
 
 
-def unordered(x: Any) -> Any:
-    """The checksum of run format 1, for an array on a device or on the host."""
-    return _words(x).sum(dtype="u4")
-
-
-def _words(x: Any) -> Any:
+def words(x: Any) -> Any:
+    """The bits, as unsigned integers of up to 32."""
     if isinstance(x, np.ndarray):
         x = np.ascontiguousarray(x)
     return x.reshape(x.shape or 1).view(f"u{min(x.dtype.itemsize, 4)}")
@@ -62,10 +60,3 @@ def _strides(shape: Sequence[int]) -> list[np.uint32]:
     """A word's place is its flat index times an odd number, so that neighbours' lie far apart."""
     sizes = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return [np.uint32(size * 0x9E3779B1 % 2**32) for size in sizes]
-
-
-def _scrambled(x: Any) -> Any:
-    """One to one, so that a change to any one word changes the sum."""
-    x = (x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> np.uint32(13))) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> np.uint32(16))

@@ -1,6 +1,5 @@
 """Which checkpoint is the best, and which ones a run no longer needs."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from jaxprec.runs.checkpoint_files import Summary
@@ -20,9 +19,9 @@ def best_steps(summaries: Summaries, history: Sequence[Phase]) -> dict[str | Non
     return {held_out: min(own, key=own.__getitem__) for held_out, own in losses.items()}
 
 
-def is_best(eval_loss: float, summaries: Summaries, history: Sequence[Phase]) -> bool:
+def is_best(eval_loss: float | None, summaries: Summaries, history: Sequence[Phase]) -> bool:
     """Whether a loss of the latest phase is a new best."""
-    if not math.isfinite(eval_loss):
+    if eval_loss is None:
         return False
     best = best_steps(summaries, history).get(history[-1].held_out)
     return best is None or eval_loss < (summaries[best].eval_loss or 0)

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import IO
 
 from jaxprec.errors import InputError, TrainingError
-from jaxprec.files import PathLike, confine
-from jaxprec.parallel.hosts import failing_together, is_first_process
+from jaxprec.files import PathLike, atomic_write, confine
+from jaxprec.parallel.hosts import failing_together
+from jaxprec.stderr import is_first_process
 
 FORMAT = 2
 MANIFEST = "run.json"
@@ -27,7 +28,7 @@ PROFILE = "profile"
 _LOCK = ".lock"
 _REPLACED = (RECIPE, METRICS, PLOT, CHECKPOINTS, ORIGIN)
 _LARGEST_MANIFEST = 64_000_000
-# Orbax or TensorStore takes each of these for something other than a part of a name.
+# Orbax or TensorStore takes each of these for something other than a plain name.
 _MISREAD = re.compile(r"\*\*|\\|\.__lock$|^(gs|s3|az):$")
 
 
@@ -53,7 +54,7 @@ def check_available(run_dir: PathLike) -> None:
     folder = _path(run_dir)
     with failing_together():
         if is_first_process():
-            with _locked(folder, rehearsal=not read_manifest(folder)):
+            with _locked(folder, probe=not read_manifest(folder)):
                 pass
 
 
@@ -94,19 +95,8 @@ def write_manifest(folder: Path, **entries: object) -> None:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Write a file so that a crash leaves the old one or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.draft")
-    with writing(path):
-        # One that is already there may be a link to somewhere else.
-        draft.unlink(missing_ok=True)
-        try:
-            with draft.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with writing(path), atomic_write(path) as file:
+        file.write(content)
 
 
 @contextlib.contextmanager
@@ -119,8 +109,8 @@ def writing(path: Path) -> Iterator[None]:
 
 def unwritable(path: Path, reason: str) -> TrainingError:
     return TrainingError(
-        f"{path} cannot be written: {reason}. What was saved before is whole. Make room on the "
-        "disk, or mend it, and the same command resumes."
+        f"{path} cannot be written: {reason}. What was saved before is intact. Free disk "
+        "space, or repair the storage, and the same command resumes."
     )
 
 
@@ -157,10 +147,10 @@ def _path(run_dir: PathLike) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, *, rehearsal: bool = False) -> Iterator[None]:
-    """A rehearsal locks a nameless file, in the nearest folder that exists."""
+def _locked(folder: Path, *, probe: bool = False) -> Iterator[None]:
+    """A probe locks a nameless file, in the nearest folder that exists."""
     try:
-        if rehearsal:
+        if probe:
             nearest = next(path for path in (folder, *folder.parents) if path.exists())
             lock: IO[bytes] = tempfile.TemporaryFile(dir=nearest)  # noqa: SIM115
         else:

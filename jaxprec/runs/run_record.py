@@ -6,15 +6,11 @@ from typing import Any
 
 from jaxprec.data.dataset import Dataset
 from jaxprec.errors import InputError
-from jaxprec.runs import run_folder
+from jaxprec.runs import migrations
 from jaxprec.runs.history import Phase, phase_of, phases_before, read_history, write_history
 from jaxprec.stderr import say
 
 Batches = Callable[[int], Any]
-
-_SPLIT_KEYS = {"eval_path", "eval_fraction", "alphabet", "group_by"}
-_SCORING_KEYS = ("data.", "eval.batches", "task.name")
-_PLACE_KEYS = {"data.path", "data.cache_dir"}
 
 
 class RunRecord:
@@ -33,7 +29,6 @@ class RunRecord:
     def open(self, folder: Path, newest: int) -> None:
         """`newest` is the step of the newest checkpoint, or 0."""
         self._folder, self.history = folder, phases_before(read_history(folder), newest)
-        self._of_format_1 = run_folder.read_manifest(folder).get("format") == 1
 
     def changes(self, step: int) -> dict[str, str]:
         """How this command differs from the one that saved `step`: a sentence for each key."""
@@ -46,10 +41,11 @@ class RunRecord:
         earlier = phases_before(self.history, step)
         self._news = list(self.changes(step).values())
         phase = self._phase(earlier[-1] if earlier else Phase(), held_out)
-        if earlier and self._of_format_1:
-            earlier = [self._migrated(earlier[-1], phase, step)]
+        if earlier and self._data and migrations.is_old_run(self._folder):
+            earlier = [self._migrated(self._data, earlier[-1], phase, step)]
         if earlier:
-            phase = phase.model_copy(update={"step": step, "row": self._row(earlier[-1], step)})
+            row = self._row(earlier[-1], phase, step)
+            phase = phase.model_copy(update={"step": step, "row": row})
         if self._data and held_out:
             splits = [old.split for old in earlier if old.split and old.data in (None, phase.data)]
             if leak := self._data.check_held_out(splits):
@@ -66,6 +62,12 @@ class RunRecord:
     def holds_out_the_same(self, step: int) -> bool:
         return phase_of(self.history, step).held_out == self.history[-1].held_out is not None
 
+    def has_the_same_loss(self, step: int) -> bool:
+        """Whether the task and the training data are those of `step`, so that losses compare."""
+        old, new = phase_of(self.history, step), self.history[-1]
+        tasks = [(phase.section("task"), phase.settings.get("fit.task")) for phase in (old, new)]
+        return tasks[0] == tasks[1] and old.data == new.data
+
     def _changes(self, old: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         for key, now in self._settings.items():
             if (was := old.get(key, now)) != now:
@@ -80,39 +82,29 @@ class RunRecord:
             known |= {"order": None, "split": None}
         return before.model_copy(update=known | {"step": 0, "row": 0})
 
-    def _row(self, before: Phase, step: int) -> int:
+    def _row(self, before: Phase, now: Phase, step: int) -> int:
         row = self._rows_read(before, step)
-        if self._data and before.epoch_rows and before.order not in (None, self._data.order):
+        is_reordered = before.order and now.order and before.order != now.order
+        if is_reordered and before.epoch_rows and now.epoch_rows:
             epochs = row / before.epoch_rows
             self._news.append(
                 f"the rows are no longer the same, so the run goes on from epoch {epochs:.3f} of "
                 "the new ones, and may soon see some data again"
             )
-            return row * self._data.epoch_rows // before.epoch_rows
+            return row * now.epoch_rows // before.epoch_rows
         return row
 
     def _rows_read(self, phase: Phase, step: int) -> int:
         batch_size = phase.settings.get("train.batch_size", self._settings["train.batch_size"])
         return phase.row + (step - phase.step) * batch_size
 
-    def _migrated(self, old: Phase, new: Phase, step: int) -> Phase:
-        """Run format 1 kept only the latest settings, from which the rest is worked out."""
-        if not self._data:
-            return old
+    def _migrated(self, data: Dataset, old: Phase, new: Phase, step: int) -> Phase:
         rows_to_come = (new.settings["train.steps"] - step) * new.settings["train.batch_size"]
-        if corrections := self._data.corrections(self._rows_read(old, step) + rows_to_come):
-            self._news.append(
-                "this run began under an earlier release, and goes on under corrected rules: "
-                + "; ".join(corrections.values())
-            )
-        data, changed = old.section("data"), self.changes(step).keys()
-        split = {key: data[key] for key in data.keys() & _SPLIT_KEYS} or self._data.split
-        scored = {key for key in changed if key.startswith(_SCORING_KEYS)} - _PLACE_KEYS
-        if old.settings.get("eval.batches"):
-            scored |= changed & {"train.batch_size"}
-        comparable = old.settings and not scored and "held_out" not in corrections
-        return old.model_copy(
-            update={"split": split, "held_out": new.held_out if comparable else None}
+        if corrections := data.corrections(self._rows_read(old, step) + rows_to_come):
+            self._news.append(migrations.CORRECTED + "; ".join(corrections.values()))
+        is_comparable = "held_out" not in corrections
+        return migrations.completed_phase(
+            old, new, data, self.changes(step), is_comparable=is_comparable
         )
 
 

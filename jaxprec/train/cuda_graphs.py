@@ -59,7 +59,7 @@ def check_capturable(kinds: Sequence[str] | None, program: Any) -> None:
                 "cuda_graphs has custom_call, but a grouped GEMM of this model copies its group "
                 "sizes to the host, which no graph can hold. Transformer Engine avoids that only "
                 "on Blackwell with cuBLAS 13.3 or later, with no bias, and with sizes that are "
-                "multiples of 128. Mend that, or take custom_call out."
+                "multiples of 128. Change that, or take custom_call out."
             )
 
 

@@ -1,4 +1,4 @@
-"""What becomes of a run that cannot get past steps which are not finite."""
+"""A run that cannot get past steps that are not finite, and where it resumes from."""
 
 import dataclasses
 import math
@@ -7,9 +7,11 @@ from collections.abc import Mapping
 import jax
 
 from jaxprec.errors import TrainingError
-from jaxprec.runs.checkpoints import Checkpoints, last_update
+from jaxprec.runs.checkpoint_files import Summary
+from jaxprec.runs.checkpoints import Checkpoints
+from jaxprec.runs.divergence import Divergence
 from jaxprec.runs.run_record import Batches
-from jaxprec.runs.state import TrainState
+from jaxprec.train.state import TrainState
 from jaxprec.train.step import Steps
 from jaxprec.train.tasks.task import Task
 
@@ -29,6 +31,11 @@ class Stuck(TrainingError):
         )
 
 
+def last_update(state: TrainState) -> int:
+    """The last step that was not skipped."""
+    return int(state.step) - int(state.skipped_in_a_row)
+
+
 def weights_are_sound(compiled: Steps, task: Task, state: TrainState, batches: Batches) -> bool:
     """Whether they still have a finite gradient on the last batch that they were trained on."""
     if not (step := last_update(state)):
@@ -40,7 +47,9 @@ def weights_are_sound(compiled: Steps, task: Task, state: TrainState, batches: B
     return all(map(math.isfinite, probe(state, compiled.place(batches(step - 1)))))
 
 
-def go_back(checkpoints: Checkpoints, state: TrainState, start: int, trouble: int) -> str:
+def go_back(
+    checkpoints: Checkpoints, state: TrainState, start: int, trouble: int, divergence: Divergence
+) -> str:
     """Leave the run so that it resumes from before the trouble, and say how.
 
     Args:
@@ -58,7 +67,7 @@ def go_back(checkpoints: Checkpoints, state: TrainState, start: int, trouble: in
         in_a_row = state.skipped_in_a_row
         step, skipped = state.step - in_a_row, state.skipped - in_a_row
         rewound = dataclasses.replace(state, step=step, skipped=skipped, skipped_in_a_row=0 * step)
-        checkpoints.save(rewound)
+        checkpoints.save(last, rewound, Summary(skipped=int(skipped), divergence=divergence))
         checkpoints.wait()
         good.append(last)
     return f"The run then goes on from step {max(good)}." if good else "The run then starts again."

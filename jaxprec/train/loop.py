@@ -59,26 +59,26 @@ def fit(
     """Train `model` in place up to step `steps`, resuming from `run_dir` if it has a checkpoint.
 
     The last step is always logged, evaluated and saved. Any `..._every` may be 0 for only then.
-    On SIGTERM or Ctrl-C the step in hand is saved, then `SystemExit` or `KeyboardInterrupt` raised.
+    On SIGTERM or Ctrl-C the current step is saved, then `SystemExit` or `KeyboardInterrupt` raised.
     First, each quantized matmul and fused kernel that the step calls is compared with its plain
     twin. A mismatch raises an error.
 
     Args:
       optimizer: From optax, or a function that makes one from the parameters' roles.
       batches: The batch for a step, counted from 0. Resuming is exact if it is pure. In a job of
-        several processes, each gives its own equal share of the rows, here and in `eval_batches`.
+        several processes, each gives its own equal shard of the rows, here and in `eval_batches`.
         The `train_batch` of a `SequenceData` or `AtomsData` goes on from the row that the run had
         reached, whatever its batch size was.
       policy: Applied to the model, and gives the gradients' dtype. None leaves the model as it is,
         with FP32 gradients. The moments' dtype is the optimizer's own.
-      mesh: From `make_mesh`. None splits each batch over all devices.
+      mesh: From `make_mesh`. None shards each batch over all devices.
       checkpoint_keep: How many of the newest checkpoints to keep, besides the one with the lowest
         held-out loss.
       max_skipped_steps: A step whose loss, gradient or update is not finite changes nothing. This
         many in a row raise an error, as does a run that ends without getting past such steps.
       schedule: The optimizer's learning rate for an update, to be logged.
       cuda_graphs: The kinds of operation to capture. None leaves that to XLA.
-      distributed_optimizer: Cut FP32 parameters and the optimizer's state over `data` as well.
+      distributed_optimizer: Shard FP32 parameters and the optimizer's state over `data` as well.
       xla_options: The step's `compiler_options`.
       flops_per_step: The model's, to log `tflops_per_device`.
       profile_steps: The first and the last step of a profiler trace, kept in `run_dir/profile`.
@@ -135,7 +135,8 @@ def fit(
             | {"the number of held-out batches": len(eval_batches)}
         )
         folder = stack.enter_context(open_run_folder(run_dir))
-        trainer = Trainer(folder, record or RunRecord(settings, batches), compiled, task, cadence)
+        record = record or RunRecord(settings | {"fit.task": _described(task)}, batches)
+        trainer = Trainer(folder, record, compiled, task, cadence)
         stack.callback(trainer.close)
         trainer.restore(model)
         if module is model:
@@ -143,6 +144,12 @@ def fit(
             stack.callback(trainer.update, module)
             trainer.update(module)
         return trainer.train(first_batch, eval_batches, schedule, flops_per_step)
+
+
+def _described(task: Task) -> str:
+    """Its class and its numbers, such as the weights of the loss's terms."""
+    numbers = (f"{name}={x}" for name, x in vars(task).items() if isinstance(x, int | float))
+    return f"{type(task).__name__}({', '.join(numbers)})"
 
 
 def _check_at_least(least: int, **values: int) -> None:

@@ -1,5 +1,27 @@
 """Everything that a step changes and a checkpoint holds."""
 
-from jaxprec.runs.state import TrainState
+import dataclasses
+from typing import Any
 
-__all__ = ["TrainState"]
+import jax
+from jax import Array
+
+from jaxprec.sharding.trees import Tree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Attributes:
+
+    params: FP32, per layer, whatever the policy or mesh.
+    variables: The model's state that is not a parameter.
+    step: Batches seen, skipped ones included.
+    """
+
+    params: Tree
+    variables: Tree
+    optimizer: Any
+    step: Array
+    skipped: Array
+    skipped_in_a_row: Array

@@ -1,4 +1,4 @@
-"""The training loop. It knows nothing of DNA, text or any model."""
+"""The training loop. It knows no model's, task's or dataset's particulars."""
 
 import contextlib
 import dataclasses
@@ -16,15 +16,17 @@ from flax import nnx
 from jaxprec.checks.before_training import check_calls
 from jaxprec.checks.harness import Harness
 from jaxprec.errors import TrainingError
-from jaxprec.parallel.hosts import failing_together, is_first_process, require_agreement
+from jaxprec.parallel.hosts import failing_together, require_agreement
 from jaxprec.programs.constants import constants_digest
 from jaxprec.programs.kernel_calls import noting_calls
 from jaxprec.runs import retention
-from jaxprec.runs.checkpoints import Checkpoints, last_update
+from jaxprec.runs.checkpoint_files import Summary
+from jaxprec.runs.checkpoints import Checkpoints
+from jaxprec.runs.divergence import Divergence
 from jaxprec.runs.run_folder import PLOT, PROFILE, writing
 from jaxprec.runs.run_record import Batches, RunRecord
 from jaxprec.sharding.layout import Blueprint
-from jaxprec.stderr import say
+from jaxprec.stderr import is_first_process, say
 from jaxprec.train import failure
 from jaxprec.train.evaluation import Evaluator
 from jaxprec.train.metrics.logbook import Logbook, Record, compile_rate
@@ -59,11 +61,12 @@ class Trainer:
     ):
         self._folder, self._record, self._cadence = folder, record, cadence
         self._compiled, self._task = compiled, task
-        self._checkpoints = Checkpoints(folder, compiled.layout.trim, self._superseded)
+        self._checkpoints = Checkpoints(folder, compiled.layout.trim)
         self._stack = contextlib.ExitStack()
         self._stack.callback(self._checkpoints.close)
-        # Of the step in hand: whether it may be saved, and what its evaluation has come to.
-        self._savable, self._evaluating, self._eval_loss = False, False, math.nan
+        # Of the current step: whether it may be saved, and how far its evaluation has come.
+        self._savable, self._evaluating = False, False
+        self._eval_loss: float | None = None
 
     def restore(self, model: nnx.Module | Blueprint) -> None:
         require_agreement({"the newest checkpoint in run_dir": self._checkpoints.newest})
@@ -99,13 +102,16 @@ class Trainer:
         if start < steps:
             self._compile(first_batch)
         rate = None if schedule is None else compile_rate(schedule, self._state.skipped)
-        self._meter = Meter(self._compiled.layout.mesh, flops_per_step)
-        self._log = Logbook(self._folder, start, steps, self._meter, rate)
+        meter = Meter(self._compiled.layout.mesh, flops_per_step)
+        divergence = Divergence()
+        if summary and self._record.has_the_same_loss(start):
+            divergence = summary.divergence
+        self._log = Logbook(self._folder, start, steps, self._task, meter, divergence, rate)
         self._stack.callback(self._log.close)
         if unevaluated and self._record.holds_out_the_same(start):
             with self._log.paused():
                 self._log.add_evaluation(start, scores := self._evaluate(self._state))
-                checkpoints.note_evaluation(start, scores["eval_loss"])
+                checkpoints.note_evaluation(start, _if_finite(scores["eval_loss"]))
 
         with StopSignals() as self._signals:
             try:
@@ -124,9 +130,6 @@ class Trainer:
             else:
                 say(f"finished; the losses are plotted in {save_plot(self._folder)}")
         return self._log.records
-
-    def _superseded(self, summaries: retention.Summaries) -> set[int]:
-        return retention.superseded(summaries, self._record.history, self._meter.diverged_after)
 
     def _take_no_step(self, changes: dict[str, str]) -> list[Record]:
         say(f"{self._folder} is already at step {self._start}; ask for more steps to go on")
@@ -182,7 +185,7 @@ class Trainer:
         self._checkpoints.wait()
         if step > self._start:
             # No later step can show that the last one did no harm.
-            self._checkpoints.tidy(last_update(self._state))
+            self._tidy(failure.last_update(self._state))
         return step
 
     def _take_step(self, step: int, batch: Batch, batches: Batches) -> None:
@@ -193,27 +196,24 @@ class Trainer:
             jax.block_until_ready(metrics)
             with log.paused():
                 self._begin()
-        self._savable, self._eval_loss = cadence.save, math.nan
+        self._savable, self._eval_loss = cadence.save, None
         has_held_out = self._evaluate.fingerprint is not None
         self._evaluating = has_held_out and cadence.is_due(step, cadence.eval_every)
         log.add(step, metrics, recorded=self._evaluating or cadence.is_due(step, cadence.log_every))
-        self._check_progress()
+        if log.skipped_in_a_row >= cadence.max_skipped_steps:
+            raise failure.Stuck(log.skipped_in_a_row, log.latest)
         if self._evaluating:
             evaluate = functools.partial(self._evaluate, self._state, self._signals.should_stop)
             if "eval_loss" in (record := log.catch_up(evaluate)):
-                self._evaluating, self._eval_loss = False, record["eval_loss"]
+                self._evaluating, self._eval_loss = False, _if_finite(record["eval_loss"])
         if step == cadence.steps:
             log.catch_up()
-            if (in_a_row := self._meter.skipped_in_a_row) and (
+            if (in_a_row := log.skipped_in_a_row) and (
                 # One bad batch at the end is no failure, unless the step before it did the harm.
                 in_a_row >= min(2, step - self._start, cadence.max_skipped_steps)
                 or not failure.weights_are_sound(self._compiled, self._task, self._state, batches)
             ):
-                raise failure.Stuck(in_a_row, self._meter.latest)
-
-    def _check_progress(self) -> None:
-        if self._meter.skipped_in_a_row >= self._cadence.max_skipped_steps:
-            raise failure.Stuck(self._meter.skipped_in_a_row, self._meter.latest)
+                raise failure.Stuck(in_a_row, log.latest)
 
     def _begin(self) -> None:
         """In this order, a kill leaves no checkpoint and no log line that the record disowns."""
@@ -228,7 +228,19 @@ class Trainer:
         if self._savable:
             self._log.sync()
             self._savable = False
-            self._checkpoints.save(self._state, self._eval_loss, awaits_evaluation=self._evaluating)
+            summary = Summary(
+                eval_loss=self._eval_loss,
+                skipped=int(self._state.skipped),
+                awaits_evaluation=self._evaluating,
+                divergence=self._log.divergence,
+            )
+            self._checkpoints.save(int(self._state.step), self._state, summary)
+            # Only a checkpoint from which a step has succeeded supersedes any.
+            self._tidy(failure.last_update(self._state) - 1)
+
+    def _tidy(self, up_to: int) -> None:
+        history, diverged_after = self._record.history, self._log.divergence.after
+        self._checkpoints.tidy(up_to, lambda xs: retention.superseded(xs, history, diverged_after))
 
     def _rescue(self) -> None:
         """Whatever failed, the steps so far are worth keeping. Processes can only save together."""
@@ -241,8 +253,13 @@ class Trainer:
         self._log.sync()
         if not self._cadence.save:
             return error
-        if not (trouble := self._meter.diverged_after):
+        divergence = self._log.divergence
+        if not (trouble := divergence.after):
             sound = failure.weights_are_sound(self._compiled, self._task, self._state, batches)
-            trouble = last_update(self._state) + sound
-        advice = failure.go_back(self._checkpoints, self._state, self._start, trouble)
+            trouble = failure.last_update(self._state) + sound
+        advice = failure.go_back(self._checkpoints, self._state, self._start, trouble, divergence)
         return TrainingError(f"{error} {advice}")
+
+
+def _if_finite(x: float) -> float | None:
+    return x if math.isfinite(x) else None

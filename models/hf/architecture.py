@@ -3,7 +3,7 @@
 import abc
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,16 @@ class Stored(NamedTuple):
 
     Attributes:
       names: Joined in this order along the variable's last axis.
-      shares: The proportions in which they fill that axis, if there are several.
+      proportions: In which they fill that axis, if there are several.
+      form: How PyTorch holds it. Its kernels are [out, in], its depthwise ones [channels, 1, taps].
       per_expert: Whether each index of the first axis has its own tensors, at the `{}` in `names`.
       fp32: Whether it is saved in FP32 whatever the export's dtype.
     """
 
     path: str
     names: tuple[str, ...]
-    shares: tuple[int, ...] = (1,)
+    proportions: tuple[int, ...] = (1,)
+    form: Literal["same", "kernel", "depthwise"] = "same"
     per_expert: bool = False
     fp32: bool = False
 
@@ -34,30 +36,31 @@ class Stored(NamedTuple):
 
     def shapes(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         """The shape on disk of each tensor, given the variable's."""
-        return {name: part.shape for name, part in self.split(np.broadcast_to(np.int8(0), shape))}
+        return {name: x.shape for name, x in self.split(np.broadcast_to(np.int8(0), shape))}
 
     def split(self, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         if self.per_expert:
             for index in range(len(value)):
                 yield from self.expert(index).split(value[index])
             return
-        ends = np.cumsum(self.shares[:-1], dtype=int) * value.shape[-1] // sum(self.shares)
-        for name, part in zip(self.names, np.split(np.asarray(value), ends, -1), strict=True):
-            # PyTorch's kernels are [out, in], and its depthwise ones [channels, 1, taps].
-            part = part.T if self.path.endswith(("kernel", "taps")) else part
-            yield name, part[:, None] if self.path.endswith("taps") else part
+        ends = np.cumsum(self.proportions, dtype=int) * value.shape[-1] // sum(self.proportions)
+        for name, x in zip(self.names, np.split(np.asarray(value), ends[:-1], -1), strict=True):
+            x = x if self.form == "same" else x.T
+            yield name, x[:, None] if self.form == "depthwise" else x
 
     def join(self, tensors: list[np.ndarray]) -> np.ndarray:
-        if self.path.endswith("taps"):
+        if self.form == "depthwise":
             return tensors[0][:, 0].T
-        return np.concatenate([x.T if self.path.endswith("kernel") else x for x in tensors], -1)
+        return np.concatenate([x.T if self.form == "kernel" else x for x in tensors], -1)
 
 
 def dense(path: str, modules: Mapping[str, int], *, bias: bool = False) -> Iterator[Stored]:
-    """A layer that stands for the PyTorch `modules`, each given with its share of the output."""
-    for ours, theirs in [("kernel", "weight"), ("bias", "bias")][: 1 + bias]:
-        names = tuple(f"{module}.{theirs}" for module in modules)
-        yield Stored(f"{path}/{ours}", names, tuple(modules.values()), "{}" in names[0])
+    """A layer that stands for the PyTorch `modules`, each with its proportion of the output."""
+    weights, biases = (tuple(f"{m}.{name}" for m in modules) for name in ("weight", "bias"))
+    proportions, per_expert = tuple(modules.values()), "{}" in weights[0]
+    yield Stored(f"{path}/kernel", weights, proportions, "kernel", per_expert)
+    if bias:
+        yield Stored(f"{path}/bias", biases, proportions, "same", per_expert)
 
 
 def norm(path: str, module: str, *, bias: bool = False) -> Iterator[Stored]:
@@ -69,8 +72,8 @@ def norm(path: str, module: str, *, bias: bool = False) -> Iterator[Stored]:
 def grouped_query_attention(
     path: str, module: str, heads: int, kv_heads: int, *, bias: bool = False
 ) -> Iterator[Stored]:
-    shares = {"q": heads, "k": kv_heads, "v": kv_heads}
-    yield from dense(f"{path}/qkv", {f"{module}.{x}_proj": n for x, n in shares.items()}, bias=bias)
+    sizes = {"q": heads, "k": kv_heads, "v": kv_heads}
+    yield from dense(f"{path}/qkv", {f"{module}.{x}_proj": n for x, n in sizes.items()}, bias=bias)
     yield from dense(f"{path}/out", {f"{module}.o_proj": 1}, bias=bias)
 
 
@@ -81,7 +84,7 @@ def swiglu(path: str, module: str, *, bias: bool = False) -> Iterator[Stored]:
 
 
 def router(path: str, module: str) -> Iterator[Stored]:
-    yield Stored(f"{path}/kernel", (f"{module}.weight",), fp32=True)
+    yield Stored(f"{path}/kernel", (f"{module}.weight",), form="kernel", fp32=True)
     yield Stored(f"{path}/bias", (f"{module}.e_score_correction_bias",), fp32=True)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxprec.models.deepseek_v3 import DeepseekV3, DeepseekV3Config
-from jaxprec.models.hf import architecture as parts
+from jaxprec.models.hf import architecture
 from jaxprec.models.hf.architecture import Architecture, Stored, dense, norm, swiglu
 from jaxprec.models.hf.options import Options, write_fields
 from jaxprec.models.hf.rope import read_rope, write_rope
@@ -79,9 +79,9 @@ class DeepseekV3Checkpoint(Architecture):
             yield from _block(f"layers/{index}", f"model.layers.{index}", config, sparse)
         yield from norm("norm", "model.norm")
         if not config.tie_embeddings:
-            yield Stored("head/kernel", (_HEAD,))
+            yield Stored("head/kernel", (_HEAD,), form="kernel")
         for depth, theirs in enumerate(_predictors(config)):
-            yield from parts.predictor_input(f"mtp/{depth}", theirs)
+            yield from architecture.predictor_input(f"mtp/{depth}", theirs)
             yield from _block(f"mtp/{depth}/layers/0", theirs, config, sparse=True)
             yield from norm(f"mtp/{depth}/norm", f"{theirs}.shared_head.norm")
 
@@ -116,7 +116,7 @@ def _block(ours: str, theirs: str, config: DeepseekV3Config, sparse: bool) -> It
     if not sparse:
         yield from swiglu(f"{ours}/mlp", f"{theirs}.mlp")
         return
-    yield from parts.router(f"{ours}/mlp/router", f"{theirs}.mlp.gate")
+    yield from architecture.router(f"{ours}/mlp/router", f"{theirs}.mlp.gate")
     yield from swiglu(f"{ours}/mlp/experts", f"{theirs}.mlp.experts.{{}}")
     if config.shared_experts:
         yield from swiglu(f"{ours}/mlp/shared", f"{theirs}.mlp.shared_experts")

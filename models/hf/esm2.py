@@ -86,7 +86,7 @@ class Esm2Checkpoint(Architecture):
             yield from norm(f"{ours}/attention_norm", f"{theirs}.attention.LayerNorm", bias=True)
             yield from norm(f"{ours}/mlp_norm", f"{theirs}.LayerNorm", bias=True)
             for path, modules in {
-                "attention/qkv": [f"attention.self.{part}" for part in ("query", "key", "value")],
+                "attention/qkv": [f"attention.self.{name}" for name in ("query", "key", "value")],
                 "attention/out": ["attention.output.dense"],
                 "mlp/up": ["intermediate.dense"],
                 "mlp/down": ["output.dense"],
@@ -97,7 +97,7 @@ class Esm2Checkpoint(Architecture):
         yield from norm("head/norm", "lm_head.layer_norm", bias=True)
         yield Stored("head/bias", ("lm_head.bias",))
         if not config.tie_embeddings:
-            yield Stored("head/decoder/kernel", (_HEAD,))
+            yield Stored("head/decoder/kernel", (_HEAD,), form="kernel")
 
     def tied(self, config: Esm2Config) -> dict[str, str]:
         return {_HEAD: _EMBEDDING} if config.tie_embeddings else {}

@@ -74,7 +74,7 @@ class LlamaCheckpoint(Architecture):
             yield from swiglu(f"{ours}/mlp", f"{theirs}.mlp", bias=config.mlp_bias)
         yield from norm("norm", "model.norm")
         if not config.tie_embeddings:
-            yield Stored("head/kernel", (_HEAD,))
+            yield Stored("head/kernel", (_HEAD,), form="kernel")
 
     def tied(self, config: LlamaConfig) -> dict[str, str]:
         return {_HEAD: _EMBEDDING} if config.tie_embeddings else {}

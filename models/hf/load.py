@@ -91,7 +91,6 @@ class Checkpoint:
         It has an embedding for each of the tokenizer's ids, and the `mtp_depth` asked for if the
         checkpoint's predictors can serve that.
         """
-        mtp_depth = getattr(getattr(mtp_depth, "model", None), "mtp_depth", mtp_depth)
         if isinstance(mtp_depth, int) and hasattr(self.config, "mtp_depth"):
             self._set_depth(mtp_depth)
         # Whoever needs the tokenizer reports what is wrong with it.
@@ -120,7 +119,7 @@ class Checkpoint:
                 "ids: each new one starts as the mean of the others"
             )
             stored = self.architecture.tensors(self.config)
-            self._new_rows = {part.names[0]: more for part in stored if part.path in _PER_TOKEN}
+            self._new_rows = {x.names[0]: more for x in stored if x.path in _PER_TOKEN}
             self.config = dataclasses.replace(self.config, vocab_size=size)
 
     def read(
@@ -176,7 +175,7 @@ class Checkpoint:
     def _drop_absent_predictors(self) -> None:
         """transformers saves none, and leaves their number in the config."""
         stored = self.architecture.tensors(self.config)
-        names = [n.format(0) for part in stored if part.path.startswith("mtp/") for n in part.names]
+        names = [n.format(0) for x in stored if x.path.startswith("mtp/") for n in x.names]
         if names and self._entries.keys().isdisjoint(names):
             warnings.warn(
                 f"{self._source} holds no multi-token prediction tensors, though "

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxprec.models.hf import architecture as parts
+from jaxprec.models.hf import architecture
 from jaxprec.models.hf.architecture import Architecture, Stored, dense, norm
 from jaxprec.models.hf.options import Options, write_fields
 from jaxprec.models.nemotron_h import ATTENTION, EXPERTS, MAMBA, MLP, NemotronH, NemotronHConfig
@@ -137,10 +137,10 @@ class NemotronHCheckpoint(Architecture):
         yield Stored("embed/embedding", ("backbone.embeddings.weight",))
         yield from _layers("layers", "backbone.layers", config.pattern, config)
         yield from norm("norm", "backbone.norm_f")
-        yield Stored("head/kernel", ("lm_head.weight",))
+        yield Stored("head/kernel", ("lm_head.weight",), form="kernel")
         if config.mtp_depth:
             last = len(config.mtp_pattern) - 1
-            yield from parts.predictor_input("mtp/0", "mtp.layers.0")
+            yield from architecture.predictor_input("mtp/0", "mtp.layers.0")
             yield from _layers("mtp/0/layers", "mtp.layers", config.mtp_pattern, config)
             yield from norm("mtp/0/norm", f"mtp.layers.{last}.final_layernorm")
 
@@ -177,7 +177,7 @@ def _layers(path: str, module: str, pattern: str, config: NemotronHConfig) -> It
             yield from _mamba(ours, theirs, config)
         elif kind == ATTENTION:
             heads = config.num_heads, config.num_kv_heads
-            yield from parts.grouped_query_attention(ours, theirs, *heads)
+            yield from architecture.grouped_query_attention(ours, theirs, *heads)
         elif kind == MLP:
             yield from _mlp(ours, theirs, config.mlp_bias)
         else:
@@ -186,7 +186,7 @@ def _layers(path: str, module: str, pattern: str, config: NemotronHConfig) -> It
 
 def _mamba(ours: str, theirs: str, config: NemotronHConfig) -> Iterator[Stored]:
     yield from dense(f"{ours}/project", {f"{theirs}.in_proj": 1}, bias=config.mamba_bias)
-    yield Stored(f"{ours}/core/conv_taps", (f"{theirs}.conv1d.weight",))
+    yield Stored(f"{ours}/core/conv_taps", (f"{theirs}.conv1d.weight",), form="depthwise")
     if config.conv_bias:
         yield Stored(f"{ours}/core/conv_bias", (f"{theirs}.conv1d.bias",))
     for name, tensor in {"dt_bias": "dt_bias", "a_log": "A_log", "skip": "D"}.items():
@@ -196,12 +196,12 @@ def _mamba(ours: str, theirs: str, config: NemotronHConfig) -> Iterator[Stored]:
 
 
 def _mlp(ours: str, theirs: str, bias: bool) -> Iterator[Stored]:
-    for part in ("up", "down"):
-        yield from dense(f"{ours}/{part}", {f"{theirs}.{part}_proj": 1}, bias=bias)
+    for name in ("up", "down"):
+        yield from dense(f"{ours}/{name}", {f"{theirs}.{name}_proj": 1}, bias=bias)
 
 
 def _experts(ours: str, theirs: str, config: NemotronHConfig) -> Iterator[Stored]:
-    yield from parts.router(f"{ours}/router", f"{theirs}.gate")
+    yield from architecture.router(f"{ours}/router", f"{theirs}.gate")
     yield from _mlp(f"{ours}/experts", f"{theirs}.experts.{{}}", bias=False)
     yield from _mlp(f"{ours}/shared", f"{theirs}.shared_experts", config.mlp_bias)
     if config.latent_size:

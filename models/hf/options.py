@@ -83,9 +83,9 @@ class Options:
         self.problems.append(f"{self._state(key, value)}. {advice}")
 
     def finish(self, source: object) -> None:
-        parts = [self, *self._sections]
-        problems = [problem for part in parts for problem in part.problems]
-        if unknown := [part._state(*option) for part in parts for option in part._left.items()]:
+        sections = [self, *self._sections]
+        problems = [problem for section in sections for problem in section.problems]
+        if unknown := [s._state(*option) for s in sections for option in s._left.items()]:
             problems.append(
                 f"jaxprec does not know these options: {'; '.join(unknown)}. "
                 "Remove those that do not affect the model."

@@ -1,32 +1,14 @@
 """What comes with a pretrained checkpoint besides its weights, and goes back out with them."""
 
-import contextlib
 import dataclasses
 import json
 from pathlib import Path
 from typing import Any, Self
 
 from jaxprec.data.tokenizers import FILES, Tokenizer, tokenizer_from
-from jaxprec.errors import InputError
+from jaxprec.files import refuse_lfs_pointer
 
 COMPANION_FILES = (*FILES, "chat_template.jinja", "generation_config.json")
-_POINTER = b"version https://git-lfs.github.com/spec/"
-_FETCH_IT = (
-    "is a Git LFS pointer, not the file that it stands for. Install Git LFS, and run "
-    "`git lfs install` and `git lfs pull` in that clone."
-)
-
-
-def is_pointer(content: bytes) -> bool:
-    """Whether it is what a clone without Git LFS leaves in place of a large file."""
-    return content.startswith(_POINTER)
-
-
-def refuse_pointer(path: Path) -> None:
-    # Whoever reads the file reports any other trouble with it.
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        if is_pointer(file.read(len(_POINTER))):
-            raise InputError(f"{path} {_FETCH_IT}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +36,6 @@ class Provenance:
         """`source` is what an error calls the checkpoint."""
         for name, content in self.files:
             # SentencePiece's file is never read.
-            if is_pointer(content) and name != "tokenizer.model":
-                raise InputError(f"The {name} of {source} {_FETCH_IT}")
+            if name != "tokenizer.model":
+                refuse_lfs_pointer(content, f"The {name} of {source}")
         return tokenizer_from(dict(self.files), json.loads(self.options), str(source))

@@ -16,10 +16,10 @@ from jax.typing import DTypeLike
 from jaxprec.convert import path_name
 from jaxprec.data.tokenizers import FILES, Tokenizer
 from jaxprec.errors import InputError, check_choice
-from jaxprec.files import PathLike
+from jaxprec.files import LFS_POINTER, PathLike
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
-from jaxprec.models.hf.provenance import Provenance, is_pointer
+from jaxprec.models.hf.provenance import Provenance
 from jaxprec.models.hf.tensors import write_tensors
 from jaxprec.models.hf.training_keys import record_training
 
@@ -52,7 +52,7 @@ def save_pretrained(
     names = {"architectures": [architecture.class_name], "model_type": architecture.model_type}
     config: dict[str, Any] = names | architecture.write_config(model.config)
     options = json.loads(provenance.options)
-    files = {name: data for name, data in provenance.files if not is_pointer(data)}
+    files = {name: data for name, data in provenance.files if not data.startswith(LFS_POINTER)}
     if tokenizer is not None:
         files = {name: data for name, data in files.items() if name not in FILES}
         files |= tokenizer.files

@@ -13,8 +13,8 @@ import safetensors.numpy
 from jax.typing import DTypeLike
 
 from jaxprec.errors import InputError
+from jaxprec.files import refuse_lfs_pointer
 from jaxprec.models.hf.json_files import read_json
-from jaxprec.models.hf.provenance import refuse_pointer
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -73,12 +73,13 @@ def list_tensors(
     """Reads the files' headers only."""
     entries: dict[str, Entry] = {}
     for file_name in [SINGLE] if (folder / SINGLE).exists() else shard_names(folder):
-        refuse_pointer(path := folder / file_name)
         try:
+            with (path := folder / file_name).open("rb") as raw:
+                refuse_lfs_pointer(raw.read(64), path)
             with safetensors.safe_open(path, "numpy") as file:
-                parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
                 found = [
-                    Entry(path, k, tuple(p.get_shape()), p.get_dtype()) for k, p in parts.items()
+                    Entry(path, k, tuple(p.get_shape()), p.get_dtype()) for k, p in slices.items()
                 ]
         except (safetensors.SafetensorError, OSError) as error:
             raise InputError(

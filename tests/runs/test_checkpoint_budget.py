@@ -15,7 +15,6 @@ from orbax.checkpoint._src.serialization import limits, replica_slices
 from jaxprec.hardware import host
 from jaxprec.runs.checkpoint_budget import Budget
 from jaxprec.runs.checkpoints import Checkpoints
-from jaxprec.runs.state import TrainState
 from jaxprec.train import make_mesh
 from support import F32, normal
 
@@ -25,21 +24,22 @@ POOL, ARRAY = 64 << 30, 64 * 256 * 4
 def state_on(devices):
     mesh = make_mesh(data=1, fsdp=devices)
     params = {f"w{n}": normal(n, (64, 256)) for n in range(12)}
-    params = jax.device_put(params, NamedSharding(mesh, P("fsdp")))
-    counters = jax.device_put([np.int32(n) for n in (1, 0, 0)], NamedSharding(mesh, P()))
-    return TrainState(params, {}, {}, *counters)
+    return {
+        "params": jax.device_put(params, NamedSharding(mesh, P("fsdp"))),
+        "counters": jax.device_put([np.int32(1), np.int32(0)], NamedSharding(mesh, P())),
+    }
 
 
 def opened(folder):
     folder.mkdir(exist_ok=True)
-    return Checkpoints(folder, lambda state: state, lambda _: ())
+    return Checkpoints(folder)
 
 
 def save(folder, state):
     checkpoints = opened(folder)
     checkpoints.begin()
     checkpoints.prepare(state)
-    checkpoints.save(state)
+    checkpoints.save(1, state)
     jax.tree.map(lambda x: x.delete(), state)  # As the next step does.
     checkpoints.wait()
     checkpoints.close()
@@ -112,7 +112,7 @@ def test_a_small_state_is_written_beside_training_in_the_time_allowed(tmp_path, 
     monkeypatch.setattr(Budget, "seconds", 4321)
     checkpoints = opened(tmp_path)
     checkpoints.begin()
-    checkpoints.save(state_on(2))
+    checkpoints.save(1, state_on(2))
     assert not (tmp_path / "checkpoints" / "1").exists()
     released.set()
     checkpoints.close()

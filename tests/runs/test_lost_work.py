@@ -207,21 +207,28 @@ def test_swapped_rows_are_damage(run, capsys):
 class Parabola(Task):
     """A learning rate above 1 makes the weight grow without bound."""
 
+    def __init__(self, weight):
+        self.weight = weight
+
     def counts(self, batch):
         return {}
 
     def loss(self, model, batch, counts):
-        return jnp.square(model.weight[...] - batch["y"]).mean(), {}
+        return self.weight * jnp.square(model.weight[...] - batch["y"]).mean(), {}
 
 
-def descend(run_dir, steps, rate, bad=(), **options):
+def descend(run_dir, steps, rate, bad=(), weight=1, **options):
     def batches(step):
         return {"y": np.full(1, np.nan if step in bad else 0, np.float32)}
 
     model = nnx.Dict(weight=nnx.Param(jnp.ones(1)))
     options |= {"steps": steps, "run_dir": run_dir, "mesh": make_mesh(data=1), "log_every": 1}
     return fit(
-        model, Parabola(), optax.sgd(rate if callable(rate) else lambda _: rate), batches, **options
+        model,
+        Parabola(weight),
+        optax.sgd(rate if callable(rate) else lambda _: rate),
+        batches,
+        **options,
     )
 
 
@@ -239,6 +246,26 @@ def test_after_a_divergence_a_lower_learning_rate_goes_on_from_before_it(
     records = descend(tmp_path, 30, 0.1, checkpoint_keep=1)
     assert records[0]["step"] == good + 1
     assert records[-1]["loss"] == pytest.approx(0.8 ** (2 * 29), rel=1e-4)
+
+
+@pytest.mark.parametrize("stops", [[], [5, 7]])
+def test_a_resumed_run_judges_a_divergence_as_an_unbroken_one_does(tmp_path, stops):
+    """From step 4 the loss grows fourfold a step: 0.26, 1.05, 4.2, and 16.8 times its first."""
+
+    def too_high_at_step_4(count):
+        return jnp.where(count < 3, 0.1, jnp.where(count < 7, 1.5, 1e10))
+
+    options = {"checkpoint_every": 1, "checkpoint_keep": 1}
+    for steps in stops:
+        descend(tmp_path, steps, too_high_at_step_4, **options)
+    with pytest.raises(TrainingError, match="goes on from step 5"):
+        descend(tmp_path, 12, too_high_at_step_4, **options)
+
+
+def test_a_loss_with_another_weight_is_no_divergence(tmp_path):
+    descend(tmp_path, 2, 0.1)
+    with pytest.raises(TrainingError, match="goes on from step 4"):
+        descend(tmp_path, 30, 1e-4, bad=range(4, 30), weight=1000)
 
 
 def test_bad_batches_cost_none_of_the_steps_before_them(tmp_path):

@@ -77,12 +77,21 @@ def test_an_old_run_cannot_hold_out_what_it_trained_on(run):
     assert "cannot resume" in command("train", run / "recipe.yaml", *more, succeeds=False)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("touched", [False, True])
-def test_data_that_an_old_release_misread_is_told_from_data_that_changed(run, version, touched):
+def as_if_misread(run):
     manifest = json.loads((run / "run.json").read_text())
     time.sleep(0.05)  # Longer than a tick of the file system's clock.
     (run / "run.json").write_text(json.dumps(manifest | {"data": "of other tokens"}))
+
+
+def test_nor_can_one_whose_data_was_misread(run):
+    as_if_misread(run)
+    test_an_old_run_cannot_hold_out_what_it_trained_on(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("touched", [False, True])
+def test_data_that_an_old_release_misread_is_told_from_data_that_changed(run, version, touched):
+    as_if_misread(run)
     if touched:
         (run.parent / "genome.fa").touch()
     goes_on = version == 1 and not touched

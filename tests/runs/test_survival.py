@@ -15,7 +15,7 @@ from matplotlib.image import imread
 from jaxprec.errors import InputError, TrainingError
 from jaxprec.runs.checkpoint_files import Damaged
 from jaxprec.runs.run_folder import saved_steps
-from jaxprec.runs.stored_state import read_model
+from jaxprec.runs.stored_state import StoredCheckpoint
 from jaxprec.train.metrics.plot import loss_figure
 from support.bigram import STEPS, batch, contents, train
 from support.training import read_metrics
@@ -112,7 +112,9 @@ def test_if_every_checkpoint_is_damaged_nothing_is_touched(run):
         train(run)
     assert contents(run) == before
     with pytest.raises(Damaged, match="params/table fails its checksum"):
-        read_model(run / "checkpoints" / "4", {"table": np.zeros((64, 64), np.float32)}, {})
+        StoredCheckpoint(run / "checkpoints/4").read_on_host(
+            {"params": {"table": np.zeros((64, 64), "f")}}
+        )
 
 
 @pytest.mark.parametrize(("room", "name"), [(8000, "checkpoints/8"), (1500, "metrics.jsonl")])
@@ -161,7 +163,7 @@ def test_a_checkpoint_whose_names_are_paths_is_not_read(run, tmp_path):
     ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(where, {"params": params})
     shutil.copy(run / "checkpoints" / "4" / "_CHECKPOINT_METADATA", where)
     with pytest.raises(Damaged, match="not in an OCDBT store"):
-        read_model(where, params, {})
+        StoredCheckpoint(where)
 
 
 @pytest.mark.parametrize(

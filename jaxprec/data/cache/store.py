@@ -15,7 +15,7 @@ import xxhash
 
 from jaxprec.errors import InputError
 from jaxprec.files import atomic_write
-from jaxprec.stderr import Stderr
+from jaxprec.stderr import say
 
 FORMAT = 2
 """Raise it when the layout changes, or when the same file would give other tokens."""
@@ -91,8 +91,8 @@ def building(folder: Path, *, wait: bool = True) -> Iterator[None]:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with open(f"{folder}.lock", "ab") as lock:
-            notice = f"jaxprec: waiting for another process to build {folder}\n"
-            (timer := threading.Timer(5, Stderr().write, [notice])).start()
+            notice = f"waiting for another process to build {folder}"
+            (timer := threading.Timer(5, say, [notice], {"every_process": True})).start()
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             finally:

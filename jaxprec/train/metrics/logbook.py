@@ -1,6 +1,8 @@
 """From each step's metrics to its record, on the screen and in the run folder."""
 
 import contextlib
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,10 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxprec.errors import JaxprecError
-from jaxprec.parallel.hosts import is_first_process
+from jaxprec.runs.divergence import Divergence
+from jaxprec.stderr import is_first_process
 from jaxprec.train.metrics.meter import Meter
-from jaxprec.train.metrics.metrics_log import MetricsLog
 from jaxprec.train.metrics.progress import Progress
+from jaxprec.train.metrics.trackers import TRACKERS, Tracker, Values
+from jaxprec.train.tasks.task import Task
 
 Record = dict[str, float]
 Rate = Callable[[int, jax.Array], jax.Array]
@@ -25,30 +29,43 @@ class Logbook:
 
     Attributes:
       records: Those written so far.
+      latest: The metrics of the last step that was read.
+      skipped_in_a_row, divergence: Up to that step.
       failure: Why the log could not be written. The loop raises it once it has saved.
     """
 
-    def __init__(self, folder: Path, start: int, steps: int, meter: Meter, rate: Rate | None):
-        self._steps, self._meter, self._rate = steps, meter, rate
-        self._folder, self._start = folder, start
-        self._log: MetricsLog | None = None
+    def __init__(
+        self,
+        folder: Path,
+        start: int,
+        steps: int,
+        task: Task,
+        meter: Meter,
+        divergence: Divergence,
+        rate: Rate | None,
+    ):
+        self._folder, self._start, self._steps = folder, start, steps
+        self._task, self._meter, self.divergence, self._rate = task, meter, divergence, rate
+        self._trackers: list[Tracker] = []
         self._progress = Progress(start, steps)
         self._watcher = ThreadPoolExecutor(1, "logbook")
         self._unread: tuple[int, dict[str, Any], Future[float] | None] | None = None
         self.records: list[Record] = []
+        self.latest: Record = {}
+        self.skipped_in_a_row = 0
         self.failure: JaxprecError | None = None
 
     def open(self) -> None:
         """Nothing is written before this."""
-        if self._log is None and is_first_process():
-            self._log = MetricsLog(self._folder, self._start)
+        if not self._trackers and is_first_process():
+            self._trackers = [tracker(self._folder, self._start) for tracker in TRACKERS]
 
     def add_evaluation(self, step: int, scores: Record) -> None:
         """To the record of the step that the run resumes from."""
         self.open()
-        self._progress.show_held_out(record := {"step": step} | _with_roots(scores))
-        if self._log is not None:
-            self._log.amend(record)
+        self._progress.show_held_out(record := {"step": step} | scores)
+        for tracker in self._trackers:
+            tracker.amend(_as_json(record))
 
     def add(self, step: int, metrics: dict[str, Any], *, recorded: bool) -> None:
         """Call it once the step is dispatched."""
@@ -64,24 +81,24 @@ class Logbook:
         if self._unread is None:
             return {}
         (step, metrics, ended), self._unread = self._unread, None
-        self._meter.add(step, metrics)
+        self._read(step, metrics)
         self._progress.advance()
         if ended is None:
             return {}
-        record = self._meter.record(ended.result())
+        record = self.latest | self._meter.speed(ended.result())
         try:
             with self._meter.paused():
                 record |= evaluate()
         finally:
-            self.records.append(record := _with_roots(record))
-            self._try(lambda log: log.write(record))
+            self.records.append(record)
+            self._tell_trackers(lambda tracker: tracker.write(_as_json(record)))
             self._progress.show(record, (self._steps - step) * record["seconds_per_step"])
         return record
 
     def sync(self) -> None:
         """Catch up, and see that it is all on the disk."""
         self.catch_up()
-        self._try(MetricsLog.sync)
+        self._tell_trackers(lambda tracker: tracker.sync())
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -94,12 +111,21 @@ class Logbook:
         self._progress.close()
         self._watcher.shutdown()
 
-    def _try(self, write: Callable[[MetricsLog], None]) -> None:
-        try:
-            if self._log is not None:
-                write(self._log)
-        except JaxprecError as error:
-            self.failure = self.failure or error
+    def _read(self, step: int, metrics: dict[str, Any]) -> None:
+        values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+        self._meter.add_step(values.pop("tokens"))
+        self.skipped_in_a_row, loss = values.pop("skipped_in_a_row"), values.pop("loss")
+        loss = math.nan if values.pop("unlabelled") else loss
+        self.divergence = self.divergence.following(step, loss)
+        logged = itertools.starmap(self._task.logged_as, values.items())
+        self.latest = {"step": step, "loss": loss, **dict(logged)}
+
+    def _tell_trackers(self, call: Callable[[Tracker], None]) -> None:
+        for tracker in self._trackers:
+            try:
+                call(tracker)
+            except JaxprecError as error:
+                self.failure = self.failure or error
 
 
 def compile_rate(schedule: Callable[[Any], Any], skipped: jax.Array) -> Rate:
@@ -114,8 +140,6 @@ def _time_when_ready(x: jax.Array) -> float:
     return time.perf_counter()
 
 
-def _with_roots(record: Record) -> Record:
-    return dict(
-        (f"{name[:-4]}_rmse", abs(value) ** 0.5) if name.endswith("_mse") else (name, value)
-        for name, value in record.items()
-    )
+def _as_json(record: Record) -> Values:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in record.items()}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxprec.parallel.hosts import is_first_process
 from jaxprec.runs.run_folder import PLOT, replace_file
-from jaxprec.train.metrics.metrics_log import read_records
+from jaxprec.stderr import is_first_process
+from jaxprec.train.metrics.trackers import read_records
 
 _CURVES: dict[str, dict[str, Any]] = {
     "loss": {"label": "training", "linewidth": 1, "color": "tab:blue"},

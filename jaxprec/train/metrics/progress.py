@@ -1,12 +1,10 @@
 """A run's progress bar."""
 
-import sys
 from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from jaxprec.parallel.hosts import is_first_process
-from jaxprec.stderr import say
+from jaxprec.stderr import Stderr, is_first_process, say
 
 Metrics = Mapping[str, float]
 
@@ -17,13 +15,13 @@ class Progress:
     """A bar on a terminal. In a log file, the same line once for each logged step."""
 
     def __init__(self, start: int, steps: int):
-        is_open = sys.stderr is not None and not sys.stderr.closed
-        self._on_terminal = is_open and sys.stderr.isatty() and is_first_process()
+        self._on_terminal = Stderr().isatty() and is_first_process()
         self._steps = steps
         self._bar = tqdm(
             initial=start,
             total=steps,
             bar_format=_BAR,
+            file=Stderr(),
             dynamic_ncols=True,
             smoothing=0.05,
             disable=not self._on_terminal,

@@ -28,17 +28,17 @@ class Task(abc.ABC):
     def loss(
         self, model: Any, batch: Batch, counts: Mapping[str, Array]
     ) -> tuple[Array, Mapping[str, Any]]:
-        """The share of the loss that these rows make up, and any side outputs.
+        """These rows' term of the loss, and any side outputs.
 
-        `batch` is one device's part of one micro-batch; `counts` are the whole batch's. Side
+        `batch` is one device's shard of one micro-batch; `counts` are the whole batch's. Side
         outputs are added up like the loss, and those that are scalars are logged. One that is
-        named `..._mse` is logged as its root, `..._rmse`.
+        named `..._mse` is logged as its root, `..._rmse`: see `logged_as`.
         """
 
     def evaluate(
         self, model: Any, batch: Batch, counts: Mapping[str, Array]
     ) -> Mapping[str, Array]:
-        """These rows' share of the held-out "loss", and of any other scalars to log beside it."""
+        """These rows' term of the held-out "loss", and of any other scalars to log beside it."""
         return {"loss": self.loss(model, batch, counts)[0]}
 
     def after_step(self, model: Any, side: Mapping[str, Any]) -> Mapping[str, Array] | None:
@@ -47,6 +47,13 @@ class Task(abc.ABC):
         It may return more scalars to log.
         """
         return None
+
+    def logged_as(self, name: str, value: float) -> tuple[str, float]:
+        """The name and value to log for a scalar, once it is summed over a step or an evaluation.
+
+        By default `..._mse` becomes its root, `..._rmse`. Leave "loss" as it is.
+        """
+        return (f"{name[:-4]}_rmse", abs(value) ** 0.5) if name.endswith("_mse") else (name, value)
 
 
 def per(total: Array, count: Array) -> Array:
