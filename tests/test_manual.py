@@ -82,7 +82,8 @@ def test_python_runs_and_prints_the_errors_that_it_claims(page, tmp_path, monkey
 
 
 @each_of(PAGES)
-def test_commands_name_options_recipes_keys_and_files_that_exist(page):
+def test_commands_name_options_recipes_keys_and_files_that_exist(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     lines += [span for span in spans(page) if span.split()[0] in PROGRAMS]
     for command in (command for line in lines for command in line.split("&&")):

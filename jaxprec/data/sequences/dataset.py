@@ -109,7 +109,7 @@ class SequenceData(EpochDataset):
         return tokenizer
 
     @functools.cached_property
-    def letter_case(self) -> str | None:
+    def letter_case(self) -> str | None:  # type: ignore[override]
         """Of the data's letters: "upper", "lower" or "both". None unless tokens are bytes."""
         if not isinstance(self._tokenizer, ByteTokenizer):
             return None
