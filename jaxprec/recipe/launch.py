@@ -60,9 +60,9 @@ def prepare_data(recipe: Recipe, workers: int | None = None) -> str:
 
 
 def _run(recipe: Recipe) -> list[dict[str, float]]:
-    mesh = make_mesh(**recipe.mesh.model_dump())
     # Mistakes show before a checkpoint is fetched or the data is read, which can take hours.
     resolve_data(recipe, unread=recipe.benchmark)
+    mesh = make_mesh(**recipe.mesh.model_dump())
     run_folder.check_available(recipe.run_dir)
     resumed = _resumed_phase(Path(recipe.run_dir).expanduser())
     source = tokenizer = None

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxprec.configs import built_in_recipes, find_recipe
-from jaxprec.data import SequenceOptions
 from jaxprec.data.readers.paths import find_file
 from jaxprec.errors import InputError
 from jaxprec.recipe.schema import DataSection, Recipe
@@ -37,7 +36,7 @@ def load_recipe(name_or_path: Path | str, overrides: Sequence[str] = ()) -> Reci
             values["run_dir"] = str(path.parent)
     for override in overrides:
         _apply(values, override)
-    return validate(Recipe, values, data=SequenceOptions)
+    return validate(Recipe, values)
 
 
 def _read(path: Path, extenders: tuple[Path, ...]) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import pydantic
 
+from jaxprec.data import AtomsOptions, SequenceOptions
 from jaxprec.errors import InputError, suggest
+from jaxprec.recipe.schema import Recipe
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
@@ -17,13 +19,11 @@ class MissingKey(InputError):
     """All that is wrong is that a required key is absent."""
 
 
-def validate(schema: type[Model], values: Mapping[str, Any], **sections: type) -> Model:
-    """The keys of `sections` are checked later, and serve here only for suggestions."""
+def validate(schema: type[Model], values: Mapping[str, Any]) -> Model:
     try:
         return schema.model_validate(values)
     except pydantic.ValidationError as error:
         problems, keys = error.errors(), list(_keys(schema))
-    keys += [key for name, kind in sections.items() for key in _keys(kind, f"{name}.")]
     # A misspelt key also leaves the right one missing; the misspelling is the cause.
     unknown = [problem for problem in problems if _is_unknown(problem)]
     # Each type of a union has its own problem with the one value.
@@ -49,7 +49,8 @@ def _explain(problem: Any, keys: list[str]) -> str:
     if _is_unknown(problem):
         section, _, name = key.rpartition(".")
         # The right name in the wrong section is as common as a typo.
-        elsewhere = [known for known in keys if known.endswith(f".{name}")]
+        every = {*keys, *_keys(Recipe), *_keys(SequenceOptions | AtomsOptions, "data.")} - {key}
+        elsewhere = sorted(known for known in every if known.endswith(f".{name}"))
         beside = [known for known in keys if known.rpartition(".")[0] == section]
         names = [known.rpartition(".")[2] for known in beside or keys]
         hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else None

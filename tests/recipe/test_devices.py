@@ -63,6 +63,7 @@ def test_any_recipe_stops_beside_a_gpu_whose_plugin_failed(laptop, monkeypatch):
     check_devices(recipe("quickstart"))
 
 
+@pytest.mark.slow
 def test_the_command_names_what_a_plugin_failed_on(tmp_path, monkeypatch):
     (plugin := tmp_path / "jax_plugins" / "broken.py").parent.mkdir()
     plugin.write_text("def initialize():\n    raise RuntimeError('the driver is too old')\n")

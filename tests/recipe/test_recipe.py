@@ -58,6 +58,19 @@ def test_overrides_of_every_kind():
     assert model.config.rope_scaling == jp.YarnScaling(factor=4, original_max_positions=64)
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "meant"),
+    [
+        ("quickstart", "data.batch_size", "train.batch_size"),
+        ("quickstart", "model.seq_len", "data.seq_len"),
+        ("tpconv-tiny", "train.cutoff", "data.cutoff"),
+    ],
+)
+def test_a_key_in_the_wrong_section_is_shown_the_right_one(name, key, meant):
+    with pytest.raises(jp.JaxprecError, match=f"Did you mean '{meant}'"):
+        Experiment(built_in(name, f"{key}=4")).resolved  # noqa: B018
+
+
 def test_opengenome2s_schedule():
     schedule = Experiment(built_in("og2-7b")).schedule
     quarter = 6e-7 + (3e-5 - 6e-7) * (1 + math.cos(math.pi / 4)) / 2
