@@ -28,7 +28,7 @@ class RoutingConfig:
       expert_capacity: Under `mesh.expert`, the rows that a device takes in a round, as a multiple
         of an even load. The rest go in further rounds. None holds the worst case in one.
       offload_above: See `jaxprec.nn.Stack`. The largest activations are the experts'.
-      force_balance: Deal tokens to experts in turn. For measuring speed only.
+      force_balance: Send tokens to experts in turn. For measuring speed only.
     """
 
     num_experts: int = 8
@@ -44,8 +44,8 @@ class RoutingConfig:
     def _check_routing(self) -> None:
         if self.expert_capacity is not None and self.expert_capacity < 1:
             raise InputError(f"expert_capacity must be 1 or more, not {self.expert_capacity}.")
-        size, spare = divmod(self.num_experts, self.expert_groups)
-        if spare or (size < 2 and self.groups_per_token < self.expert_groups):
+        size, remainder = divmod(self.num_experts, self.expert_groups)
+        if remainder or (size < 2 and self.groups_per_token < self.expert_groups):
             raise InputError(
                 f"expert_groups ({self.expert_groups}) must split num_experts ({self.num_experts}) "
                 "into equal groups of two or more."

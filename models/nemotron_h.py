@@ -172,7 +172,7 @@ def _mixer(config: NemotronHConfig, kind: str, rngs: nnx.Rngs) -> nnx.Module:
     if kind == ATTENTION:
         heads = config.num_heads, config.num_kv_heads, config.head_dim
         return Attention(hidden, *heads, causal=True, use_bias=False, **init)
-    mlp = functools.partial(Mlp, activation=squared_relu, **init)
+    mlp: Any = functools.partial(Mlp, activation=squared_relu, **init)
     if kind == MLP:
         assert config.intermediate_size
         return mlp(hidden, config.intermediate_size, use_bias=config.mlp_bias)

@@ -31,7 +31,7 @@ def all_gather(shard: Array, axes: Axes, dim: int) -> Array:
 
 
 def all_to_all(x: Array, axes: Axes, split: int, join: int) -> Array:
-    """Deal the parts of dimension `split` to the devices, and join what arrives along `join`."""
+    """Send each device a shard of dimension `split`, and join what arrives along `join`."""
     return _send(lambda x: lax.all_to_all(x, axes, split % x.ndim, join % x.ndim, tiled=True), x)
 
 
@@ -40,8 +40,8 @@ def reduce_scatter(x: Array, axes: Axes, dim: int) -> Array:
     if not is_narrow(x.dtype):
         return lax.psum_scatter(x, axes, scatter_dimension=dim % x.ndim, tiled=True)
     dim, size = dim % x.ndim, lax.axis_size(axes)
-    parts = x.reshape(*x.shape[:dim], size, x.shape[dim] // size, *x.shape[dim + 1 :])
-    received = all_to_all(jnp.moveaxis(parts, dim, 0), axes, 0, 0)
+    shards = x.reshape(*x.shape[:dim], size, x.shape[dim] // size, *x.shape[dim + 1 :])
+    received = all_to_all(jnp.moveaxis(shards, dim, 0), axes, 0, 0)
     return received.astype(wide_dtype(x.dtype)).sum(0)
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from jaxprec.errors import InputError
+from jaxprec.errors import InputError, check_choice
 
 
 class Role(enum.Flag):
@@ -39,14 +39,9 @@ _RACK = 72
 
 
 def make_mesh(
-    *,
-    data: int | None = None,
-    fsdp: int = 1,
-    expert: int = 1,
-    tensor: int = 1,
-    devices: Sequence[Any] | None = None,
+    *, data: int | None = None, devices: Sequence[Any] | None = None, **axes: int
 ) -> Mesh:
-    """A mesh for training. Batches split over all axes, and weights over all but `data`.
+    """A mesh for training, as in `make_mesh(fsdp=4, tensor=2)`. An axis left out has size 1.
 
     Only `data` crosses NVLink domains, unless the others need more than one. Then `fsdp` does too.
 
@@ -58,8 +53,9 @@ def make_mesh(
       devices: By default, all. If the axes need fewer, the first are used.
     """
     devices = jax.devices() if devices is None else list(devices)
-    sizes = {"data": 1 if data is None else data, "fsdp": fsdp, "expert": expert, "tensor": tensor}
+    sizes = dict.fromkeys(AXES, 1) | axes | {"data": 1 if data is None else data}
     for axis, size in sizes.items():
+        check_choice("mesh axis", axis, AXES)
         if size < 1:
             raise InputError(f"mesh.{axis} must be 1 or more, not {size}.")
     group = size_of(sizes, Role.WEIGHTS)
@@ -157,10 +153,9 @@ def check_mesh(mesh: Mesh) -> None:
             f"Training needs a mesh with the Auto axes {tuple(AXES)}, not {mesh}. "
             "Build it with jaxprec.train.make_mesh."
         )
-    owners = collections.Counter(device.process_index for device in mesh.devices.flat)
-    if jax.process_count() > 1 and (
-        len(owners) < jax.process_count() or len(set(owners.values())) > 1
-    ):
+    counts = collections.Counter(device.process_index for device in mesh.devices.flat)
+    processes = jax.process_count()
+    if processes > 1 and (len(counts) < processes or len(set(counts.values())) > 1):
         raise InputError(
             f"Every process must have as many of the mesh's {mesh.size} devices as the others. "
             "Start processes for those devices only: for 64 of a rack's 72, on 16 of its trays."

@@ -12,7 +12,7 @@ from jaxprec.errors import InputError
 from jaxprec.formats import FORMATS
 from jaxprec.hardware import te
 from jaxprec.hardware.host import pinned_pool_bytes
-from jaxprec.parallel.mesh import make_mesh, nvlink_domain
+from jaxprec.parallel.mesh import Role, make_mesh, nvlink_domain, size_of
 from jaxprec.plan.memory import device_bytes, step_bytes
 from jaxprec.plan.targets import Target, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
@@ -68,8 +68,8 @@ class Plan:
 
 def count_devices_for(recipe: Recipe, target: Target) -> int:
     """With no `mesh.data`, the most replicas that one NVLink domain holds and the batch divides."""
-    group = recipe.mesh.fsdp * recipe.mesh.expert * recipe.mesh.tensor
-    rows = recipe.mesh.fsdp * recipe.mesh.expert * recipe.train.microbatches
+    group = recipe.mesh.devices_per_replica
+    rows = size_of(recipe.mesh.model_dump(exclude={"data"}), Role.ROWS) * recipe.train.microbatches
     even = (
         n for n in range(1, target.domain // group + 1) if recipe.train.batch_size % (n * rows) == 0
     )
@@ -80,9 +80,8 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
     """Without `for_gpu`, the CPU compiler stands in, and JAX must have enough CPU devices."""
     if recipe.init_from is not None:
         raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
-    count, axes = count_devices_for(recipe, target), recipe.mesh.model_dump()
-    group = axes["fsdp"] * axes["expert"] * axes["tensor"]
-    axes["data"] = count // group
+    count, group = count_devices_for(recipe, target), recipe.mesh.devices_per_replica
+    axes = recipe.mesh.model_dump() | {"data": count // group}
     mesh = make_mesh(**axes, devices=target.devices(count, group) if for_gpu else None)
     recipe, caveats = _compilable(recipe, mesh)
     if for_gpu and target.compiled_as:
@@ -103,7 +102,7 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
 
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     peak = held + usage.temp_size_in_bytes
-    sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_owners)
+    sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_axes)
     arithmetic = sum(
         n / (target.fp8_flops if k in FORMATS else target.bf16_flops) for k, n in flops.items()
     )

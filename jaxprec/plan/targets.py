@@ -95,7 +95,7 @@ def has_gpu_compiler() -> bool:
 def without_a_driver(mesh: Mesh) -> Iterator[None]:
     """Trace and compile for `mesh`'s compile-only devices.
 
-    Transformer Engine's questions to the driver get invented answers: every fused kernel exists,
+    Transformer Engine's questions to the driver go to a mock: every fused kernel exists,
     and none needs scratch memory.
     """
     with contextlib.ExitStack() as stack:
@@ -127,8 +127,8 @@ def _answers(capability: int) -> Iterator[tuple[Any, str, Any]]:
         "run_borrowed_comm_bootstrap": None,
         "ep_handle_mem_size": 1,
     }
-    parts = ("attention", "ep", "gemm", "misc", "normalization", "quantization")
-    for module in (native, *map(_extension, parts)):
+    kernels = ("attention", "ep", "gemm", "misc", "normalization", "quantization")
+    for module in (native, *map(_extension, kernels)):
         yield from (
             (module, name, answer) for name, answer in answers.items() if name in vars(module)
         )

@@ -11,16 +11,16 @@ from jax.interpreters import partial_eval
 from jaxprec.parallel.collectives import Axes
 
 
-def bytes_sent(closed_jaxpr: Any, sizes: Mapping[str, int], owners: Axes) -> dict[Axes, float]:
-    """With ring algorithms, and with experts evenly loaded. They are sharded over `owners`."""
+def bytes_sent(closed_jaxpr: Any, sizes: Mapping[str, int], ep_axes: Axes) -> dict[Axes, float]:
+    """With ring algorithms, and with experts evenly loaded. `ep_axes` shard them."""
     jaxpr = closed_jaxpr.jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     totals: dict[tuple[str, ...], float] = collections.defaultdict(float)
-    _add(live, sizes, owners, 1, totals)
+    _add(live, sizes, ep_axes, 1, totals)
     return {axes: total for axes, total in totals.items() if total}
 
 
-def _add(jaxpr: Any, sizes: Mapping[str, int], owners: Axes, times: int, totals: dict) -> None:
+def _add(jaxpr: Any, sizes: Mapping[str, int], ep_axes: Axes, times: int, totals: dict) -> None:
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         if name == "while":
@@ -30,14 +30,14 @@ def _add(jaxpr: Any, sizes: Mapping[str, int], owners: Axes, times: int, totals:
         if platforms := params.get("branches_platforms"):
             inner = [inner[platforms.index(None)]]
         for body in inner:
-            _add(body, sizes, owners, times * (params["length"] if name == "scan" else 1), totals)
+            _add(body, sizes, ep_axes, times * (params["length"] if name == "scan" else 1), totals)
         if name in _NCCL_EP:
             # Each token's row goes to every one of its experts.
             tokens = (*equation.invars, *equation.outvars)[_NCCL_EP[name]].aval
             size = tokens.size * tokens.dtype.itemsize * params["top_k"]
-            devices = math.prod(sizes[axis] for axis in owners)
-            totals[owners] += times * size * _SHARE_SENT["all_to_all"](devices)
-        if name not in _SHARE_SENT:
+            devices = math.prod(sizes[axis] for axis in ep_axes)
+            totals[ep_axes] += times * size * _FRACTION_SENT["all_to_all"](devices)
+        if name not in _FRACTION_SENT:
             continue
         named = params.get("axis_name", params.get("axes"))
         axes = tuple(
@@ -46,10 +46,10 @@ def _add(jaxpr: Any, sizes: Mapping[str, int], owners: Axes, times: int, totals:
         operands = [v.aval.size * v.aval.dtype.itemsize for v in equation.invars]
         # A ragged exchange moves the smaller of its two buffers; the other has spare capacity.
         size = min(operands[:2]) if name == "ragged_all_to_all" else sum(operands)
-        totals[axes] += times * size * _SHARE_SENT[name](math.prod(sizes[axis] for axis in axes))
+        totals[axes] += times * size * _FRACTION_SENT[name](math.prod(sizes[axis] for axis in axes))
 
 
-_SHARE_SENT = {
+_FRACTION_SENT = {
     "all_gather": lambda n: n - 1,
     **dict.fromkeys(["all_to_all", "ragged_all_to_all", "reduce_scatter"], lambda n: 1 - 1 / n),
     **dict.fromkeys(["psum", "pmax"], lambda n: 2 - 2 / n),

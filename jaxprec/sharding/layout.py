@@ -58,7 +58,7 @@ class Layout:
         return sum(math.prod(x.stored_shape) - math.prod(x.shape) for x in self.parameters.values())
 
     @property
-    def expert_owners(self) -> tuple[str, ...]:
+    def expert_axes(self) -> tuple[str, ...]:
         return next((x.expert_axes for x in self.parameters.values() if x.expert_axes), ())
 
     def remarks(self) -> Iterator[str]:

@@ -32,7 +32,7 @@ def find_mixing(
     """The surest reason, if there is any, why `fn` cannot be run on groups of the batch's rows.
 
     Args:
-      fn: `(fixed, rows) -> (shares, state)`. The groups' shares must add up to the batch's, and
+      fn: `(fixed, rows) -> (sums, state)`. The groups' sums must add up to the batch's, and
         every group must give the batch's state.
       gradient: Like `fn`. It is judged too if `fn` has a backward pass of its author's own.
     """
@@ -43,7 +43,7 @@ def find_mixing(
 
     try:
         with noting_calls():  # No call of these sizes will run, so none needs checking.
-            (program, (shares, _)), (twin, _) = trace(1), trace(2)
+            (program, (sums, _)), (twin, _) = trace(1), trace(2)
     except Exception as error:  # One that is not about the size comes again in the step itself.
         if isinstance(error, NameError) and "unbound axis name" in str(error):
             return NAMES_AN_AXIS
@@ -63,7 +63,7 @@ def find_mixing(
     if any(map(row_dims, program.jaxpr.constvars, twin.jaxpr.constvars)):
         found.append(Mixing("it has a constant with a value for each row"))
     names = [
-        jax.tree_util.keystr(at[-1:], simple=True) for at, _ in jax.tree.leaves_with_path(shares)
+        jax.tree_util.keystr(at[-1:], simple=True) for at, _ in jax.tree.leaves_with_path(sums)
     ]
     outputs = zip(results, program.jaxpr.outvars, twin.jaxpr.outvars, strict=True)
     for name, (value, own, other) in itertools.zip_longest(names, outputs):

@@ -74,14 +74,8 @@ class WorkingCopy:
     def __init__(self, model: nnx.Module, layout: Layout | None, grad_dtype: DTypeLike):
         """Takes over `model`, whose arrays are this device's shards, or with no layout, whole."""
         self.axes, self._grad_dtype = layout.axes if layout else (), grad_dtype
-        layers = {path: layer for path, layer, _ in weights(model)}
-        for names, node in list(nnx.iter_graph(model)) if layout else ():
-            if at := layout.parameters.get(path := tuple(map(str, names))):
-                node.set_value(_stored(layers.get(path), node.get_value(), at, grad_dtype))
-            elif isinstance(node, nnx.Module) and isinstance(
-                getattr(node, "tp_group", None), TensorGroup
-            ):
-                node.tp_group = TensorGroup(layout.sequence_axes)
+        if layout:
+            _bind(model, layout, grad_dtype)
         # Stacked first, so that what follows is compiled once for each run of layers.
         stack_runs(model)
         self._graphdef = nnx.graphdef(model)
@@ -133,6 +127,16 @@ class WorkingCopy:
 
 def _map(fn: Callable[..., Any], *trees: nnx.State) -> nnx.State:
     return jax.tree.map(fn, *trees, is_leaf=lambda leaf: isinstance(leaf, _Stored | Weight))
+
+
+def _bind(model: nnx.Module, layout: Layout, grad_dtype: DTypeLike) -> None:
+    """Give each parameter its sharding, and each layer that asks for it the tensor group."""
+    layers = {path: layer for path, layer, _ in weights(model)}
+    for names, node in list(nnx.iter_graph(model)):
+        if at := layout.parameters.get(path := tuple(map(str, names))):
+            node.set_value(_stored(layers.get(path), node.get_value(), at, grad_dtype))
+        elif isinstance(getattr(type(node), "tp_group", None), TensorGroup):
+            node.tp_group = TensorGroup(layout.sequence_axes)
 
 
 def _stored(

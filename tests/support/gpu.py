@@ -13,7 +13,6 @@ from jaxprec.formats import use_backends
 from jaxprec.plan.estimate import QUICK_KERNELS
 from jaxprec.plan.targets import TARGETS, without_a_driver
 from jaxprec.train.step import Steps
-from jaxprec.train.tasks.language import abstract_batch
 from support import BF16
 from support.hlo import Program
 
@@ -56,7 +55,8 @@ def compile_step(
     steps = Steps(
         model, train.CausalLM(), optimizer or optax.sgd(0.1), mesh, grad_dtype=BF16, **options
     )
-    batch = abstract_batch(shape, steps.batch_sharding)
+    rows = jax.ShapeDtypeStruct(shape, "int32", sharding=steps.batch_sharding)
+    batch = dict.fromkeys(["input_ids", "segment_ids", "labels"], rows)
     with (
         without_a_driver(mesh),
         use_backends(backend, device, needed=()),

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,12 +11,6 @@ from jaxprec.ops.loss import cross_entropy
 from jaxprec.ops.packing import look_ahead
 from jaxprec.parallel.tensor import ONE_DEVICE
 from jaxprec.train.tasks.task import Batch, Task, per
-
-
-def abstract_batch(shape: tuple[int, int], sharding: Any = None) -> Batch:
-    """A batch that these tasks take, as shapes alone."""
-    rows = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
-    return dict.fromkeys(["input_ids", "segment_ids", "labels"], rows)
 
 
 class _TokenPrediction(Task):
