@@ -44,11 +44,11 @@ def train(
     if cpu_devices:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", cpu_devices)
+    from jaxprec.hardware.environment import set_environment
     from jaxprec.parallel.hosts import join_job
     from jaxprec.recipe.compilation_cache import use_compilation_cache
     from jaxprec.recipe.launch import run_recipe
     from jaxprec.recipe.load import load_recipe
-    from jaxprec.train.compiler import set_environment
 
     loaded = load_recipe(recipe, overrides)
     set_environment(loaded.runtime.environment)

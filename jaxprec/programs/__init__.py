@@ -1,1 +1,1 @@
-"""Reading programs: what a traced one calls, and what a compiled one holds."""
+"""Programs: what a traced one calls, how it is compiled, and what a compiled one holds."""

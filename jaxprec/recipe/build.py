@@ -18,6 +18,7 @@ from jaxprec.nn.stacking import stack_runs
 from jaxprec.ops.flops import training_flops
 from jaxprec.ops.kernels import use_kernels
 from jaxprec.parallel.mesh import check_batch_size
+from jaxprec.programs.compiler import graph_options
 from jaxprec.recipe.optimizer import make_optimizer, make_schedule
 from jaxprec.recipe.registry import TASKS, Resolved, find_class, resolve
 from jaxprec.recipe.schema import Component, Recipe
@@ -25,7 +26,6 @@ from jaxprec.recipe.validation import MissingKey
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree, split_model
 from jaxprec.train import CausalLM, MaskedLM, Task
-from jaxprec.train.cuda_graphs import graph_options
 from jaxprec.train.step import Steps
 
 

@@ -15,12 +15,11 @@ from jax.typing import DTypeLike
 from jaxprec.dtypes import wide_dtype
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
+from jaxprec.programs.compiler import check_capturable, compiler_options
 from jaxprec.sharding.finite import stays_finite
 from jaxprec.sharding.gradient_step import GradientStep
 from jaxprec.sharding.layout import Blueprint, Layout
 from jaxprec.sharding.trees import Tree, split_model
-from jaxprec.train.compiler import compiler_options
-from jaxprec.train.cuda_graphs import check_capturable
 from jaxprec.train.state import TrainState
 from jaxprec.train.tasks.task import Batch, Task, lacks_labels
 from jaxprec.train.updater import Optimizer, Updater

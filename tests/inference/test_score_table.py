@@ -42,5 +42,5 @@ def test_a_full_disk_is_named_and_leaves_no_half_of_a_result(tmp_path, monkeypat
 
     monkeypatch.setattr(np, "save", save)
     arguments = "score", "model", "in.fa", "-o", "out.csv", "--embeddings", "out.npy"
-    assert "No space left on device. Make room" in command(*arguments, succeeds=False)
+    assert "No space left on device. Free disk space" in command(*arguments, succeeds=False)
     assert not list(tmp_path.glob("out*"))

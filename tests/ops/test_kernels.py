@@ -11,7 +11,7 @@ import pytest
 import jaxprec as jp
 from jaxprec.hardware import te
 from jaxprec.ops import fused_attention, kernels
-from jaxprec.train.cuda_graphs import graph_options
+from jaxprec.programs.compiler import graph_options
 from support import BF16, normal, relative_error, with_gradients
 
 HOPPER = types.SimpleNamespace(platform="gpu", device_kind="Some GPU", compute_capability="9.0")

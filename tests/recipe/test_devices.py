@@ -8,9 +8,9 @@ from jaxlib import xla_client
 from jaxprec.configs import recipe_names
 from jaxprec.errors import TrainingError
 from jaxprec.hardware import startup
+from jaxprec.hardware.environment import set_environment
 from jaxprec.recipe.devices import check_devices
 from jaxprec.recipe.load import load_recipe
-from jaxprec.train.compiler import set_environment
 from support import ROOT
 from support.cli import in_a_process
 

@@ -8,7 +8,7 @@ from jaxprec.runs import checksums
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.bool_, np.int8, np.complex64])
 @pytest.mark.parametrize("shape", [(), (7,), (3, 4, 6)])
-def test_a_device_the_host_and_any_cut_into_blocks_agree(dtype, shape):
+def test_a_device_the_host_and_any_split_into_blocks_agree(dtype, shape):
     x = np.asarray(np.random.default_rng(0).integers(0, 3, shape)).astype(dtype)
     whole = checksums.on_host(x)
     assert (

@@ -21,6 +21,7 @@ from jaxprec.errors import InputError, TrainingError
 from jaxprec.runs.run_folder import saved_steps
 from jaxprec.train import CausalLM, Task, fit, make_mesh
 from support.bigram import Bigram, batch, contents, train
+from support.shared_steps import fit_sharing_steps
 from support.training import read_metrics
 
 pytestmark = pytest.mark.whole_steps
@@ -160,7 +161,7 @@ def test_data_that_cannot_be_read_costs_no_step(tmp_path):
     assert saved_steps(tmp_path) == [7]
 
 
-def test_a_signal_cuts_an_evaluation_short_and_the_next_command_completes_it(tmp_path):
+def test_a_signal_interrupts_an_evaluation_and_the_next_command_completes_it(tmp_path):
     class Signalling(list):
         reads = 0
 
@@ -223,17 +224,15 @@ def descend(run_dir, steps, rate, bad=(), weight=1, **options):
 
     model = nnx.Dict(weight=nnx.Param(jnp.ones(1)))
     options |= {"steps": steps, "run_dir": run_dir, "mesh": make_mesh(data=1), "log_every": 1}
-    return fit(
-        model,
-        Parabola(weight),
-        optax.sgd(rate if callable(rate) else lambda _: rate),
-        batches,
-        **options,
-    )
+    optimizer = optax.sgd(rate if callable(rate) else lambda _: rate)
+    task = Parabola(weight)
+    return fit_sharing_steps((Parabola, rate, weight), model, task, optimizer, batches, **options)
 
 
 @pytest.mark.parametrize("rate", [1e2, 1e30], ids=["slowly", "in one step"])
-@pytest.mark.parametrize(("every", "good"), [(2, 2), (3, 3), (4, 0)])
+@pytest.mark.parametrize(
+    ("every", "good"), [pytest.param(2, 2, marks=pytest.mark.slow), (3, 3), (4, 0)]
+)
 def test_after_a_divergence_a_lower_learning_rate_goes_on_from_before_it(
     tmp_path, rate, every, good
 ):

@@ -66,7 +66,7 @@ def run(saved_at_2_and_4, tmp_path):
         (signal.SIGINT, signal.default_int_handler, KeyboardInterrupt),
     ],
 )
-def test_a_signal_saves_the_step_in_hand_and_exits(tmp_path, unbroken, number, usual, raised):
+def test_a_signal_saves_the_current_step_and_exits(tmp_path, unbroken, number, usual, raised):
     def signalling(step):
         if step == 8:
             os.kill(os.getpid(), number)
@@ -117,11 +117,11 @@ def test_if_every_checkpoint_is_damaged_nothing_is_touched(run):
         )
 
 
-@pytest.mark.parametrize(("room", "name"), [(8000, "checkpoints/8"), (1500, "metrics.jsonl")])
-def test_a_full_disk_is_named_and_costs_no_checkpoint(run, unbroken, caplog, room, name):
+@pytest.mark.parametrize(("size", "name"), [(8000, "checkpoints/8"), (1500, "metrics.jsonl")])
+def test_a_full_disk_is_named_and_costs_no_checkpoint(run, unbroken, caplog, size, name):
     before = {step: contents(run / "checkpoints" / str(step)) for step in (2, 4)}
     message = f"{name} cannot be written: File too large"
-    with pytest.raises(TrainingError, match=message), files_of_at_most(room):
+    with pytest.raises(TrainingError, match=message), files_of_at_most(size):
         train(run, checkpoint_every=8, checkpoint_keep=2)
     assert {step: contents(run / "checkpoints" / str(step)) for step in saved_steps(run)} == before
     assert "Traceback" not in caplog.text

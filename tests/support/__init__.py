@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from jax.sharding import AxisType
 
-from jaxprec.train.cuda_graphs import equations as equations
+from jaxprec.programs.compiler import equations as equations
 
 ROOT = Path(__file__).parents[2]
 GOLDEN = ROOT / "tests" / "golden"

@@ -4,10 +4,12 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxprec.train import CausalLM, fit, make_mesh
+from jaxprec.train import CausalLM, make_mesh
+from support.shared_steps import fit_sharing_steps
 from support.training import read_metrics
 
 STEPS = 20
+SGD = optax.sgd(1.0)
 
 
 class Bigram(nnx.Module):
@@ -23,11 +25,11 @@ def batch(step):
     return {"input_ids": ids, "segment_ids": np.ones_like(ids), "labels": ids[:, ::-1]}
 
 
-def train(run_dir, steps=STEPS, batches=batch, optimizer=None, **options):
+def train(run_dir, steps=STEPS, batches=batch, optimizer=SGD, **options):
     options = {"mesh": make_mesh(data=1), "log_every": 1, "checkpoint_every": 0} | options
     model = Bigram()
-    optimizer = optimizer or optax.sgd(1.0)
-    fit(model, CausalLM(), optimizer, batches, steps=steps, run_dir=run_dir, **options)
+    options |= {"steps": steps, "run_dir": run_dir}
+    fit_sharing_steps((Bigram, optimizer), model, CausalLM(), optimizer, batches, **options)
     losses = [(record["step"], record["loss"]) for record in read_metrics(run_dir)]
     return losses, np.asarray(model.table[...]).tobytes()
 

@@ -9,8 +9,10 @@ import pytest
 from flax import nnx
 
 import jaxprec as jp
-from jaxprec.train import Task, fit, make_mesh
+from jaxprec.runs.run_folder import saved_steps
+from jaxprec.train import Task, make_mesh
 from support import normal
+from support.shared_steps import fit_sharing_steps
 from support.training import make_steps, read_metrics
 
 pytestmark = pytest.mark.whole_steps
@@ -68,9 +70,9 @@ def poisoned(*bad_steps):
 
 def train(model, run_dir, steps, batches=batches, **options):
     options = {"mesh": make_mesh(data=1), "log_every": 1} | options
-    return fit(
-        model, Regression(), jp.optim.adamw(1e-2), batches, steps=steps, run_dir=run_dir, **options
-    )
+    options |= {"steps": steps, "run_dir": run_dir}
+    key = Net, model.layers[0].dropout.rate
+    return fit_sharing_steps(key, model, Regression(), jp.optim.adamw(1e-2), batches, **options)
 
 
 def arrays(model):
@@ -150,13 +152,14 @@ def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path):
         train(Net(), tmp_path, steps, drifting, **options)
     best = min(read_metrics(tmp_path), key=lambda record: record["eval_loss"])["step"]
     assert 1 < best < 9
-    assert {int(path.name) for path in (tmp_path / "checkpoints").iterdir()} == {best, 12, 14}
+    # The loss leaps at step 6, so the last checkpoint before that stays too, through the resume.
+    assert saved_steps(tmp_path) == sorted({4, best, 12, 14})
 
 
 def test_the_held_out_loss_is_one_mean_over_uneven_batches_without_dropout(tmp_path):
     model, whole = Net(dropout=0.5), batches(9)
-    parts = [jax.tree.map(lambda x, rows=rows: x[rows], whole) for rows in (slice(4), slice(4, 16))]
-    (record,) = train(model, tmp_path, 1, eval_batches=parts, microbatches=2)
+    uneven = [jax.tree.map(lambda x, at=at: x[at], whole) for at in (slice(4), slice(4, 16))]
+    (record,) = train(model, tmp_path, 1, eval_batches=uneven, microbatches=2)
     model.eval()
     assert record["eval_loss"] == pytest.approx(
         float(Regression().loss(model, whole, {"rows": 16})[0])

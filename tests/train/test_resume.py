@@ -8,8 +8,9 @@ import pytest
 from flax import nnx
 
 import jaxprec as jp
-from jaxprec.train import CausalLM, fit, make_mesh
+from jaxprec.train import CausalLM, make_mesh
 from support import BF16, F32, ROOT, own_optimizer
+from support.shared_steps import fit_sharing_steps
 from support.training import dna_batch, read_metrics, tiny_llama
 
 pytestmark = pytest.mark.whole_steps
@@ -20,7 +21,8 @@ def train(run_dir, steps, preset="bf16", batches=dna_batch, model=None, mesh=Non
     optimizer = jp.optim.adamw(1e-2, moment_dtype=policy.moment_dtype)
     options = {"policy": policy, "mesh": mesh or make_mesh(data=2, fsdp=2), "microbatches": 2}
     options |= {"log_every": 1, "checkpoint_every": 3}
-    fit(model, CausalLM(), optimizer, batches, steps=steps, run_dir=run_dir, **options)
+    options |= {"steps": steps, "run_dir": run_dir}
+    fit_sharing_steps((model.config, preset), model, CausalLM(), optimizer, batches, **options)
     return jax.device_get(nnx.state(model))
 
 
@@ -45,6 +47,7 @@ def run(unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["bf16", pytest.param("mxfp8", marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_a_crashed_run_resumes_bit_for_bit(unbroken, tmp_path, preset):
     def failing(step):
         if step == 5:
@@ -67,6 +70,7 @@ def test_a_crashed_run_resumes_bit_for_bit(unbroken, tmp_path, preset):
     np.testing.assert_array_equal(model.head.kernel[...], expected["params"]["head"]["kernel"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_has_fp32_parameters_per_layer_and_bf16_moments(unbroken):
     state = stored(unbroken, 7)
     assert state["params"]["layers"]["1"]["mlp"]["down"]["kernel"].shape == (64, 64)
@@ -76,6 +80,7 @@ def test_a_checkpoint_has_fp32_parameters_per_layer_and_bf16_moments(unbroken):
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_outlives_its_mesh_and_policy_but_is_never_cast_silently(run, capsys):
     before = stored(run, 7)["params"]["head"]["kernel"]
     restored = train(run, 7, "fp32", mesh=make_mesh(data=1, fsdp=4))
@@ -92,6 +97,7 @@ def test_a_checkpoint_outlives_its_mesh_and_policy_but_is_never_cast_silently(ru
         ({"intermediate_size": 32}, r"\(64, 64\) there"),
     ],
 )
+@pytest.mark.slow
 def test_another_models_checkpoint_is_refused(run, changes, message):
     with pytest.raises(ValueError, match=message):
         train(run, 8, model=tiny_llama(**changes))

@@ -51,9 +51,9 @@ def named(program, *names):
     "options",
     [
         {},
-        {"microbatches": 4},
-        {"data": 8},
-        {"fsdp": 8},
+        pytest.param({"microbatches": 4}, marks=pytest.mark.slow),
+        pytest.param({"data": 8}, marks=pytest.mark.slow),
+        pytest.param({"fsdp": 8}, marks=pytest.mark.slow),
         {"fsdp": 3},
         {"data": 2, "fsdp": 2, "expert": 2, "microbatches": 3},
     ],
@@ -101,6 +101,7 @@ def test_narrow_steps_are_as_close_to_fp32_as_the_plain_narrow_model(preset, opt
     assert relative_error(gradients, exact) < {"bf16": 0.03, "mxfp8": 0.2}[preset]
 
 
+@pytest.mark.slow
 def test_fp32_gradients_of_a_bf16_model_are_never_rounded():
     _, gradients = step_gradients(tiny_llama("bf16"), BATCH, F32)
     kernel = gradients["head"]["kernel"]
@@ -108,7 +109,15 @@ def test_fp32_gradients_of_a_bf16_model_are_never_rounded():
     assert (kernel != kernel.astype(BF16).astype(F32)).mean() > 0.9
 
 
-@pytest.mark.parametrize("options", [{}, {"microbatches": 2}, {"data": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"microbatches": 2}, marks=pytest.mark.slow),
+        pytest.param({"data": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_a_batch_with_no_labels_has_zero_loss_and_gradient(options):
     batch = BATCH | {"labels": np.full_like(BATCH["labels"], -100)}
     results = step_gradients(tiny_llama(), batch, **options)
@@ -187,6 +196,7 @@ def test_parameters_and_moments_are_born_sharded_and_stay_so():
     assert on_one_device == pytest.approx(8 * optax.tree.size(state.params) / 4, rel=0.02)
 
 
+@pytest.mark.slow
 def test_clipping_sees_an_fp32_norm():
     model = tiny_llama("bf16")
     steps = make_steps(

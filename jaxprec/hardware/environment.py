@@ -1,32 +1,15 @@
-"""What a run tells XLA, NCCL and Transformer Engine."""
+"""The environment variables that a run sets for XLA, CUDA, NCCL and Transformer Engine."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
-
-import jax
 
 from jaxprec.errors import InputError
 from jaxprec.stderr import say
-from jaxprec.train.cuda_graphs import graph_options
 
 _PREFIXES = ("NCCL_", "NVTE_", "XLA_", "CUDA_")
 # The CUDA plugin fails to load if it finds a variable under both of its names.
 _RENAMED = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "XLA_CLIENT_MEM_FRACTION"}
-
-
-def compiler_options(
-    cuda_graphs: Sequence[str] | None, xla_options: Mapping[str, Any] | None, device: Any
-) -> dict[str, Any]:
-    """For `jax.jit`. A misspelt option fails here, not after the model has been traced."""
-    if options := dict(xla_options or {}):
-        try:
-            jax.jit(lambda: 0, compiler_options=options).lower().compile()
-        except jax.errors.JaxRuntimeError as error:
-            raise InputError(
-                f"XLA refuses runtime.xla: {error}. Correct that option, or set it to null."
-            ) from None
-    return options | graph_options(cuda_graphs, device)
 
 
 def set_environment(variables: Mapping[str, Any]) -> None:

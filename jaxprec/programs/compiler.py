@@ -1,8 +1,9 @@
-"""Partial CUDA graphs, which XLA calls command buffers."""
+"""XLA's options for a step, among them partial CUDA graphs, which XLA calls command buffers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 from jaxprec.errors import InputError, check_choice
@@ -26,6 +27,20 @@ _MEGATRON_SCOPES = {
     "moe_preprocess": "fusion",
     "moe": "fusion, custom_call, collectives",
 }
+
+
+def compiler_options(
+    cuda_graphs: Sequence[str] | None, xla_options: Mapping[str, Any] | None, device: Any
+) -> dict[str, Any]:
+    """For `jax.jit`. A misspelt option fails here, not after the model has been traced."""
+    if options := dict(xla_options or {}):
+        try:
+            jax.jit(lambda: 0, compiler_options=options).lower().compile()
+        except jax.errors.JaxRuntimeError as error:
+            raise InputError(
+                f"XLA refuses runtime.xla: {error}. Correct that option, or set it to null."
+            ) from None
+    return options | graph_options(cuda_graphs, device)
 
 
 def graph_options(kinds: Sequence[str] | None, device: Any) -> dict[str, str]:
