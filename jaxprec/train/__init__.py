@@ -3,8 +3,18 @@
 from jaxprec.parallel.mesh import make_mesh
 from jaxprec.sharding.layout import init_sharded
 from jaxprec.train.loop import fit
+from jaxprec.train.metrics.trackers import Tracker
 from jaxprec.train.tasks.forces import EnergyAndForces
 from jaxprec.train.tasks.language import CausalLM, MaskedLM
 from jaxprec.train.tasks.task import Task
 
-__all__ = ["CausalLM", "EnergyAndForces", "MaskedLM", "Task", "fit", "init_sharded", "make_mesh"]
+__all__ = [
+    "CausalLM",
+    "EnergyAndForces",
+    "MaskedLM",
+    "Task",
+    "Tracker",
+    "fit",
+    "init_sharded",
+    "make_mesh",
+]

@@ -24,6 +24,7 @@ from jaxprec.runs.run_folder import open_run_folder
 from jaxprec.runs.run_record import Batches, RunRecord, facts_to_agree_on
 from jaxprec.sharding.layout import Blueprint
 from jaxprec.stderr import say
+from jaxprec.train.metrics.trackers import Tracker
 from jaxprec.train.step import Steps
 from jaxprec.train.tasks.task import Batch, Task
 from jaxprec.train.trainer import Cadence, Trainer
@@ -53,6 +54,7 @@ def fit(
     xla_options: Mapping[str, Any] | None = None,
     flops_per_step: float | None = None,
     profile_steps: tuple[int, int] | None = None,
+    trackers: Sequence[Tracker] = (),
     save: bool = True,
     record: RunRecord | None = None,
 ) -> list[dict[str, float]]:
@@ -82,6 +84,7 @@ def fit(
       xla_options: The step's `compiler_options`.
       flops_per_step: The model's, to log `tflops_per_device`.
       profile_steps: The first and the last step of a profiler trace, kept in `run_dir/profile`.
+      trackers: Each gets the records that `metrics.jsonl` and TensorBoard get.
       save: False writes no checkpoint at all.
       record: A recipe's own. None records the settings given here.
 
@@ -143,7 +146,7 @@ def fit(
             # Each step donates the arrays before it, so the model must always get the newest back.
             stack.callback(trainer.update, module)
             trainer.update(module)
-        return trainer.train(first_batch, eval_batches, schedule, flops_per_step)
+        return trainer.train(first_batch, eval_batches, schedule, flops_per_step, trackers)
 
 
 def _described(task: Task) -> str:

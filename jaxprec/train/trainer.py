@@ -32,6 +32,7 @@ from jaxprec.train.evaluation import Evaluator
 from jaxprec.train.metrics.logbook import Logbook, Record, compile_rate
 from jaxprec.train.metrics.meter import Meter
 from jaxprec.train.metrics.plot import save_plot
+from jaxprec.train.metrics.trackers import Tracker
 from jaxprec.train.step import Steps
 from jaxprec.train.stopping import StopSignals
 from jaxprec.train.tasks.task import Batch, Task
@@ -87,6 +88,7 @@ class Trainer:
         eval_batches: Sequence[Batch],
         schedule: optax.Schedule | None,
         flops_per_step: float | None,
+        trackers: Sequence[Tracker],
     ) -> list[Record]:
         start, steps, checkpoints = self._start, self._cadence.steps, self._checkpoints
         changes = self._record.changes(start)
@@ -106,7 +108,9 @@ class Trainer:
         divergence = Divergence()
         if summary and self._record.has_the_same_loss(start):
             divergence = summary.divergence
-        self._log = Logbook(self._folder, start, steps, self._task, meter, divergence, rate)
+        self._log = Logbook(
+            self._folder, start, steps, self._task, meter, divergence, rate, trackers
+        )
         self._stack.callback(self._log.close)
         if unevaluated and self._record.holds_out_the_same(start):
             with self._log.paused():

@@ -111,6 +111,7 @@ def test_each_row_and_microbatch_draws_its_own_dropout():
     assert set(np.ravel(side["loads"])) == {0, 1, 2, 3, 4}
 
 
+@pytest.mark.slow
 def test_state_and_random_streams_survive_a_resume(tmp_path):
     unbroken, resumed = Net(dropout=0.3), Net(dropout=0.3)
     options = {"mesh": make_mesh(data=2), "microbatches": 2}
@@ -138,6 +139,7 @@ def test_a_run_of_non_finite_steps_stops_and_leaves_the_model_usable(tmp_path):
     chex.assert_tree_all_finite(arrays(model))
 
 
+@pytest.mark.slow
 def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path):
     def drifting(step):
         return batches(0) | {"y": jnp.full((16, 8), 1.0 if step < 5 else -50.0)}

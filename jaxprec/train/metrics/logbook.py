@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -43,9 +43,11 @@ class Logbook:
         meter: Meter,
         divergence: Divergence,
         rate: Rate | None,
+        trackers: Sequence[Tracker],
     ):
         self._folder, self._start, self._steps = folder, start, steps
         self._task, self._meter, self.divergence, self._rate = task, meter, divergence, rate
+        self._unopened = [*(cls() for cls in TRACKERS), *trackers] if is_first_process() else []
         self._trackers: list[Tracker] = []
         self._progress = Progress(start, steps)
         self._watcher = ThreadPoolExecutor(1, "logbook")
@@ -57,8 +59,9 @@ class Logbook:
 
     def open(self) -> None:
         """Nothing is written before this."""
-        if not self._trackers and is_first_process():
-            self._trackers = [tracker(self._folder, self._start) for tracker in TRACKERS]
+        while self._unopened:
+            (tracker := self._unopened.pop(0)).open(self._folder, self._start)
+            self._trackers.append(tracker)
 
     def add_evaluation(self, step: int, scores: Record) -> None:
         """To the record of the step that the run resumes from."""

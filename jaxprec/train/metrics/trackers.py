@@ -1,4 +1,4 @@
-"""Where a run's records go. To add a tracker, subclass `Tracker` and list it in `TRACKERS`.
+"""Where a run's records go. Every run gets those in `TRACKERS`, and `fit` takes more.
 
 Nothing is buffered, so a kill loses no step and a full disk is an error at once.
 """
@@ -23,11 +23,10 @@ Values = Mapping[str, Any]
 
 
 class Tracker(abc.ABC):
-    """Process 0 makes one for each command. A `JaxprecError` from it saves the run and stops it."""
+    """Only process 0 calls it. A `JaxprecError` from `write` saves the run and stops it."""
 
-    @abc.abstractmethod
-    def __init__(self, folder: Path, start: int):
-        """What an earlier command logged after step `start` no longer counts."""
+    def open(self, folder: Path, start: int) -> None:  # noqa: B027
+        """Called first. What an earlier command logged after step `start` no longer counts."""
 
     @abc.abstractmethod
     def write(self, values: Values) -> None: ...
@@ -43,7 +42,7 @@ class Tracker(abc.ABC):
 class JsonLines(Tracker):
     """`metrics.jsonl`."""
 
-    def __init__(self, folder: Path, start: int):
+    def open(self, folder: Path, start: int) -> None:
         self._path = folder / METRICS
         self._rewrite(record for record in read_records(folder) if record["step"] <= start)
 
@@ -66,7 +65,7 @@ class JsonLines(Tracker):
 class TensorBoard(Tracker):
     """Not `SummaryWriter`: a full disk would end its thread, and the next record wait for ever."""
 
-    def __init__(self, folder: Path, start: int):
+    def open(self, folder: Path, start: int) -> None:
         # TensorBoard reads the files in the order of their names.
         self._path = folder / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}"
         with writing(self._path):
@@ -88,7 +87,7 @@ class TensorBoard(Tracker):
         _append(self._path, b"".join(x + struct.pack("<I", masked_crc32c(x)) for x in framed))
 
 
-TRACKERS: list[type[Tracker]] = [JsonLines, TensorBoard]
+TRACKERS = (JsonLines, TensorBoard)
 
 
 def read_records(folder: Path) -> list[dict]:
