@@ -17,7 +17,7 @@ import numpy as np
 from timing import describe_machine, race, report_ratio
 
 from jaxprec.data import SequenceOptions
-from jaxprec.data.cache.build import load_tokens
+from jaxprec.data.sequences.prepared import load_tokens
 from jaxprec.data.tokenizers import ByteTokenizer
 
 SIZE = 100_000_000

@@ -42,7 +42,7 @@ def build(path: Path) -> str:
     cache = str(path.with_name("cache"))
     options = SequenceOptions(path=str(path), seq_len=8192, alphabet="dna", cache_dir=cache)
     start, cpu = time.perf_counter(), time.process_time()
-    Prepared(options, ByteTokenizer(), masked=False)
+    Prepared(options, ByteTokenizer()).rows(masked=False)
     seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

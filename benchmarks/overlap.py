@@ -20,9 +20,8 @@ from typing import Any
 import numpy as np
 
 from jaxprec.data import SequenceOptions
-from jaxprec.data.cache.build import load_tokens
 from jaxprec.data.sequences.dataset import default_tokenizer
-from jaxprec.data.sequences.prepared import Prepared
+from jaxprec.data.sequences.prepared import Prepared, load_tokens
 
 
 def letters(seed: int, alphabet: bytes = b"ACGT") -> np.ndarray:
@@ -65,11 +64,11 @@ def tokenize(options: SequenceOptions) -> None:
 
 
 def prepare(options: SequenceOptions, workers: int | None) -> tuple[float, float, float]:
-    """CPU seconds with the workers', the largest process's peak in MB, and the share found."""
+    """CPU seconds with the workers', the largest process's peak in MB, and the fraction found."""
     start = sum(os.times()[:4])
-    summary = Prepared(
-        options, default_tokenizer(options.alphabet), masked=False, workers=workers
-    ).holdout.summary
+    prepared = Prepared(options, default_tokenizer(options.alphabet), workers)
+    prepared.rows(masked=False)
+    summary = prepared.summary
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     peak = max(usage.ru_maxrss for usage in usages) * (1 if sys.platform == "darwin" else 1024)
     return sum(os.times()[:4]) - start, peak / 1e6, summary["shared"] / summary["train"]
@@ -98,11 +97,11 @@ def main() -> None:
                     cache_dir=f"{folder}/cache",
                 )
                 alone(tokenize, options)
-                seconds, peak, share = alone(prepare, options, arguments.workers)
+                seconds, peak, fraction = alone(prepare, options, arguments.workers)
                 later = alone(prepare, options, None)[0]
             print(
                 f"{kind:<9}{megabytes:5} MB: {1000 * seconds / megabytes:5.1f} CPU s a GB, "
-                f"{peak:4.0f} MB at the peak, {share:6.2%} shared; a later start {later:.2f} s",
+                f"{peak:4.0f} MB at the peak, {fraction:6.2%} shared; a later start {later:.2f} s",
                 flush=True,
             )
 

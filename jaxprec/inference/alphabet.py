@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxprec.data.sequences import dna
+from jaxprec.data.sequences.alphabets import dna_labels
 from jaxprec.data.sequences.packing import IGNORED
 from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, Tokenizer
 from jaxprec.models.hf.training_keys import ALPHABET, DNA_LABELS, LETTER_CASE
@@ -43,7 +43,7 @@ class Alphabet:
         if has_bytes and isinstance(labels, dict):
             self.name = "dna"
             kinds = {name: bool(labels.get(name)) for name in ("mask_ambiguous", "uppercase")}
-            self.label_of = dna.label_table(**kinds)
+            self.label_of = dna_labels(**kinds)
         elif isinstance(tokenizer, ProteinTokenizer) or options.get(ALPHABET) == "protein":
             self.name = "protein"
         else:

@@ -160,7 +160,9 @@ def test_packing_keeps_every_window_and_labels_each_token_with_the_next(
     with tempfile.TemporaryDirectory() as folder:
         blocks = [(starts[:cut], lengths[:cut]), (starts[cut:], lengths[cut:])]
         write_tables(stem := Path(folder, "rows"), blocks, packing)
-        rows = list(PackedRows(stem, lambda at, n: tokens[at : at + n], packing, BYTES, labels))
+        packed = PackedRows(stem, lambda at, n: tokens[at : at + n], packing, BYTES, labels)
+        batch = packed.batch(range(len(packed)))
+    rows = [{name: values[n] for name, values in batch.items()} for n in range(len(packed))]
     found = []
     for row in rows:
         segments = row["segment_ids"]

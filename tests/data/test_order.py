@@ -102,6 +102,6 @@ def test_rows_past_32_bits(tmp_path):
 
     table = PackedRows(tmp_path / "rows", tokens, packing, ByteTokenizer(), np.arange(256))
     assert len(table) == 2**33 + 1
-    assert table[2**33 - 1]["input_ids"].tolist() == [2, *b"C" * 30, 0]
-    assert table[2**33]["input_ids"][:9].tolist() == [2, *b"G" * 7, 0]
+    full, short = table.batch([2**33 - 1, 2**33])["input_ids"].tolist()
+    assert (full, short[:9]) == ([2, *b"C" * 30, 0], [2, *b"G" * 7, 0])
     assert max(Order(len(table), 0)[10**11 + place] for place in range(20)) > 2**32

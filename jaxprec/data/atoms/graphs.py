@@ -67,7 +67,7 @@ def check_elements(numbers: np.ndarray, known: Collection[int], where: str) -> N
 
 
 def padded_size(count: int, smallest: int) -> int:
-    """The first size that holds `count`, of a ladder that rises by 40% a rung."""
+    """The first size that holds `count`, in a series that grows by 40% a step."""
     size = smallest
     while size < count:
         size = math.ceil(size * _GROWTH)

@@ -74,8 +74,8 @@ def split_frames(
         )
     train = [index for index in range(len(frames)) if index not in copies]
     if shared := len(copies) - (0 if others else len(withheld)):
-        share = shared / (shared + len(train))
-        note += f"; {shared:,} copies of them, {share:.2%} of the rest, are left out of training"
+        lost = shared / (shared + len(train))
+        note += f"; {shared:,} copies of them, {lost:.2%} of the rest, are left out of training"
     return FrameSplit(train, [source[index] for index in sorted(scored)], note, corrections)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import os
+import struct
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,7 +25,7 @@ _DATA = _BLOCK - _CHECKSUM
 _SYNCED_EVERY = 4 << 20
 _LONGEST_READ = 1 << 18
 _OPEN_FILES = 128
-_SEARCHED, _REMEMBERED = 128, 1 << 13
+_PAGE_ROWS, _CACHED_PAGES = 128, 1 << 11
 
 
 class Extent(NamedTuple):
@@ -42,8 +43,14 @@ def new_array(path: Path) -> Iterator["Writer"]:
         writer.finish()
 
 
-def open_array(path: Path, dtype: DTypeLike) -> "Array":
-    return Array([Extent(path, 0, _File(path).size() // np.dtype(dtype).itemsize)], dtype)
+def load_array(path: Path, dtype: DTypeLike) -> np.ndarray:
+    """All of a file, in memory."""
+    file = _File(path)
+    whole = np.empty(file.size(), np.uint8)
+    for at in range(0, len(whole), _LONGEST_READ):
+        own = whole[at : at + _LONGEST_READ].data
+        own[:] = b"".join(file.read(at, len(own)))
+    return whole.view(dtype)
 
 
 def digest(arrays: Iterable[np.ndarray]) -> str:
@@ -97,11 +104,6 @@ class Array:
         sizes = (extent.length * self.dtype.itemsize for extent in extents)
         self._starts = [0, *itertools.accumulate(sizes)]
         self._open = functools.lru_cache(_OPEN_FILES)(lambda number: _File(extents[number].path))
-        # Every search begins with the same few items, which are soon all here.
-        self._item = functools.lru_cache(_REMEMBERED)(lambda key, at: int(self.read(at, 1)[key][0]))
-        self._items = functools.lru_cache(_REMEMBERED)(
-            lambda key, at: self.read(at, _SEARCHED)[key].astype(np.int64).data
-        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Array, (self._extents, self.dtype)
@@ -126,11 +128,31 @@ class Array:
         """All the items, `length` at a time."""
         return (self.read(start, length) for start in range(0, len(self), length))
 
-    def bisect_right(self, value: int, field: str) -> int:
-        """How many items have `value` or less in `field`, by which they are sorted."""
-        starts, item = range(_SEARCHED, len(self), _SEARCHED), functools.partial(self._item, field)
-        start = _SEARCHED * bisect.bisect_right(starts, value, key=item)
-        return start + bisect.bisect_right(self._items(field, start), value)
+
+class Table(Array):
+    """A file of rows of 64-bit integers, sorted by their first column."""
+
+    def __init__(self, path: Path, columns: int):
+        self._columns, self._row = columns, struct.Struct(f"<{columns}q")
+        super().__init__([Extent(path, 0, _File(path).size() // self._row.size)], ("<i8", columns))
+        self._pages = range(0, len(self), _PAGE_ROWS)
+        # Every search begins with the same few keys, which are soon all here.
+        self._key = functools.lru_cache(4 * _CACHED_PAGES)(lambda at: int(self.read(at, 1)[0, 0]))
+        self._page = functools.lru_cache(_CACHED_PAGES)(
+            lambda at: self.read(at, _PAGE_ROWS).data.cast("B").cast("q")
+        )
+
+    def find(self, key: int) -> int:
+        """The index of the last row that opens with `key` or less, or else 0."""
+        at = _PAGE_ROWS * (bisect.bisect_right(self._pages, key, 1, key=self._key) - 1)
+        return at + bisect.bisect_right(self._page(at)[:: self._columns], key, 1) - 1
+
+    def rows_from(self, key: int) -> Iterator[tuple[int, ...]]:
+        """The row that `find` gives, and those after it."""
+        first, skipped = divmod(self.find(key) if self._pages else 0, _PAGE_ROWS)
+        for at in self._pages[first:]:
+            yield from self._row.iter_unpack(self._page(at)[skipped * self._columns :])
+            skipped = 0
 
 
 class _File:

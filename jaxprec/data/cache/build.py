@@ -8,55 +8,39 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxprec.data.cache import store
 from jaxprec.data.cache.arrays import Array, Extent, digest, new_array
 from jaxprec.data.cache.corpus import INDEX, Corpus
-from jaxprec.data.cache.shards import Reading, divide, plan_parts, write_part
+from jaxprec.data.cache.shards import Reading, Shard, divide, plan_shards, write_shard
 from jaxprec.data.cache.workers import map_tasks
-from jaxprec.data.readers import text as chunks
-from jaxprec.data.readers.documents import ByteRange
+from jaxprec.data.readers import text
 from jaxprec.data.readers.paths import find_files
-from jaxprec.data.sequences.options import SequenceOptions
-from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 
 Names = str | Sequence[str]
-
-
-class _Stamp(NamedTuple):
-    """`changed_ns` catches an edit that put the size and the time back, as `cp -p` does."""
-
-    name: str
-    real_path: str
-    size: int
-    modified_ns: int
-    changed_ns: int
+Stamp = tuple[str, str, int, int, int]
 
 
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxprec" / "tokens"
 
 
-def load_tokens(
-    name: Names, options: SequenceOptions, tokenizer: Tokenizer, workers: int | None = None
-) -> Corpus:
+def open_corpus(name: Names, reading: Reading, cache: str | None, workers: int | None) -> Corpus:
     """Open the cache of what `name` names, building what is missing of it first."""
-    reading = Reading(tokenizer, options.alphabet, options.format, options.field)
-    cache_dir = Path(os.path.expanduser(options.cache_dir or default_cache_dir()))
-    stamps = [(path, _stamp(path)) for path in find_files(name, leave_out=cache_dir)]
+    cache_dir = Path(os.path.expanduser(cache or default_cache_dir()))
+    stamps = {path: _stamp(path) for path in find_files(name, leave_out=cache_dir)}
     names = [name] if isinstance(name, str | os.PathLike) else name
     place = os.pathsep.join(os.path.realpath(os.path.expanduser(one)) for one in names)
     label = re.sub(r"[^\w.-]", "_", Path(place).name[:40], flags=re.ASCII)
     # Without the format version, so that a newer cache is found, and refused.
-    key = place, reading.format, reading.field, reading.alphabet, tokenizer.digest
+    key = place, reading.format, reading.field, reading.alphabet, reading.tokenizer.digest
     folder = cache_dir.absolute() / f"{label}-{store.digest(key)}"
-    stem = folder / store.name_for("corpus", [stamp for _, stamp in stamps])
+    stem = folder / store.name_for("corpus", list(stamps.values()))
     summary = store.cached(stem, lambda: _build(stem, name, stamps, reading, workers))
-    store.hold(stem, corpus := Corpus(folder, summary, tokenizer.dtype))
+    store.hold(stem, corpus := Corpus(folder, summary, reading.tokenizer.dtype))
     if len(list(folder.glob("corpus-*.json"))) > 1:
         # A cache that is read-only, or that another job is building, is tidied at a later start.
         with contextlib.suppress(InputError), store.building(folder, wait=False):
@@ -65,34 +49,35 @@ def load_tokens(
     return corpus
 
 
-def _stamp(path: Path) -> _Stamp:
-    with chunks.reading(path):
+def _stamp(path: Path) -> Stamp:
+    """`st_ctime_ns` catches an edit that put the size and the time back, as `cp -p` does."""
+    with text.reading(path):
         stat = path.stat()
-    return _Stamp(path.name, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return path.name, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _build(
-    stem: Path,
-    name: Names,
-    stamps: list[tuple[Path, _Stamp]],
-    reading: Reading,
-    workers: int | None,
+    stem: Path, name: Names, stamps: dict[Path, Stamp], reading: Reading, workers: int | None
 ) -> store.Summary:
-    _wait_for_the_next_tick(max(stamp.changed_ns for _, stamp in stamps))
+    # An edit in the same tick of the file system's clock as the last would go unnoticed.
+    changed_ns = max(stamp[-1] for stamp in stamps.values())
+    tick = 2.0 if changed_ns % 10**9 == 0 else 0.02
+    if 0 <= (age := time.time() - changed_ns / 1e9) < tick:
+        time.sleep(tick - age)
     # A range is named for its own file alone, so its tokens outlive a change to the others.
-    by_file, seen = [], collections.Counter[_Stamp]()
-    for path, stamp in stamps:
+    by_file, seen = [], collections.Counter[Stamp]()
+    for path, stamp in stamps.items():
         seen[stamp] += 1
         by_file += [{store.digest([stamp, seen[stamp], *s[1:]]): s for s in divide(path, reading)}]
     ranges = {key: source for own in by_file for key, source in own.items()}
     histogram = np.zeros(reading.tokenizer.vocab_size, np.int64)
     tokens, entries, files = {}, {}, []
-    for part, summary in _parts(stem.parent, ranges, reading, workers):
+    for shard, summary in _shards(stem.parent, ranges, reading, workers):
         histogram[summary["ids"]] += np.array(summary["counts"], np.int64)
-        files += [part.with_suffix(".tokens"), part.with_suffix(".index")]
+        files += [shard.with_suffix(".tokens"), shard.with_suffix(".index")]
         for key, (of_tokens, of_index) in summary["ranges"].items():
             tokens[key], entries[key] = Extent(files[-2], *of_tokens), Extent(files[-1], *of_index)
-    for path, stamp in stamps:
+    for path, stamp in stamps.items():
         if _stamp(path) != stamp:
             raise InputError(
                 f"{path} changed while it was being read. Run the command again once it is whole."
@@ -119,33 +104,26 @@ def _build(
     )
 
 
-def _wait_for_the_next_tick(changed_ns: int) -> None:
-    """An edit in the same tick of the file system's clock as the last would go unnoticed."""
-    tick = 2.0 if changed_ns % 10**9 == 0 else 0.02
-    if 0 <= (age := time.time() - changed_ns / 1e9) < tick:
-        time.sleep(tick - age)
-
-
-def _parts(
-    folder: Path, ranges: dict[str, ByteRange], reading: Reading, workers: int | None
+def _shards(
+    folder: Path, ranges: Shard, reading: Reading, workers: int | None
 ) -> Iterable[tuple[Path, store.Summary]]:
-    """Parts that hold each range once, and nothing else: those on disk, and then new ones."""
+    """Shards that hold each range once, and nothing else: those on disk, and then new ones."""
     missing = dict(ranges)
+    # A file's name seeds its checksums, so shards keep the name that earlier caches gave them.
     for path in sorted(folder.glob("part-*.json")):
         summary = store.read_summary(path.with_suffix(""))
         if summary and summary["ranges"].keys() <= missing.keys():
             for key in summary["ranges"]:
                 del missing[key]
             yield path, summary
-    plan = [(folder / store.name_for("part", list(part)), part) for part in plan_parts(missing)]
-    sizes = [sum(source.stop - source.start for source in part.values()) for _, part in plan]
-    write = functools.partial(write_part, reading)
-    summaries = map_tasks(write, plan, sizes, workers=workers, description="tokenizing")
-    yield from zip((stem for stem, _ in plan), summaries, strict=True)
+    plan = {folder / store.name_for("part", list(own)): own for own in plan_shards(missing)}
+    tasks = [(task, sum(r.stop - r.start for r in task[1].values())) for task in plan.items()]
+    write = functools.partial(write_shard, reading)
+    yield from zip(plan, map_tasks(write, tasks, workers, "tokenizing"), strict=True)
 
 
 def _one_entry(path: Path, tokens: Array) -> Extent:
-    """A text file is one document, however many parts it was divided among."""
+    """A text file is one document, however many shards it was divided among."""
     if store.read_summary(path.with_suffix("")) is None:
         with new_array(path) as index:
             index.write(np.array((len(tokens), int(digest(tokens.blocks()), 16)), INDEX).tobytes())
@@ -164,7 +142,7 @@ def _merged(extents: Iterable[Extent]) -> list[tuple[str, int, int]]:
 
 
 def _remove_superseded(folder: Path) -> None:
-    """All but the corpora that are held, their parts, and what was worked out from them."""
+    """All but the corpora that are held, their shards, and what was worked out from them."""
     kept, fingerprints = {"format"}, []
     for path in folder.glob("corpus-*.json"):
         store.remove_unless_held(path)

@@ -56,7 +56,7 @@ class Corpus:
             yield from (tokens[start:stop].tobytes() for start, stop in (own - first).tolist())
 
     def documents(self) -> Iterator[Documents]:
-        """In blocks of a fixed size, whichever files and parts they came from."""
+        """In blocks of a fixed size, whichever files and shards they came from."""
         start = 0
         for entries in self._index.blocks(_BLOCK):
             ends = start + np.cumsum(entries["length"])

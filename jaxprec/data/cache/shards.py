@@ -1,8 +1,9 @@
-"""A part of the token cache: some tens of megabytes of the source, which one process tokenizes."""
+"""A shard of the token cache: some tens of megabytes of the source, which one process tokenizes."""
 
-import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -13,110 +14,73 @@ from jaxprec.data.cache.store import Summary, write_summary
 from jaxprec.data.readers.documents import ByteRange, can_be_divided, read_range
 from jaxprec.data.readers.paths import Format, detect_format
 from jaxprec.data.readers.text import Advance, Texts, is_plain
-from jaxprec.data.sequences import dna, protein
 from jaxprec.data.tokenizers import Tokenizer
 
 SHARD_BYTES = 64 << 20
 _USUAL_COMPRESSION = 4
 _CHECKED_EARLY = 1 << 22
 _ENOUGH_TO_TELL = 100
-_NOT_DNA = "For other data, set data.alphabet=text or data.alphabet=protein."
 
-Part = dict[str, ByteRange]
+Shard = dict[str, ByteRange]
 """Byte ranges, by names that change whenever their files do."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """How files become tokens. With no `format`, each file's is detected."""
+class Reading(NamedTuple):
+    """How files become tokens. With no `format`, each file's is detected.
+
+    `check` gets a count of each token id and the file's name. It raises for another alphabet.
+    """
 
     tokenizer: Tokenizer
     alphabet: str
     format: Format | None
     field: str | None
-
-    def check(self, histogram: np.ndarray, source: object) -> None:
-        """Raises unless these counts of each token id are those of the alphabet."""
-        if self.alphabet == "dna":
-            dna.check_is_dna(histogram, source, _NOT_DNA)
-        if self.alphabet == "protein":
-            protein.check_is_protein(histogram, self.tokenizer, source)
+    check: Callable[[np.ndarray, object], None]
 
 
 def divide(path: Path, reading: Reading) -> list[ByteRange]:
     """A large file is divided if it can be."""
     usual: Format = "text" if reading.alphabet == "text" else "fasta"
     format, size = reading.format or detect_format(path, usual), path.stat().st_size
-    if size <= SHARD_BYTES or not can_be_divided(path, format):
-        return [ByteRange(path, format, 0, size)]
-    starts = range(0, size, SHARD_BYTES)
-    return [ByteRange(path, format, start, min(start + SHARD_BYTES, size)) for start in starts]
+    step = SHARD_BYTES if size <= SHARD_BYTES or can_be_divided(path, format) else size
+    return [ByteRange(path, format, at, min(at + step, size)) for at in range(0, size, step)]
 
 
-def plan_parts(ranges: Part) -> Iterator[Part]:
-    """Small files share a part."""
-    part: Part = {}
+def plan_shards(ranges: Shard) -> Iterator[Shard]:
+    """Small files go into one shard together."""
+    shard: Shard = {}
     weight = 0
     for key, source in ranges.items():
         own = (source.stop - source.start) * (1 if is_plain(source.path) else _USUAL_COMPRESSION)
-        if part and weight + own > SHARD_BYTES:
-            yield part
-            part, weight = {}, 0
-        part[key] = source
+        if shard and weight + own > SHARD_BYTES:
+            yield shard
+            shard, weight = {}, 0
+        shard[key] = source
         weight += own
-    if part:
-        yield part
+    if shard:
+        yield shard
 
 
-def write_part(reading: Reading, task: tuple[Path, Part], advance: Advance) -> Summary:
+def write_shard(reading: Reading, task: tuple[Path, Shard], advance: Advance) -> Summary:
     """Its summary has the start and the length of each range, in the tokens and in the index."""
-    stem, part = task
+    stem, shard = task
     files = stem.with_suffix(".tokens"), stem.with_suffix(".index")
     histogram, places = np.zeros(reading.tokenizer.vocab_size, np.int64), {}
     itemsizes = np.array([reading.tokenizer.dtype.itemsize, INDEX.itemsize])
     with new_array(files[0]) as tokens, new_array(files[1]) as index:
-        for key, source in part.items():
+        for key, source in shard.items():
             starts = (tokens.size, index.size) // itemsizes
-            histogram += _write_range(source, reading, tokens, _Index(index), advance)
+            histogram += _write_range(source, reading, tokens, index, advance)
             lengths = (tokens.size, index.size) // itemsizes - starts
             places[key] = np.stack([starts, lengths], axis=1).tolist()
-    (ids,) = histogram.nonzero()
-    counts = histogram[ids].tolist()
-    return write_summary(stem, files, ranges=places, ids=ids.tolist(), counts=counts)
-
-
-class _Index:
-    """Writes each document's entry, once it is known to have ended. Empty ones are left out."""
-
-    def __init__(self, file: Writer):
-        self._file, self._length, self._digest = file, 0, xxhash.xxh3_64()
-
-    def add(self, block: Texts, itemsize: int) -> None:
-        if block.continues:
-            self._extend(block.texts[0], itemsize)
-        if opened := block.texts[block.continues :]:
-            self.end_document()
-            last = opened.pop()
-            entries = np.empty(len(opened), INDEX)
-            entries["length"] = block.lengths[block.continues : -1] // itemsize
-            entries["digest"] = np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, opened)), ">u8")
-            self._file.write(entries[entries["length"] > 0].tobytes())
-            self._extend(last, itemsize)
-
-    def end_document(self) -> None:
-        if self._length:
-            self._file.write(np.array((self._length, self._digest.intdigest()), INDEX).tobytes())
-        self._length = 0
-        self._digest.reset()
-
-    def _extend(self, ids: bytes, itemsize: int) -> None:
-        self._length += len(ids) // itemsize
-        self._digest.update(ids)
+    ids, counts = histogram.nonzero()[0].tolist(), histogram[histogram > 0].tolist()
+    return write_summary(stem, files, ranges=places, ids=ids, counts=counts)
 
 
 def _write_range(
-    source: ByteRange, reading: Reading, tokens: Writer, index: _Index, advance: Advance
+    source: ByteRange, reading: Reading, tokens: Writer, index: Writer, advance: Advance
 ) -> np.ndarray:
+    """Gives the count of each token id."""
     tokenizer, done = reading.tokenizer, 0
     histogram = np.zeros(tokenizer.vocab_size, np.int64)
     count = _count_bases if reading.alphabet == "dna" else _count
@@ -126,19 +90,35 @@ def _write_range(
         if done - histogram[np.unique(tokenizer.encode("Nn-."))].sum() >= _ENOUGH_TO_TELL:
             reading.check(histogram, source.path)
 
-    blocks = read_range(source, reading.field, advance, tokenizer.is_seam)
-    for block in tokenizer.encode_blocks(blocks):
-        ids = np.frombuffer(block.joined, tokenizer.dtype)
+    blocks = tokenizer.encode_blocks(read_range(source, reading.field, advance, tokenizer.is_seam))
+    for block in _indexed(blocks, index, tokenizer.dtype.itemsize):
         tokens.write(block.joined)
-        index.add(block, ids.itemsize)
-        count(ids, histogram)
+        count(ids := np.frombuffer(block.joined, tokenizer.dtype), histogram)
         done += len(ids)
         # So that a wrong file is refused at once, not after hours.
         if done - len(ids) < _CHECKED_EARLY <= done:
             check()
-    index.end_document()
     check()
     return histogram
+
+
+def _indexed(blocks: Iterator[Texts], index: Writer, itemsize: int) -> Iterator[Texts]:
+    """Passes the blocks on, and writes each document's entry as it ends, unless it is empty."""
+    size, running = 0, xxhash.xxh3_64()
+    for block in itertools.chain(blocks, [Texts([b""])]):
+        if block.continues:
+            size += len(block.texts[0])
+            running.update(block.texts[0])
+        if opened := block.texts[block.continues :]:
+            entries = np.empty(len(opened), INDEX)
+            entries["length"] = (
+                np.append(np.int64(size), block.lengths[block.continues : -1]) // itemsize
+            )
+            digests = [running.digest(), *map(xxhash.xxh3_64_digest, opened[:-1])]
+            entries["digest"] = np.frombuffer(b"".join(digests), ">u8")
+            index.write(entries[entries["length"] > 0].tobytes())
+            size, running = len(opened[-1]), xxhash.xxh3_64(opened[-1])
+        yield block
 
 
 def _count_bases(ids: np.ndarray, histogram: np.ndarray) -> None:

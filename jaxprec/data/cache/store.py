@@ -112,8 +112,8 @@ def building(folder: Path, *, wait: bool = True) -> Iterator[None]:
                 "data.cache_dir to a folder on another, or mount this one with flock."
             ) from None
         raise InputError(
-            f"The token cache {folder} cannot be written: {error.strerror or error}. Make room "
-            "there and run the command again, which keeps the finished parts, or set "
+            f"The token cache {folder} cannot be written: {error.strerror or error}. Free some "
+            "space there and run the command again, which keeps the finished shards, or set "
             "data.cache_dir to another folder."
         ) from None
 

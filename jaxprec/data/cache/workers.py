@@ -23,21 +23,19 @@ Result = TypeVar("Result")
 
 def map_tasks(
     function: Callable[[Task, Advance], Result],
-    tasks: Sequence[Task],
-    sizes: Sequence[int],
-    *,
+    tasks: Sequence[tuple[Task, int]],
     workers: int | None,
     description: str,
     unit: str = "B",
 ) -> Iterator[Result]:
     """Each `function(task, advance)`, in order. The function is pickled anew for each task.
 
-    The bar moves by a task's size when it ends; in this process, `advance` moves it sooner. With no
-    `workers`, no process is started, and the bar shows only if the work takes a while.
+    Each task comes with its size, by which the bar moves; in this process, `advance` moves it as
+    the task runs. With no `workers`, no process starts, and the bar shows only for long work.
     """
     with tqdm(
         desc=description,
-        total=sum(sizes),
+        total=sum(size for _, size in tasks),
         unit=unit,
         unit_scale=True,
         delay=0 if workers and tasks else 3,
@@ -48,11 +46,11 @@ def map_tasks(
         ncols=80,
     ) as bar:
         if (processes := min(workers or 1, len(tasks))) > 1:
-            results = _in_pool(function, tasks, processes)
+            results = _in_pool(function, [task for task, _ in tasks], processes)
         else:
-            results = (function(task, bar.update) for task in tasks)
+            results = (function(task, bar.update) for task, _ in tasks)
         done = 0
-        for result, size in zip(results, sizes, strict=True):
+        for result, (_, size) in zip(results, tasks, strict=True):
             bar.update(max((done := done + size) - bar.n, 0))
             yield result
 
@@ -72,7 +70,7 @@ def _in_pool(
     except loky.process_executor.TerminatedWorkerError:
         raise JaxprecError(
             "A worker was killed, perhaps for want of memory. Run the command again with fewer "
-            "--workers; it keeps the finished parts."
+            "--workers; it keeps the finished shards."
         ) from None
     finally:
         pool.shutdown(kill_workers=True)

@@ -6,21 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxprec.data.readers import text
 from jaxprec.data.readers.fasta import parse_fasta
 from jaxprec.data.readers.fastq import parse_fastq
 from jaxprec.data.readers.jsonl_parquet import parse_jsonl, parse_parquet
 from jaxprec.data.readers.paths import Format, detect_format, find_files
-from jaxprec.data.readers.text import (
-    CONTEXT,
-    Advance,
-    LineError,
-    Texts,
-    decode,
-    is_plain,
-    read_chunks,
-    reading,
-    unwatched,
-)
+from jaxprec.data.readers.text import CONTEXT, Advance, LineError, Texts, read_chunks
 from jaxprec.errors import InputError
 from jaxprec.files import PathLike
 
@@ -45,7 +36,7 @@ class Record(NamedTuple):
 
 
 class ByteRange(NamedTuple):
-    """What opens between two offsets of a file. Neighbouring ranges miss and share nothing."""
+    """What opens between two offsets of a file. Neighbouring ranges leave no gap or overlap."""
 
     path: Path
     format: Format
@@ -67,15 +58,15 @@ def read_records(files: list[Path]) -> Iterator[Record]:
     for path in files:
         if (format := detect_format(path, "fasta")) not in _PARSERS:
             raise InputError(f"{path} is {format}, which has no record names. Give FASTA or FASTQ.")
-        header, parts = None, []
+        header, pieces = None, []
         for block in _PARSERS[format](path, read_chunks(path)):
-            parts += block.texts[: block.continues]
-            for following, text in zip(block.headers, block.texts[block.continues :], strict=True):
+            pieces += block.texts[: block.continues]
+            for following, first in zip(block.headers, block.texts[block.continues :], strict=True):
                 if header is not None:
-                    yield _record(header, parts)
-                header, parts = following, [text]
+                    yield _record(header, pieces)
+                header, pieces = following, [first]
         if header is not None:
-            yield _record(header, parts)
+            yield _record(header, pieces)
 
 
 def can_be_divided(path: Path, format: Format) -> bool:
@@ -83,21 +74,18 @@ def can_be_divided(path: Path, format: Format) -> bool:
         return True
     # In wrapped FASTQ, nothing tells a header from a line of qualities.
     is_wrapped = format == "fastq" and not re.match(_FOUR_LINES, next(read_chunks(path), b""))
-    return is_plain(path) and not is_wrapped
+    return text.is_plain(path) and not is_wrapped
 
 
 def read_range(
-    source: ByteRange,
-    field: str | None,
-    advance: Advance = unwatched,
-    is_seam: IsSeam | None = None,
+    source: ByteRange, field: str | None, advance: Advance, is_seam: IsSeam
 ) -> Iterator[Texts]:
     """A text file is divided only where `is_seam`, given the text on either side, agrees."""
     path, format, start, stop = source
     if format == "parquet":
         yield from parse_parquet(path, field, start, stop, advance)
         return
-    with reading(path):
+    with text.reading(path):
         size = path.stat().st_size
         if start and (start := _next_boundary(source, start, stop, is_seam)) >= stop:
             return
@@ -116,18 +104,18 @@ def read_range(
         raise LineError(path, above + error.line, error.problem) from None
 
 
-def _next_boundary(source: ByteRange, offset: int, limit: int, is_seam: IsSeam | None) -> int:
+def _next_boundary(source: ByteRange, offset: int, limit: int, is_seam: IsSeam) -> int:
     """The first at or after `offset`. Gives `limit`, or more, if there is none before it."""
     path, format = source[:2]
     with path.open("rb") as file:
         # Windows are aligned, so that what a pattern sees does not depend on who is looking.
         for window in range(offset - offset % _WINDOW, limit, _WINDOW):
             first = file.seek(max(window - 2, 0))
-            text = file.read(window - first + _WINDOW * (2 if format == "fastq" else 1) + 2)
-            if format == "fasta" and b">" not in text:
+            seen = file.read(window - first + _WINDOW * (2 if format == "fastq" else 1) + 2)
+            if format == "fasta" and b">" not in seen:
                 continue
-            places = (first + m.start(m.lastindex or 0) for m in _BOUNDARIES[format].finditer(text))
-            if format == "text" and is_seam:
+            places = (first + m.start(m.lastindex or 0) for m in _BOUNDARIES[format].finditer(seen))
+            if format == "text":
                 places = (p for p in itertools.islice(places, 8) if is_seam(*_either_side(path, p)))
             for at in places:
                 if max(offset, window) <= at < window + _WINDOW:
@@ -143,14 +131,14 @@ def _either_side(path: Path, at: int) -> list[bytes]:
 def _parse_text(path: Path, chunks: Iterator[bytes], before: bytes) -> Iterator[Texts]:
     line = 1
     for chunk in chunks:
-        decode(path, chunk, line)
+        text.decode(path, chunk, line)
         yield Texts([chunk], continues=True, before=before)
         line, before = line + chunk.count(b"\n"), b""
 
 
-def _record(header: bytes, parts: list[bytes]) -> Record:
+def _record(header: bytes, pieces: list[bytes]) -> Record:
     try:
         title = header.decode()
     except UnicodeDecodeError:
         title = header.decode("cp1252", errors="replace")
-    return Record(next(iter(title.split()), ""), b"".join(parts).decode("ascii"))
+    return Record(next(iter(title.split()), ""), b"".join(pieces).decode("ascii"))

@@ -43,16 +43,16 @@ def _lines(path: Path, chunks: Iterator[bytes]) -> Lines:
 
 
 def _read_sequence(path: Path, lines: Lines, header_line: int) -> bytes:
-    parts = []
+    pieces = []
     for number, line in lines:
         if line.startswith(b"+"):
             break
         if line.startswith(b"@"):
             raise LineError(path, header_line, "this record has no '+' line. Mend or remove it.")
-        parts.append(line if line.isalpha() else clean_letters(path, line, number))
+        pieces.append(line if line.isalpha() else clean_letters(path, line, number))
     else:
         raise LineError(path, header_line, "the file ends within this record. Get a new copy.")
-    sequence, qualities = b"".join(parts), 0
+    sequence, qualities = b"".join(pieces), 0
     while qualities < len(sequence) and (found := next(lines, None)):
         qualities += len(found[1].rstrip(_PADDING))
     if qualities != len(sequence):

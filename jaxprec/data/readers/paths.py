@@ -100,9 +100,9 @@ def detect_format(path: Path, otherwise: Format) -> Format:
         if len(head := (head + chunk)[: 1 << 16]) == 1 << 16:
             break
     # FASTA and FASTQ are often named as each other.
-    if _FASTQ.match(head) and (named or otherwise != "text" or _is_mostly_letters(head, 5)):
+    if _FASTQ.match(head) and (named or otherwise != "text" or _has_sequences(head, 5)):
         return "fastq"
-    if re.match(_COMMENTS + b">", head) and (named or _is_mostly_letters(head, 2)):
+    if re.match(_COMMENTS + b">", head) and (named or _has_sequences(head, 2)):
         return "fasta"
     return named or ("jsonl" if _JSONL.match(head) else otherwise)
 
@@ -113,10 +113,10 @@ def _has_rows(path: Path) -> bool:
     return bool(_ROWS.match(b"".join(text for _, text in itertools.islice(pieces, 2))))
 
 
-def _is_mostly_letters(head: bytes, parts: int) -> bool:
-    """Whether sequences are one of so many `parts` of the lines below the headers, or more."""
+def _has_sequences(head: bytes, one_in: int) -> bool:
+    """Whether more than one in so many characters below the headers are of sequences."""
     body = re.sub(rb"(?m)^[ \t]*+[>@+;#!].*", b"", head).replace(b"-", b"")
-    return parts * sum(map(len, _NOT_WORDS.findall(body))) > len(b"".join(body.split()))
+    return one_in * sum(map(len, _NOT_WORDS.findall(body))) > len(b"".join(body.split()))
 
 
 def _suffix(path: Path) -> str:

@@ -30,7 +30,7 @@ _COMPRESSIONS = ("gz", "bz2", "xz", "zst", "zip")
 _END_OF_ENTRY = re.compile(rb"(?m)^\0(?=[>#\n])|\0\Z")
 
 CONTEXT = 1 << 10
-"""How many bytes a tokenizer is shown on either side of a cut in a long document."""
+"""How many bytes a tokenizer is shown on either side of where a long document is divided."""
 
 
 @dataclasses.dataclass
@@ -153,15 +153,15 @@ def is_plain(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, damage: str = "cut off or damaged") -> Iterator[None]:
     try:
         yield
     except (JaxprecError, MemoryError):
         raise
-    except Exception as error:  # Each decompressor has an error of its own.
+    except Exception as error:  # Each decompressor, and pyarrow, has an error of its own.
         if isinstance(error, OSError) and error.strerror:
             raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-        raise InputError(f"{path} is cut off or damaged ({error}). Get a new copy.") from None
+        raise InputError(f"{path} is {damage} ({error}). Get a new copy.") from None
 
 
 def _compression(head: bytes) -> str | None:

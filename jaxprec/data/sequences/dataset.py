@@ -1,7 +1,6 @@
 """Batches for next-token or masked training, from files."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,13 +9,13 @@ import grain
 import numpy as np
 
 from jaxprec.data.cache import store
-from jaxprec.data.dataset import Shard, joined, own_rows, stack
+from jaxprec.data.dataset import Batch, Shard, joined, own_rows, stack
 from jaxprec.data.epochs import EpochDataset
 from jaxprec.data.order import Order
 from jaxprec.data.sequences.masking import Masker
 from jaxprec.data.sequences.mock import RandomTokens
 from jaxprec.data.sequences.options import SequenceOptions
-from jaxprec.data.sequences.packing import IGNORED, Row
+from jaxprec.data.sequences.packing import IGNORED
 from jaxprec.data.sequences.prepared import Prepared
 from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, Tokenizer
 from jaxprec.errors import InputError
@@ -59,14 +58,13 @@ class SequenceData(EpochDataset):
         self._shard, self._own = share, own_rows(batch_size, share)
         self._tokenizer = tokenizer or default_tokenizer(options.alphabet)
         self._mask = Masker(self._tokenizer, options.mask_fraction) if masked else None
-        self._prepared = prepared = Prepared(options, self._tokenizer, masked=masked)
-        self.vocab_size, self.epoch_rows = self._tokenizer.vocab_size, len(prepared.train)
-        self.fingerprint, self.split = prepared.corpus.fingerprint, prepared.holdout.record()
-        summary, packing = prepared.holdout.summary, prepared.packing
+        self._prepared = prepared = Prepared(options, self._tokenizer)
+        self._train, self._held_out = prepared.rows(masked)
+        self.vocab_size, self.epoch_rows = self._tokenizer.vocab_size, len(self._train)
+        self.fingerprint, self.split = prepared.corpus.fingerprint, prepared.record()
+        summary, packing = prepared.summary, self._train.packing
         self._order = Order(self.epoch_rows, seed)
-        self.order = store.digest(
-            [self.fingerprint, summary["train_digest"], dataclasses.astuple(packing), seed]
-        )
+        self.order = store.digest([self.fingerprint, summary["train_digest"], packing, seed])
         dna = options.alphabet == "dna" and [options.mask_ambiguous, options.uppercase_labels]
         tokens, shape = summary["held_out_digest"], (packing.seq_len, packing.fill)
         self.held_out_fingerprint = store.digest(
@@ -83,10 +81,11 @@ class SequenceData(EpochDataset):
     @classmethod
     def prepare(cls, options: SequenceOptions, *, tokenizer: Tokenizer | None, workers: int) -> str:
         tokenizer = tokenizer or default_tokenizer(options.alphabet)
+        prepared = Prepared(options, tokenizer, workers)
         # Masked training packs its rows in another way. Which it is can depend on a checkpoint or
         # on a user's class, and the second packing costs little.
         for masked in [False] if tokenizer.mask_id is None else [False, True]:
-            prepared = Prepared(options, tokenizer, masked=masked, workers=workers)
+            prepared.rows(masked)
         return f"{prepared.describe()}\nthe cache is {prepared.corpus.folder}"
 
     def check_model(self, options: Mapping[str, Any]) -> None:
@@ -129,20 +128,20 @@ class SequenceData(EpochDataset):
         if split.get("withheld_tokens") == 0:
             return self.split["withheld_tokens"]
         before = self._prepared.withheld_under(split)
-        return None if before is None else self._prepared.holdout.withheld.count_outside(before)
+        return None if before is None else self._prepared.withheld.count_outside(before)
 
     def corrections(self, rows: int) -> dict[str, str]:
         redrawn = {"held_out": "the held-out masks are drawn anew, since they had no label"}
-        own = self._order.corrections(rows), self._prepared.holdout.corrections()
+        own = self._order.corrections(rows), self._prepared.corrections()
         return joined(*own, redrawn if self._draw else {})
 
-    def _train_batch(self, step: int, places: range) -> Row:
-        batch = stack([self._prepared.train[self._order[place]] for place in places[self._own]])
+    def _train_batch(self, step: int, places: range) -> Batch:
+        batch = self._train.batch([self._order[place] for place in places[self._own]])
         return self._mask(batch, [self._seed, step], self._shard) if self._mask else batch
 
-    def eval_batches(self, limit: int | None = None) -> Sequence[Row]:
+    def eval_batches(self, limit: int | None = None) -> Sequence[Batch]:
         """Every held-out token once, or else `limit` batches of rows spread evenly over them."""
-        rows = self._prepared.held_out
+        rows = self._held_out
         indices = self._spread(range(len(rows)), limit)
 
         def has_labels(index: int) -> bool:
@@ -151,16 +150,18 @@ class SequenceData(EpochDataset):
         if indices and not any(map(has_labels, indices)):
             indices = self._spread(list(filter(has_labels, range(len(rows)))), limit)
 
-        def batch(number: int) -> Row:
+        def batch(number: int) -> Batch:
             own = range(number * self.batch_size, (number + 1) * self.batch_size)[self._own]
-            real = [self._held_out_row(i, self._draw) for i in indices[own.start : own.stop]]
-            return stack(real + [rows.blank()] * (len(own) - len(real)))
+            # An index past the last row is padding.
+            chosen = [indices[i] if i < len(indices) else len(rows) for i in own]
+            return stack([self._held_out_row(index, self._draw) for index in chosen])
 
         return grain.MapDataset.range(-(-len(indices) // self.batch_size)).map(batch)
 
-    def _held_out_row(self, index: int, draw: int) -> Row:
-        rows = self._prepared.held_out
-        return self._mask(rows[index], [draw * len(rows) + index]) if self._mask else rows[index]
+    def _held_out_row(self, index: int, draw: int) -> Batch:
+        rows = self._held_out
+        row = {name: values[0] for name, values in rows.batch([index]).items()}
+        return self._mask(row, [draw * len(rows) + index]) if self._mask else row
 
     def _has_labels(self, index: int, draw: int) -> bool:
         return bool((self._held_out_row(index, draw)["labels"] != IGNORED).any())
@@ -168,7 +169,7 @@ class SequenceData(EpochDataset):
     @functools.cached_property
     def _draw(self) -> int:
         """The first draw of held-out masks that selects a token. A peptide may need several."""
-        rows = range(len(self._prepared.held_out))
+        rows = range(len(self._held_out))
         for draw in range(_MOST_DRAWS):
             if any(self._has_labels(index, draw) for index in rows):
                 return draw

@@ -42,7 +42,7 @@ def in_table(table: np.ndarray, slots: int, keys: np.ndarray) -> np.ndarray:
 
 
 def new_filter(keys: int) -> np.ndarray:
-    """An empty Bloom filter with room for that many."""
+    """An empty Bloom filter with the capacity for that many."""
     return np.zeros(1 << (keys * _BITS_A_KEY // 8 + 1).bit_length(), np.uint8)
 
 

@@ -1,6 +1,5 @@
 """64-bit keys for the k-mers of DNA or protein."""
 
-import dataclasses
 import string
 
 import numpy as np
@@ -15,7 +14,6 @@ _NO_LETTER = 255
 _MIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
 
 
-@dataclasses.dataclass(frozen=True)
 class Kmers:
     """32-mers of A, C, G and T, on either strand; or 20-mers of residues. Case is ignored.
 
@@ -23,21 +21,14 @@ class Kmers:
       codes: For each token id, its place in the alphabet.
     """
 
-    codes: np.ndarray
-    is_dna: bool
-
-    @classmethod
-    def of(cls, alphabet: str, tokenizer: Tokenizer) -> "Kmers":
-        codes = np.full(tokenizer.vocab_size, _NO_LETTER, np.uint8)
-        for code, letter in enumerate("ACGT" if alphabet == "dna" else string.ascii_uppercase):
+    def __init__(self, alphabet: str, tokenizer: Tokenizer):
+        self.is_dna = alphabet == "dna"
+        self.k, letters = (32, "ACGT") if self.is_dna else (20, string.ascii_uppercase)
+        self.codes = np.full(tokenizer.vocab_size, _NO_LETTER, np.uint8)
+        for code, letter in enumerate(letters):
             for ids in map(tokenizer.encode, (letter, letter.lower())):
-                codes[ids[-1:]] = code
-        codes[list(tokenizer.special_ids)] = _NO_LETTER
-        return cls(codes, alphabet == "dna")
-
-    @property
-    def k(self) -> int:
-        return 32 if self.is_dna else 20
+                self.codes[ids[-1:]] = code
+        self.codes[list(tokenizer.special_ids)] = _NO_LETTER
 
 
 class Windows:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxprec.data.sequences.packing import IGNORED, Row, Share
+from jaxprec.data.dataset import Batch, Shard
+from jaxprec.data.sequences.packing import IGNORED
 from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 
@@ -24,17 +25,16 @@ class Masker:
         self._mask_id, self._fraction = tokenizer.mask_id, fraction
         self._is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), list(tokenizer.special_ids))
 
-    def __call__(self, rows: Row, seed: Sequence[int], share: Share = (0, 1)) -> Row:
-        """A share of a batch gets the masks that it would get within the whole."""
+    def __call__(self, rows: Batch, seed: Sequence[int], shard: Shard = (0, 1)) -> Batch:
+        """A process's shard of a batch gets the masks that it would get within the whole."""
         # RandomState's streams are the ones that NumPy promises never to change.
         ids, random = rows["input_ids"], np.random.RandomState(seed)
-        own, whole = share[0], (share[1], *ids.shape)
-        selected = self._is_ordinary[ids] & (random.random_sample(whole)[own] < self._fraction)
+        own, whole = shard[0], (shard[1], *ids.shape)
+        selected = self._is_ordinary.take(ids) & (random.random_sample(whole)[own] < self._fraction)
         selected &= np.roll(rows["labels"] != IGNORED, 1, axis=-1)
-        fate = random.random_sample(whole)[own]
-        others = random.choice(self._is_ordinary.nonzero()[0], whole)[own]
-        corrupted = np.select([fate < 0.8, fate < 0.9], [self._mask_id, others], ids)
-        return rows | {
-            "input_ids": np.where(selected, corrupted, ids).astype(np.int32),
-            "labels": np.where(selected, ids, IGNORED).astype(np.int32),
-        }
+        fate = random.random_sample(whole)[own][selected]
+        others = random.choice(self._is_ordinary.nonzero()[0], whole)[own][selected]
+        inputs, labels = ids.copy(), np.where(selected, ids, np.int32(IGNORED))
+        replaced = np.where(fate < 0.8, self._mask_id, others)
+        inputs[selected] = np.where(fate < 0.9, replaced, ids[selected])
+        return rows | {"input_ids": inputs, "labels": labels}

@@ -8,77 +8,59 @@ import functools
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from jaxprec.data.cache.arrays import Writer, new_array, open_array
-from jaxprec.data.cache.corpus import Corpus
+from jaxprec.data.cache.arrays import Table, Writer, load_array, new_array
 from jaxprec.data.cache.workers import map_tasks
 from jaxprec.data.readers.text import Advance
-from jaxprec.data.sequences.key_sets import (
-    add_to_filter,
-    in_filter,
-    in_table,
-    new_filter,
-    write_table,
-)
+from jaxprec.data.sequences import key_sets
 from jaxprec.data.sequences.kmers import SEED_EVERY, Kmers, Windows
 from jaxprec.data.sequences.split import Split
-from jaxprec.data.sequences.withheld import Bounds, merge
+from jaxprec.data.sequences.withheld import merge
 
 TASK_TOKENS = 1 << 24
 _CHUNK = 1 << 18
 # No more than any k.
 _STRIDE = 16
-_DOCUMENT = np.dtype([("start", "<i8"), ("withheld", "<i8")])
 
 
-class _Search(NamedTuple):
-    """What a worker needs.
-
-    Attributes:
-      table: A file with the held-out k-mers' keys, in `slots` slots.
-      seeds: A file with a Bloom filter of their seeds.
-      documents: A file with each document's start, and that of its withheld end.
-    """
-
-    corpus: Corpus
-    kmers: Kmers
-    slots: int
-    table: Path
-    seeds: Path
-    documents: Path
-
-
-def withheld_spans(split: Split, kmers: Kmers | None, workers: int | None) -> Iterator[Bounds]:
-    """What is in no training row, and each held-out k-mer that is not of low complexity."""
+def withheld_spans(split: Split, kmers: Kmers | None, workers: int | None) -> Iterator[np.ndarray]:
+    """The starts and stops of what is in no training row, and of each held-out k-mer in one."""
     corpus = split.train.corpus
     if kmers is None:
         for documents in corpus.documents():
             starts, kept = split.train.choose(documents)
-            cut = kept < documents.lengths
-            yield (starts + kept)[cut], (starts + documents.lengths)[cut]
+            yield np.stack([starts + kept, starts + documents.lengths], 1)[kept < documents.lengths]
         return
     # Names that are never used again, since `_in_memory` goes by them.
-    files = [corpus.folder / f"{uuid.uuid4()}.tmp" for _ in range(3)]
+    files = table, seeds, bounds = [corpus.folder / f"{uuid.uuid4()}.tmp" for _ in range(3)]
+
+    def search(task: range, advance: Advance) -> np.ndarray:
+        has = functools.partial(key_sets.in_table, _in_memory(table, np.uint64), slots)
+        bloom, documents = _in_memory(seeds, np.uint8), Table(bounds, 2)
+        first, last = documents.find(task.start), documents.find(task.stop + kmers.k)
+        starts, kept = documents.read(first, last - first + 2).T.copy()
+        ends = np.stack([kept[:-1], starts[1:]], 1).clip(task.start, task.stop)
+        spans = [ends[ends[:, 0] < ends[:, 1]]]
+        for at, windows in _windows(kmers, corpus.tokens, starts, task, corpus.total, _CHUNK):
+            edges = np.diff(_shared(windows, bloom, has), prepend=False, append=False)
+            spans.append(np.flatnonzero(edges).reshape(-1, 2) + np.array([[at, at + kmers.k - 1]]))
+            advance(len(windows.valid))
+        found = np.vstack(spans)
+        return merge(found[found[:, 0].argsort()])
+
     try:
-        with new_array(files[0]) as table, new_array(files[1]) as seeds:
-            search = _Search(corpus, kmers, _write_held_out(split, kmers, table, seeds), *files)
-        with new_array(search.documents) as bounds:
+        with new_array(table) as table_file, new_array(seeds) as seeds_file:
+            slots = _write_held_out(split, kmers, table_file, seeds_file)
+        # Each document's start, and that of its withheld end.
+        with new_array(bounds) as bounds_file:
             for starts, kept in map(split.train.choose, corpus.documents()):
-                bounds.write(np.stack([starts, starts + kept], 1).tobytes())
-            bounds.write(np.array([corpus.total] * 2).tobytes())
-        firsts = range(0, corpus.total, TASK_TOKENS)
-        tasks = [(start, min(start + TASK_TOKENS, corpus.total)) for start in firsts]
-        yield from map_tasks(
-            functools.partial(_search, search),
-            tasks,
-            [stop - start for start, stop in tasks],
-            workers=workers,
-            description="finding overlap",
-            unit="token",
-        )
+                bounds_file.write(np.stack([starts, starts + kept], 1).tobytes())
+            bounds_file.write(np.array([corpus.total] * 2).tobytes())
+        tokens = range(corpus.total)
+        tasks = [(task := tokens[at : at + TASK_TOKENS], len(task)) for at in tokens[::TASK_TOKENS]]
+        yield from map_tasks(search, tasks, workers, "finding overlap", "token")
     finally:
         _in_memory.cache_clear()
         for file in files:
@@ -86,10 +68,13 @@ def withheld_spans(split: Split, kmers: Kmers | None, workers: int | None) -> It
 
 
 def _write_held_out(split: Split, kmers: Kmers, table: Writer, seeds: Writer) -> int:
-    """Gives the table's slots."""
+    """A hash table of the k-mers but those of low complexity, and a Bloom filter of their seeds.
+
+    Gives the table's slots.
+    """
     tokens, lengths = split.held_out.joined
     starts = np.cumsum(lengths) - lengths
-    keys, count, bloom = np.empty(len(tokens), np.uint64), 0, new_filter(len(tokens))
+    keys, count, bloom = np.empty(len(tokens), np.uint64), 0, key_sets.new_filter(len(tokens))
 
     def read(start: int, length: int) -> np.ndarray:
         return tokens[start : start + length]
@@ -98,27 +83,9 @@ def _write_held_out(split: Split, kmers: Kmers, table: Writer, seeds: Writer) ->
         own = windows.keys(np.flatnonzero(windows.valid & ~windows.is_low_complexity()))
         keys[count : count + len(own)] = own
         count += len(own)
-        add_to_filter(bloom, windows.seeds(1))
+        key_sets.add_to_filter(bloom, windows.seeds(1))
     seeds.write(bloom.tobytes())
-    return write_table(table, keys[:count])
-
-
-def _search(search: _Search, task: tuple[int, int], advance: Advance) -> Bounds:
-    (start, stop), (corpus, kmers, *_) = task, search
-    has = functools.partial(in_table, _in_memory(search.table, np.uint64), search.slots)
-    seeds, documents = _in_memory(search.seeds, np.uint8), open_array(search.documents, _DOCUMENT)
-    first, last = (documents.bisect_right(at, "start") for at in (start, stop + kmers.k))
-    near = documents.read(first - 1, last - first + 2)
-    starts, kept = near["start"].copy(), near["withheld"]
-    lows, highs = np.clip(kept[:-1], start, stop), np.clip(starts[1:], start, stop)
-    spans = [(lows[lows < highs], highs[lows < highs])]
-    for at, windows in _windows(kmers, corpus.tokens, starts, range(*task), corpus.total, _CHUNK):
-        edges = np.flatnonzero(np.diff(_shared(windows, seeds, has), prepend=False, append=False))
-        spans.append((at + edges[::2], at + edges[1::2] + kmers.k - 1))
-        advance(len(windows.valid))
-    lows, highs = map(np.concatenate, zip(*spans, strict=True))
-    order = lows.argsort()
-    return merge(lows[order], highs[order])
+    return key_sets.write_table(table, keys[:count])
 
 
 def _shared(
@@ -126,7 +93,7 @@ def _shared(
 ) -> np.ndarray:
     """Which windows cover just the tokens that the held-out k-mers among them do."""
     count = len(windows.valid)
-    seeded = np.repeat(in_filter(seeds, windows.seeds(SEED_EVERY)), SEED_EVERY)
+    seeded = np.repeat(key_sets.in_filter(seeds, windows.seeds(SEED_EVERY)), SEED_EVERY)
     maybe = windows.valid & seeded[SEED_EVERY - 1 :][:count]
     sampled = maybe[::_STRIDE].copy()
     sampled[sampled] = has(windows.keys(np.flatnonzero(sampled) * _STRIDE))
@@ -155,7 +122,4 @@ def _windows(
 @functools.cache
 def _in_memory(path: Path, dtype: type) -> np.ndarray:
     """Read once by each process. A mapped file that is cut short would end it by SIGBUS."""
-    whole: np.ndarray = np.empty(len(stored := open_array(path, dtype)), dtype)
-    for at in range(0, len(whole), _CHUNK):
-        whole[at : at + _CHUNK] = stored.read(at, _CHUNK)
-    return whole
+    return load_array(path, dtype)

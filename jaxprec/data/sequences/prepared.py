@@ -1,113 +1,167 @@
-"""All that is worked out from the files before the first batch, and kept in the cache."""
+"""All that is worked out from the files before the first batch, and kept in the token cache."""
 
 import dataclasses
+import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxprec.data.cache import store
-from jaxprec.data.cache.build import load_tokens
+from jaxprec.data.cache.arrays import digest
+from jaxprec.data.cache.build import Names, open_corpus
 from jaxprec.data.cache.corpus import Corpus
-from jaxprec.data.sequences import dna, protein
-from jaxprec.data.sequences.holdout import Holdout
+from jaxprec.data.cache.shards import Reading
+from jaxprec.data.sequences import alphabets
+from jaxprec.data.sequences.kmers import Kmers
 from jaxprec.data.sequences.options import SequenceOptions
-from jaxprec.data.sequences.packing import PackedRows, Packing, write_tables
-from jaxprec.data.sequences.withheld import Withheld
-from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, Tokenizer
+from jaxprec.data.sequences.overlap import withheld_spans
+from jaxprec.data.sequences.packing import Fill, PackedRows, Packing, write_tables
+from jaxprec.data.sequences.split import Split, split_by_file, split_corpus
+from jaxprec.data.sequences.withheld import Withheld, write_withheld
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
+
+_SPLIT_KEYS = ("alphabet", "eval_path", "eval_fraction", "eval_max_tokens")
+_CHUNK = 1 << 16
+
+
+def load_tokens(
+    name: Names, options: SequenceOptions, tokenizer: Tokenizer, workers: int | None = None
+) -> Corpus:
+    check = functools.partial(alphabets.check_letters, options.alphabet, tokenizer)
+    reading = Reading(tokenizer, options.alphabet, options.format, options.field, check)
+    return open_corpus(name, reading, options.cache_dir, workers)
 
 
 class Prepared:
-    """The `train` and `held_out` rows. Once they are cached, making this reads only summaries.
+    """The tokens, their split, and what training may not learn because of it, for any `seq_len`.
 
-    Args:
-      masked: Whether the rows are for masked training, which cuts no window between two.
-      workers: How many processes tokenize, and search for shared k-mers. None starts none.
+    Once they are cached, making this reads only summaries. `workers` processes tokenize, and search
+    for shared k-mers; None starts none.
     """
 
-    def __init__(
-        self,
-        options: SequenceOptions,
-        tokenizer: Tokenizer,
-        *,
-        masked: bool,
-        workers: int | None = None,
-    ):
-        _check_alphabet(options.alphabet, tokenizer)
-        self._options, self._tokenizer = options, tokenizer
-        self.corpus, other = load_tokens(options.path, options, tokenizer, workers), None
+    def __init__(self, options: SequenceOptions, tokenizer: Tokenizer, workers: int | None = None):
+        alphabets.check_tokenizer(options.alphabet, tokenizer)
+        self._options, self._tokenizer, self._workers = options, tokenizer, workers
+        self.corpus, self._other = load_tokens(options.path, options, tokenizer, workers), None
         if options.eval_path is not None:
-            other = load_tokens(options.eval_path, options, tokenizer, workers)
-        self.holdout = Holdout(self.corpus, other, options, tokenizer, workers)
-        self.packing = Packing(
-            options.seq_len,
-            options.overlap,
-            "pad" if not options.pack else "whole" if masked else "cut",
-        )
-        self.train = self._rows("train", self.corpus, self.packing)
-        self.held_out = self._rows(
-            "held_out", other or self.corpus, dataclasses.replace(self.packing, overlap=0)
-        )
+            self._other = load_tokens(options.eval_path, options, tokenizer, workers)
+        source = self._other.fingerprint if self._other else options.eval_fraction
+        self._key = store.digest([options.alphabet, source, options.eval_max_tokens])
+        self._stem = self.corpus.stem("split", self._key)
+        self._kmers = None if options.alphabet == "text" else Kmers(options.alphabet, tokenizer)
+        self._known = alphabets.known_ids(options.alphabet, tokenizer)
+        self.summary = store.cached(self._stem, self._write_split)
+        self.withheld = Withheld(self._stem)
 
-    def describe(self) -> str:
-        summary, histogram = self.holdout.summary, self.corpus.histogram
-        lines = [self.holdout.describe()]
-        if self._options.alphabet == "dna":
-            fate = "left out of" if self._options.mask_ambiguous else "kept in"
-            lines += [
-                f"{dna.ambiguous_fraction(histogram):.2%} of bases are ambiguous and are {fate} "
-                "the loss",
-                f"an order-2 Markov model scores {summary['markov_loss']:.4f} on the held-out "
-                "bases",
-            ]
-        if self._options.alphabet == "protein":
-            lines += [f"residue frequencies alone score {protein.frequency_loss(histogram):.4f}"]
-        return "\n".join(lines)
-
-    def _rows(self, side: str, corpus: Corpus, packing: Packing) -> PackedRows:
-        def write() -> store.Summary:
-            blocks = getattr(self.holdout.split, side).blocks()
-            return store.write_summary(stem, write_tables(stem, blocks, packing))
-
-        stem = self.corpus.stem(f"rows-{side}", [self.holdout.key, dataclasses.astuple(packing)])
-        store.cached(stem, write)
+    def rows(self, masked: bool) -> tuple[PackedRows, PackedRows]:
+        """The training rows and the held-out ones. For `masked` training, no window spans two."""
         options, labels = self._options, np.arange(self._tokenizer.vocab_size)
         if options.alphabet == "dna":
-            labels = dna.label_table(
-                mask_ambiguous=options.mask_ambiguous, uppercase=options.uppercase_labels
+            labels = alphabets.dna_labels(options.mask_ambiguous, options.uppercase_labels)
+        fill: Fill = "pad" if not options.pack else "whole" if masked else "cut"
+
+        def pack(side: str, corpus: Corpus, overlap: int, withheld: Withheld | None) -> PackedRows:
+            packing = Packing(options.seq_len, overlap, fill)
+            stem = self.corpus.stem(f"rows-{side}", [self._key, packing])
+            store.cached(
+                stem, lambda: write_tables(stem, getattr(self._split, side).blocks(), packing)
             )
-        shares = side == "train" and self.holdout.summary["shared"]
-        withheld = self.holdout.withheld.within if shares else None
-        return PackedRows(stem, corpus.tokens, packing, self._tokenizer, labels, withheld)
+            return PackedRows(stem, corpus.tokens, packing, self._tokenizer, labels, withheld)
 
-    def withheld_under(self, split: Mapping[str, Any]) -> Withheld | None:
+        withheld = self.withheld if self.summary["shared"] else None
+        train = pack("train", self.corpus, options.overlap, withheld)
+        return train, pack("held_out", self._other or self.corpus, 0, None)
+
+    def record(self) -> dict[str, Any]:
+        """The split, as a run's folder keeps it."""
+        return {
+            **json.loads(json.dumps({key: getattr(self._options, key) for key in _SPLIT_KEYS})),
+            "key": self._key,
+            "held_out_tokens": self.summary["held_out"],
+            "withheld_tokens": self.corpus.total - self.summary["train"] + self.summary["shared"],
+            "withheld": self.summary["withheld_digest"],
+        }
+
+    def withheld_under(self, record: Mapping[str, Any]) -> Withheld | None:
         """What an earlier split withheld, unless both its table and its eval_path are gone."""
-        keys = {key: split[key] for key in Holdout.KEYS if key in split}
-        options, other = dataclasses.replace(self._options, **keys), None
-        if "key" in split and store.read_summary(stem := self.corpus.stem("split", split["key"])):
+        if "key" in record and store.read_summary(stem := self.corpus.stem("split", record["key"])):
             return Withheld(stem)
-        if options.eval_path is not None:
-            try:
-                other = load_tokens(options.eval_path, options, self._tokenizer)
-            except InputError:
-                return None
-        holdout = Holdout(self.corpus, other, options, self._tokenizer, None)
-        return holdout.withheld if split.get("key", holdout.key) == holdout.key else None
+        keys = {key: record[key] for key in _SPLIT_KEYS if key in record}
+        options = dataclasses.replace(self._options, **keys)
+        try:
+            load_tokens(options.eval_path or options.path, options, self._tokenizer)
+        except InputError:
+            return None
+        then = Prepared(options, self._tokenizer)
+        return then.withheld if record.get("key", then._key) == then._key else None
 
+    def describe(self) -> str:
+        summary, histogram = self.summary, self.corpus.histogram
+        lines = ["{train:,} tokens to train on; {held_out:,} held out ({split})".format(**summary)]
+        if self._options.alphabet == "dna":
+            ambiguous = 1 - histogram[self._known].sum() / histogram.sum()
+            fate = "left out of" if self._options.mask_ambiguous else "kept in"
+            loss = summary["markov_loss"]
+            lines += [
+                self._overlap(),
+                f"{ambiguous:.2%} of bases are ambiguous and are {fate} the loss",
+                f"an order-2 Markov model scores {loss:.4f} on the held-out bases",
+            ]
+        if self._options.alphabet == "protein":
+            frequencies = histogram[histogram > 0] / histogram.sum()
+            loss = -(frequencies * np.log(frequencies)).sum()
+            lines += [self._overlap(), f"residue frequencies alone score {loss:.4f}"]
+        return "\n".join(lines)
 
-def _check_alphabet(alphabet: str, tokenizer: Tokenizer) -> None:
-    if isinstance(tokenizer, ProteinTokenizer) and alphabet != "protein":
-        raise InputError(
-            f"The model reads protein, but data.alphabet is {alphabet}. Set data.alphabet=protein."
+    def corrections(self) -> dict[str, str]:
+        clauses = {"held_out": self.summary["correction"]} if self.summary["correction"] else {}
+        if self.summary["shared"]:
+            clauses["labels"] = f"{self._overlap()}, though earlier steps may have trained on them"
+        return clauses
+
+    def _overlap(self) -> str:
+        assert self._kmers is not None
+        shared, train = self.summary["shared"], self.summary["train"]
+        return (
+            f"{shared / train:.2%} of the training tokens ({shared:,}) share a {self._kmers.k}-mer "
+            "with the held-out data and are left out of the loss"
         )
-    if alphabet == "dna" and not isinstance(tokenizer, ByteTokenizer):
-        raise InputError(
-            "data.alphabet=dna needs the byte tokenizer, and the model has another. "
-            "Set data.alphabet=text."
-        )
-    if alphabet == "protein" and len(set(tokenizer.encode("MKLAAV" * 2))) != 5:
-        raise InputError(
-            "data.alphabet=protein needs a tokenizer with an id for each letter, and the model has "
-            "another. Set data.alphabet=text."
+
+    @functools.cached_property
+    def _split(self) -> Split:
+        fraction, most = self._options.eval_fraction, self._options.eval_max_tokens
+        if self._other is None:
+            return split_corpus(self.corpus, fraction, most, self._known)
+        return split_by_file(self.corpus, self._other, most, self._known)
+
+    def _write_split(self) -> store.Summary:
+        options, split, total = self._options, self._split, self.corpus.total
+        if not self._known[split.held_out.joined[0]].any():
+            raise InputError(
+                f"{options.eval_path or options.path} has nothing to hold out but unknown letters "
+                "and gaps. Give a file that has."
+            )
+        table = write_withheld(self._stem, withheld_spans(split, self._kmers, self._workers))
+        withheld, size, is_dna = Withheld(self._stem), split.train.size(), options.alphabet == "dna"
+        chunks = ((self.corpus.tokens(at, _CHUNK), at) for at in range(0, total, _CHUNK))
+        if not any(withheld.clear(self._known[tokens], at).any() for tokens, at in chunks):
+            raise InputError(
+                f"All of {options.path} is held out or repeats what is, so nothing is left to "
+                f"train on. Give more data, or {'another' if self._other else 'a'} data.eval_path."
+            )
+        return store.write_summary(
+            self._stem,
+            [table],
+            split=split.description,
+            correction=split.correction,
+            train=size,
+            held_out=split.held_out.size(),
+            shared=sum(int(np.diff(spans).sum()) for spans in withheld.blocks()) - (total - size),
+            train_digest=digest(np.stack(block, 1) for block in split.train.blocks()),
+            held_out_digest=digest(split.held_out.joined),
+            withheld_digest=digest(withheld.blocks()),
+            markov_loss=alphabets.markov_loss(split.train, split.held_out) if is_dna else None,
         )

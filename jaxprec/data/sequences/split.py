@@ -23,10 +23,10 @@ Ranges = tuple[np.ndarray, np.ndarray]
 
 @dataclasses.dataclass
 class Spans:
-    """Some of a corpus's documents, or parts of them."""
+    """A corpus's documents: all, or the range that `choose` gives of each."""
 
     corpus: Corpus
-    choose: Callable[[Documents], Ranges]
+    choose: Callable[[Documents], Ranges] = lambda documents: (documents.starts, documents.lengths)
 
     def blocks(self) -> Iterator[Ranges]:
         for starts, lengths in map(self.choose, self.corpus.documents()):
@@ -59,29 +59,29 @@ class Split(NamedTuple):
     correction: str = ""
 
 
-def split_corpus(corpus: Corpus, fraction: float, most: int, labelled: np.ndarray) -> Split:
+def split_corpus(corpus: Corpus, fraction: float, most: int, known: np.ndarray) -> Split:
     """Hold out about `fraction` of the tokens, up to `most`, chosen by content alone.
 
-    `labelled` says of each token id whether it is worth scoring, as an N in DNA is not.
+    `known` says of each token id whether it is worth scoring, as an N in DNA is not.
     """
     split = _split_by_size(corpus, fraction)
     if split.held_out.size() > most:
-        split = _sample(corpus, split.held_out, most, labelled)._replace(
+        split = _sample(split.held_out, most, known)._replace(
             correction=(
                 f"the held-out data is cut down to data.eval_max_tokens ({most:,}) and the rest of "
                 "it is trained on, so the rows come in a new order"
             )
         )
-    labels = int(corpus.histogram[labelled].sum())
-    if labelled.all() or not labels:
+    labels = int(corpus.histogram[known].sum())
+    if known.all() or not labels:
         return split
     wanted = min(max(round(fraction * labels), 1), most)
-    found = np.count_nonzero(labelled[split.held_out.joined[0]])
+    found = np.count_nonzero(known[split.held_out.joined[0]])
     # A sample has no long gaps, so it is judged by what it was asked for.
     expected = wanted if split.correction else split.held_out.size() * labels / corpus.total
     if 2 * found >= expected:
         return split
-    return _sample(corpus, _whole(corpus), wanted, labelled)._replace(
+    return _sample(Spans(corpus), wanted, known)._replace(
         correction=(
             "the held-out data had too few labels, so other tokens are held out, which the steps "
             "so far may have trained on, and the rows come in a new order"
@@ -112,16 +112,10 @@ def _split_by_size(corpus: Corpus, fraction: float) -> Split:
         train = _records(corpus, lambda documents: ~chosen[group(documents)])
         return Split(train, held_out, f"{held_out.records():,} of {corpus.count:,} records")
     largest = sizes.argmax()
-    return _split_longest(corpus, fraction, lambda documents: group(documents) == largest)
-
-
-def _split_longest(
-    corpus: Corpus, fraction: float, among: Callable[[Documents], np.ndarray]
-) -> Split:
     length, digest, start = max(
         (int(length), digest, int(start))
-        for documents in corpus.documents()
-        for start, length, digest in zip(*(x[among(documents)] for x in documents), strict=True)
+        for block in corpus.documents()
+        for start, length, digest in zip(*(x[group(block) == largest] for x in block), strict=True)
     )
     copies = _records(corpus, lambda documents: documents.digests == digest).records()
     tail = min(round(fraction * corpus.total / copies), int(length * max(fraction, 0.5)))
@@ -137,7 +131,7 @@ def _split_longest(
     )
 
 
-def split_by_file(corpus: Corpus, held_out: Corpus, most: int, labelled: np.ndarray) -> Split:
+def split_by_file(corpus: Corpus, held_out: Corpus, most: int, known: np.ndarray) -> Split:
     """Train on all but the records that the held-out files have too. Score up to `most` tokens."""
     with tempfile.TemporaryFile(dir=corpus.folder, suffix=".tmp") as file:
         for documents in held_out.documents():
@@ -157,43 +151,43 @@ def split_by_file(corpus: Corpus, held_out: Corpus, most: int, labelled: np.ndar
         )
     note = ""
     if shared:
-        share = 1 - train.size() / corpus.total
-        note = f"; {shared:,} record(s) in both files are left out of training, {share:.2%} of it"
+        lost = 1 - train.size() / corpus.total
+        note = f"; {shared:,} record(s) in both files are left out of training, {lost:.2%} of it"
     if held_out.total <= most:
-        return Split(train, _whole(held_out), f"data.eval_path{note}")
+        return Split(train, Spans(held_out), f"data.eval_path{note}")
     return Split(
         train,
-        _sample(held_out, _whole(held_out), most, labelled).held_out,
+        _sample(Spans(held_out), most, known).held_out,
         f"of the {held_out.total:,} in data.eval_path, by data.eval_max_tokens{note}",
         f"only data.eval_max_tokens ({most:,}) of the tokens in data.eval_path are scored",
     )
 
 
-def _sample(corpus: Corpus, among: Spans, wanted: int, labelled: np.ndarray) -> Split:
+def _sample(among: Spans, wanted: int, known: np.ndarray) -> Split:
     """Hold out `wanted` labels: records in the order of their digests, and the end of the last.
 
     A record's copies count too, since training loses them, but only one is scored.
     """
     ranges: list[tuple[int, int]] = []
     tails: dict[int, int] = {}
-    left = wanted
+    corpus, left = among.corpus, wanted
     for digest, start, length, copies in _by_digest(among):
-        share = -(-left // copies)
-        # Near enough, and no record need be cut.
-        if left <= 0 or (length > share and left < wanted // 10):
+        each = -(-left // copies)
+        # Near enough, and no record need be divided.
+        if left <= 0 or (length > each and left < wanted // 10):
             break
-        own, labels = _last_labels(corpus, start, start + length, share, labelled)
+        own, labels = _last_labels(corpus, start, start + length, each, known)
         if own:
             ranges += own
-            tails[digest] = start + length - own[0][0] if labels == share else length
+            tails[digest] = start + length - own[0][0] if labels == each else length
             left -= labels * copies
     starts, stops = np.array(sorted(ranges), np.int64).reshape(-1, 2).T
     # A last entry, for the digests beyond the others.
-    digests, cuts = np.array([*tails, 2**64 - 1], np.uint64), np.array([*tails.values(), 0])
+    digests, withheld = np.array([*tails, 2**64 - 1], np.uint64), np.array([*tails.values(), 0])
 
     def train(documents: Documents) -> Ranges:
-        at = digests.searchsorted(documents.digests)
-        return documents.starts, documents.lengths - cuts[at] * (digests[at] == documents.digests)
+        at = digests.searchsorted(own := documents.digests)
+        return documents.starts, documents.lengths - withheld[at] * (digests[at] == own)
 
     def held_out(documents: Documents) -> Ranges:
         end = documents.starts[-1] + documents.lengths[-1]
@@ -225,14 +219,14 @@ def _by_digest(spans: Spans) -> Iterator[list[int]]:
 
 
 def _last_labels(
-    corpus: Corpus, start: int, stop: int, wanted: int, labelled: np.ndarray
+    corpus: Corpus, start: int, stop: int, wanted: int, known: np.ndarray
 ) -> tuple[list[tuple[int, int]], int]:
     """The starts and stops of a span's last `wanted` labels, and how many labels those have."""
     ranges: list[tuple[int, int]] = []
     found = 0
     while stop > start and found < wanted:
         low = max(start, stop - _BLOCK)
-        at = low + labelled.take(corpus.tokens(low, stop - low)).nonzero()[0][found - wanted :]
+        at = low + known.take(corpus.tokens(low, stop - low)).nonzero()[0][found - wanted :]
         runs = [at] if len(at) else []
         if runs and at[-1] - at[0] - len(at) >= _LONGEST_GAP - 1:
             runs = np.split(at, np.flatnonzero(np.diff(at) > _LONGEST_GAP) + 1)
@@ -241,10 +235,6 @@ def _last_labels(
             ranges.append((int(run[0]), ranges.pop()[1] if goes_on else int(run[-1]) + 1))
         found, stop = found + len(at), low
     return ranges[::-1], found
-
-
-def _whole(corpus: Corpus) -> Spans:
-    return Spans(corpus, lambda documents: (documents.starts, documents.lengths))
 
 
 def _records(corpus: Corpus, which: Callable[[Documents], np.ndarray]) -> Spans:

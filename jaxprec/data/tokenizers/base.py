@@ -26,8 +26,8 @@ FILES = (
 
 # The tokenizers library takes a hundred bytes of memory for each that it is given.
 _LONGEST_PIECE = 1 << 17
-# Where a cut is tried: before a space, and failing that before any character.
-_CUTS = re.compile(rb"(?<=\S)\s"), re.compile(rb"[^\x80-\xbf]")
+# Where a seam is sought: before a space, and failing that before any character.
+_PLACES = re.compile(rb"(?<=\S)\s"), re.compile(rb"[^\x80-\xbf]")
 
 
 class Tokenizer(abc.ABC):
@@ -113,8 +113,8 @@ class Tokenizer(abc.ABC):
 
     def _first_piece(self, before: bytes, text: bytearray, at: int) -> tuple[int, bytes] | None:
         """A seam soon after `at`, and the ids up to it."""
-        found = (itertools.islice(cuts.finditer(text, at, at + CONTEXT), 32) for cuts in _CUTS)
-        for end in (cut.start() for cut in itertools.chain(*found)):
+        found = (itertools.islice(kind.finditer(text, at, at + CONTEXT), 32) for kind in _PLACES)
+        for end in (place.start() for place in itertools.chain(*found)):
             last = bytes(text[max(end - CONTEXT, 0) : end])
             if self.is_seam(last, bytes(text[end : end + CONTEXT])):
                 ids = self._encode_after(before, bytes(text[:end]))
@@ -137,7 +137,7 @@ def _long_texts_alone(blocks: Iterable[Texts]) -> Iterator[Texts]:
 
 
 def _whole(text: bytes) -> bytes:
-    """Without the parts of characters at its ends."""
+    """Without any incomplete character at its ends."""
     return text.decode(errors="ignore").encode()
 
 

@@ -53,7 +53,7 @@ class ByteTokenizer(Tokenizer):
         return [text.translate(self._IDS) for text in texts]
 
     def encode_blocks(self, blocks: Iterable[Texts]) -> Iterator[Texts]:
-        """Where a document is cut changes no id, and most text is its own ids."""
+        """Where a document is divided changes no id, and most text is its own ids."""
         for block in blocks:
             lowest = np.frombuffer(block.joined, np.uint8).min(initial=255)
             is_clean = lowest not in self.special_ids

@@ -15,9 +15,8 @@ import pytest
 from jaxprec.data import SequenceOptions
 from jaxprec.data.cache import arrays, shards, store
 from jaxprec.data.cache import build as cache
-from jaxprec.data.cache.build import load_tokens
 from jaxprec.data.cache.corpus import Corpus
-from jaxprec.data.sequences.prepared import Prepared
+from jaxprec.data.sequences.prepared import Prepared, load_tokens
 from jaxprec.data.tokenizers import ByteTokenizer
 from support.cli import in_a_process
 
@@ -36,7 +35,7 @@ shards.SHARD_BYTES = {SHARD_BYTES}
 
 def build(cache="cache", workers=None):
     options = SequenceOptions(path="a.fa", seq_len=32, alphabet="dna", cache_dir=cache)
-    return Prepared(options, ByteTokenizer(), masked=False, workers=workers)
+    return Prepared(options, ByteTokenizer(), workers).rows(masked=False)
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
@@ -45,7 +44,7 @@ def die():
 
 @pytest.fixture(autouse=True)
 def source(tmp_path, monkeypatch):
-    """A file of two parts."""
+    """A file of two shards."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(shards, "SHARD_BYTES", SHARD_BYTES)
     (tmp_path / "a.fa").write_text("".join(f">r\n{record}\n" for record in RECORDS))
@@ -54,7 +53,8 @@ def source(tmp_path, monkeypatch):
 
 def build(cache="cache", path="a.fa", workers=None, alphabet="dna"):
     options = SequenceOptions(path=path, seq_len=32, alphabet=alphabet, cache_dir=cache)
-    return Prepared(options, BYTES, masked=False, workers=workers)
+    (prepared := Prepared(options, BYTES, workers)).rows(masked=False)
+    return prepared
 
 
 def documents(prepared):
@@ -147,7 +147,7 @@ def test_nothing_is_unpickled():
     refuse = """
 import pickle
 pickle.load = pickle.loads = pickle.Unpickler = None
-print(len(build().train[0]["input_ids"]))
+print(len(build()[0].batch([0])["input_ids"][0]))
 """
     assert in_a_process("-c", BUILD + refuse).stdout == "32\n"
 
@@ -177,13 +177,13 @@ for moment in itertools.count():
 
 
 def test_workers_end_with_a_killed_parent_and_the_build_goes_on(tmp_path):
-    die_after_a_part = """
+    die_after_a_shard = """
 from tqdm import tqdm
 tqdm.update = lambda *_: glob.glob("cache/*/part-*.json") and die()
 build(workers=2)
 """
     # This returns only once the workers too have closed their output.
-    assert in_a_process("-c", BUILD + die_after_a_part).returncode == -signal.SIGKILL
+    assert in_a_process("-c", BUILD + die_after_a_shard).returncode == -signal.SIGKILL
     finished = written(tmp_path / "cache", "part-*.json")
     build()
     build("unbroken")
@@ -218,7 +218,7 @@ build()
 
 
 @pytest.mark.parametrize("workers", [None, 2])
-def test_a_disk_with_no_room_is_named_and_the_next_build_is_whole(workers):
+def test_a_disk_that_is_full_is_named_and_the_next_build_is_whole(workers):
     limit = f"""
 import resource
 resource.setrlimit(resource.RLIMIT_FSIZE, (4500, 4500))
@@ -228,7 +228,7 @@ build(workers={workers})
     with open("a.fa", "a") as file:
         file.write((">long\n" + "ACGT" * 1500 + "\n") * 2)
     last_line = in_a_process("-c", BUILD + limit).stderr.splitlines()[-1]
-    assert "cannot be written: File too large. Make room" in last_line
+    assert "cannot be written: File too large. Free some space" in last_line
     assert documents(build()) == [*RECORDS, *["ACGT" * 1500] * 2]
 
 

@@ -156,7 +156,7 @@ def test_a_file_that_is_linked_twice_is_read_twice():
     assert read(start()) == expected
 
 
-def test_superseded_parts_go_once_no_job_holds_them():
+def test_superseded_shards_go_once_no_job_holds_them():
     start(cache="fresh")
     job, first = start(), set(files())
     for length in (500, 600):

@@ -11,7 +11,7 @@ from jaxprec.errors import JaxprecError
 
 
 def in_two_workers(function):
-    return list(map_tasks(function, range(6), [1] * 6, workers=2, description="working"))
+    return list(map_tasks(function, [(n, 1) for n in range(6)], workers=2, description="working"))
 
 
 def test_results_come_in_order_from_other_processes():
@@ -33,14 +33,14 @@ def test_work_goes_on_though_nobody_reads_its_progress(monkeypatch, kind):
     # Closing it fails, as Python's exit would, if anything is left to write.
     with open(writer, "w") as pipe, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", {"none": None, "closed": closed, "broken pipe": pipe}[kind])
-        results = map_tasks(lambda n, _: -n, [1, 2], [1, 1], workers=1, description="working")
+        results = map_tasks(lambda n, _: -n, [(1, 1), (2, 1)], workers=1, description="working")
         assert list(results) == [-1, -2]
 
 
 def test_workers_start_in_a_process_that_has_no_stderr():
     code = (
         "from jaxprec.data.cache.workers import map_tasks\n"
-        "print(*map_tasks(lambda n, _: -n, [1, 2], [1, 1], workers=2, description='working'))"
+        "print(*map_tasks(lambda n, _: -n, [(1, 1), (2, 1)], workers=2, description='working'))"
     )
     command = ["sh", "-c", 'exec "$0" -P -c "$1" 2>&-', sys.executable, code]
     assert subprocess.check_output(command, text=True) == "-1 -2\n"

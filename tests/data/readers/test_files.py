@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import struct
 import zipfile
 import zlib
@@ -75,7 +76,7 @@ def write(request, tmp_path, monkeypatch):
 
 def documents(path, field=None):
     whole, found = ByteRange(path, detect_format(path, "text"), 0, path.stat().st_size), [b""]
-    for block in read_range(whole, field):
+    for block in read_range(whole, field, chunks.unwatched, None):
         found[-1] += b"".join(block.texts[: block.continues])
         found += block.texts[block.continues :]
     return [text.decode() for text in found if text]
@@ -305,12 +306,34 @@ def test_no_record_is_lost_and_no_word_becomes_residues(tmp_path, content, messa
         list(data.read_fasta(tmp_path / "a.fa"))
 
 
-@pytest.mark.parametrize("line", ["ACGT" * 15, "MKTAYIAKQE" * 6])
-def test_a_lone_word_far_from_the_end_does_not_become_residues(tmp_path, line):
-    record = ">a\n" + f"{line}\n" * 1000
-    (tmp_path / "a.fa").write_text(record + "Done\n" + record)
-    with pytest.raises(ValueError, match="line 1002: 'Done' is words"):
-        list(data.read_fasta(tmp_path / "a.fa"))
+@pytest.mark.parametrize("case", [str.upper, str.lower, str.title], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("line", ["ACGTTGCAAC" * 6, "MKTAYIAKQE" * 6], ids=["dna", "protein"])
+@pytest.mark.parametrize("place", ["between lines", "after a short line", "at a chunk's end"])
+def test_a_lone_word_anywhere_does_not_become_residues(tmp_path, monkeypatch, case, line, place):
+    lines = f"{case(line)}\n" * 1000
+    above = ">a\n" + lines + (f"{case(line)[:55]}\n" if "short" in place else "")
+    below = ("" if "short" in place else lines) + ">b\n" + lines
+    number = above.count("\n") + 1
+    for word in ["Done", "draft", "check", "note", "seq2", "  end "]:
+        if "chunk" in place:
+            monkeypatch.setattr(chunks, "_CHUNK", len(above) + len(word) + 1)
+        (tmp_path / "a.fa").write_text(f"{above}{word}\n{below}")
+        with pytest.raises(ValueError, match=f"line {number}: '{word}' is words"):
+            list(data.read_fasta(tmp_path / "a.fa"))
+
+
+@pytest.mark.parametrize("width", [10, 60, 10_000])
+def test_real_proteins_in_lower_case_or_soft_masked_have_no_words(tmp_path, width):
+    def masked(letters):
+        runs = (letters[at : at + 47] for at in range(0, len(letters), 47))
+        return "".join(run.lower() if n % 3 == 1 else run for n, run in enumerate(runs))
+
+    proteins = [record.sequence for record in data.read_fasta("bundled:swissprot.fa.gz")]
+    proteins = proteins[:200] if width == 10 else proteins
+    for expected in ([*map(str.lower, proteins)], [*map(masked, proteins)]):
+        wrapped = (re.sub(f".{{{width}}}", "\\g<0>\n", letters) for letters in expected)
+        (tmp_path / "a.fa").write_text("".join(f">p\n{lines}\n" for lines in wrapped))
+        assert [record.sequence for record in data.read_fasta(tmp_path / "a.fa")] == expected
 
 
 def test_the_masked_end_of_one_protein_among_many_is_no_word(tmp_path):
@@ -365,6 +388,6 @@ def test_an_alignment_may_end_in_a_zero_byte_but_hold_no_run_of_them(write):
 
 def test_no_header_is_taken_for_words_wherever_it_lies(tmp_path):
     header = ">b some protein of note\n"
-    for length in range(fasta._TAIL - len(header) - 14, fasta._TAIL + 2):
+    for length in range(fasta._NEARBY - len(header) - 14, fasta._NEARBY + 2):
         (tmp_path / "a.fa").write_text(f">a\nMK\n{header}{'M' * length}\n>c\nmkle")
         assert len(list(data.read_fasta(tmp_path / "a.fa"))) == 3

@@ -11,8 +11,8 @@ from tokenizers import pre_tokenizers as splitters
 
 from jaxprec.data import SequenceData, SequenceOptions
 from jaxprec.data.cache import shards
-from jaxprec.data.cache.build import load_tokens
 from jaxprec.data.readers import documents
+from jaxprec.data.sequences.prepared import load_tokens
 from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, SubwordTokenizer, base
 from jaxprec.models import load_tokenizer
 
