@@ -55,6 +55,8 @@ def extended(cls: Any, ours: type | None, wrap_call: Callable | None = None) -> 
     body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     if wrap_call:
         body["__call__"] = functools.wraps(cls.__call__)(wrap_call(cls.__call__))
+        # The wrapper is no new code that could look across tokens.
+        body |= {name: x for name, x in vars(cls).items() if name == "sequence_parallel"}
     # Pickle would look the name up, and find `cls`. Only a metaclass can tell it otherwise.
     metaclass = type(type(cls).__name__, (type(cls),), {})
     made = metaclass(cls.__name__, bases, body, pytree=cls._pytree__is_pytree)

@@ -46,6 +46,5 @@ def look_ahead(
         return jnp.pad(x, padding)[:, distance:]
 
     same_document = shift(document_positions(segment_ids)) >= distance
-    return group.shard_sequence(shift(values)), group.shard_sequence(
-        jnp.where(same_document, segment_ids, 0)
-    )
+    within = jnp.where(same_document, segment_ids, 0)
+    return group.shard_sequence(shift(values)), group.shard_sequence(within)

@@ -69,7 +69,16 @@ class Centred(models.Llama):
         return super().logits(hidden - hidden.mean(1, keepdims=True))
 
 
-@pytest.mark.parametrize("cls", [Plain, Extended, Scaled])
+class Looping(models.Llama):
+    """`apply_policy` wraps the call of a model with a loop."""
+
+    sequence_parallel = True
+
+    def logits(self, hidden):
+        return super().logits(jax.lax.fori_loop(0, 2, lambda _, x: x / 2, hidden))
+
+
+@pytest.mark.parametrize("cls", [Plain, Extended, Scaled, Looping])
 def test_a_subclass_keeps_tensor_parallelism(cls):
     steps, program = traced(abstract(cls), tensor=2)
     assert tokens_in_norms(program) == {12}
