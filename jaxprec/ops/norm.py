@@ -33,17 +33,35 @@ def normalize(
         y = x.astype(wide)
         if centre:
             # Centre first: E[x^2] - E[x]^2 gives (9999, 10001) no variance, even in FP32.
-            y = y - lax.stop_gradient(y).mean(axes, keepdims=True, where=mask)
-            # And again, or a row far from zero would keep its mean's rounding error.
-            y = y - y.mean(axes, keepdims=True, where=mask)
-        y = y * _inverse_rms(epsilon, axes, y, mask)
-        if scale is not None:
-            y = y * with_rank(scale.astype(wide), y.ndim)
+            mean = lax.stop_gradient(y).mean(axes, keepdims=True, where=mask)
+            # And again, or a row far from zero would keep its mean's rounding error. XLA:CPU fuses
+            # `y + -mean` into its sum, but would write out a second `y - mean`.
+            y = y - mean - (y + -mean).mean(axes, keepdims=True, where=mask)
+        inverse = _inverse_rms(epsilon, axes, y, mask)
+        if scale is None:
+            y = y * inverse
+        else:
+            y = _product(y, inverse, with_rank(scale.astype(wide), y.ndim))
         if bias is not None:
             y = y + with_rank(bias.astype(wide), y.ndim)
         return y.astype(dtype)
 
     return run(x, scale, bias)
+
+
+@jax.custom_jvp
+def _product(y: Array, inverse: Array, scale: Array) -> Array:
+    return y * inverse * scale
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    (y, inverse, scale), (dy, d_inverse, d_scale) = primals, tangents
+    terms = {2: (dy, inverse, scale), -1: (y, d_inverse, scale), -2: (y, inverse, d_scale)}
+    # The powers of two cancel exactly. Without them XLA:CPU finds products and broadcasts that
+    # several terms need, and writes each out in FP32 instead of fusing it.
+    first, second, third = (a * (b * k) * (c / k) for k, (a, b, c) in terms.items())
+    return _product(*primals), first + second + third
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

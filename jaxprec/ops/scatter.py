@@ -6,6 +6,7 @@ several partial sums, which are then the rows of the next stage.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -118,14 +119,19 @@ def _deal(ids: Array, segments: int) -> tuple[Array, Array]:
     partials = len(ids) // _ROWS_PER_PARTIAL
     ids = jnp.where((ids >= 0) & (ids < segments), ids, segments + partials)
     counts = jax.ops.segment_sum(jnp.ones_like(ids), ids, segments)
-    shares = jnp.where(counts > _LONGEST_RUN, counts // _ROWS_PER_PARTIAL, 0)
-    ends = jnp.cumsum(shares, dtype=jnp.int32)
-    share, end = (x.at[ids].get(mode="fill", fill_value=0) for x in (shares, ends))
+    sizes = jnp.where(counts > _LONGEST_RUN, counts // _ROWS_PER_PARTIAL, 0)
+    ends = jnp.cumsum(sizes, dtype=jnp.int32)
+    # The added entry is for the ids that name no segment. The barriers keep each lookup in a loop
+    # of its own, since XLA:CPU does not vectorize what it fuses with one.
+    tables = lax.optimization_barrier([jnp.pad(x, (0, 1)) for x in (sizes, ends)])
+    size, end = lax.optimization_barrier(
+        [x.at[ids].get(mode="clip", wrap_negative_indices=False) for x in tables]
+    )
     # By a hash of the row's number, so that no pattern among the ids fills one partial sum.
     noise = lax.iota(jnp.uint32, len(ids)) * jnp.uint32(0x9E3779B1)
     noise = (noise ^ noise >> 15) * jnp.uint32(0x85EBCA6B)
-    pick = (noise >> 8).astype(jnp.float32) * 2.0**-24 * share.astype(jnp.float32)
-    slots = jnp.where(share > 0, segments + end - 1 - pick.astype(jnp.int32), ids)
+    pick = (noise >> 8).astype(jnp.float32) * 2.0**-24 * size.astype(jnp.float32)
+    slots = jnp.where(size > 0, segments + end - 1 - pick.astype(jnp.int32), ids)
     owners = jnp.cumsum(jax.ops.segment_sum(jnp.ones_like(ends), ends, partials), dtype=jnp.int32)
     return slots, owners
 
@@ -142,11 +148,19 @@ def _sum_in_stages(data: Array, ids: Array, segments: int) -> Array:
         sums = _running_sums(segments + len(owners), data, slots)
         return sums[:segments] + _sum_in_stages(sums[segments:], owners, segments)
 
-    if not _is_large_on_cpu(data):
-        return staged(data, ids)
-    # A CPU branches for nothing, and most large sums have no crowded segment.
+    direct = functools.partial(_running_sums, segments)
+    return _staged_if_crowded(staged, direct, data, ids, segments, data)
+
+
+def _staged_if_crowded(
+    staged: Callable, direct: Callable, x: Array, ids: Array, segments: int, rows: Array
+) -> Array:
+    """`staged(x, ids)`, which equals `direct(x, ids)` unless a segment has too many `rows`."""
+    if not _is_large_on_cpu(rows):
+        return staged(x, ids)
+    # A branch costs a CPU nothing, and most large sums have no crowded segment.
     is_crowded = jax.ops.segment_sum(jnp.ones_like(ids), ids, segments).max() > _LONGEST_RUN
-    return lax.cond(is_crowded, staged, functools.partial(_running_sums, segments), data, ids)
+    return lax.cond(is_crowded, staged, direct, x, ids)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -157,25 +171,30 @@ def _look_up(mode: Any, table: Array, indices: Array) -> Array:
 @_look_up.defjvp
 def _look_up_jvp(mode: Any, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (table, indices), rows = primals, _look_up(mode, *primals)
-    ids = jnp.take(jnp.arange(len(table), dtype=jnp.int32), indices, mode=mode, fill_value=-1)
-    return rows, _take_in_stages(tangents[0], ids.ravel()).reshape(rows.shape)
+    ids = jnp.take(lax.iota(jnp.int32, len(table)), indices.ravel(), mode=mode, fill_value=-1)
+    tangent = _staged_if_crowded(_take_in_stages, _take, tangents[0], ids, len(table), rows)
+    return rows, tangent.reshape(rows.shape)
 
 
-@jax.jit
-def _take_in_stages(table: Array, ids: Array) -> Array:
+@jax.jit(static_argnames="is_sorted")
+def _take_in_stages(table: Array, ids: Array, is_sorted: bool = False) -> Array:
     """`table[ids]`, by way of `_deal`'s slots, so that its transpose is a sum in stages."""
     if len(ids) <= _LONGEST_RUN:
-        return _take(table, ids)
+        return _take(table, ids, is_sorted)
     slots, owners = _deal(ids, len(table))
-    partials = _take_in_stages(table, owners)
+    # Told that these are sorted, XLA adds the two gradients in place. Otherwise it joins their
+    # rows for one scatter, which copies them all.
+    partials = _take_in_stages(table, owners, is_sorted=True)
     if len(table) <= len(ids):
         return _take(jnp.concatenate([table, partials]), slots)
     # The gradient of that concatenation would be a second array as large as the table.
     return _take(table, slots) + _take(partials, slots - len(table))
 
 
-def _take(table: Array, ids: Array) -> Array:
-    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+def _take(table: Array, ids: Array, is_sorted: bool = False) -> Array:
+    return table.at[ids].get(
+        mode="fill", fill_value=0, wrap_negative_indices=False, indices_are_sorted=is_sorted
+    )
 
 
 def _running_sums(segments: int, data: Array, ids: Array) -> Array:
@@ -194,7 +213,7 @@ def _is_large_on_cpu(data: Array) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _in_pieces_on_cpu(segments: int, data: Array, ids: Array) -> Array:
-    """`_at_once`, for which XLA:CPU would first write out a wide copy of all the data."""
+    """`_at_once`, for which XLA:CPU would copy all the data in FP32, and take 1.5 times as long."""
     add = functools.partial(_at_once, segments)
 
     def in_pieces(data: Array, ids: Array) -> Array:
