@@ -54,8 +54,8 @@ class Site:
         # A nested call's traceback may stop at that call, which the next equation's goes on from.
         traces = [info.traceback.frames for info in infos if info.traceback is not None]
         frames = [Frame(f.file_name, f.line_num, f.function_name) for t in traces for f in t]
-        stack = [entry for info in reversed(infos) for entry in info.name_stack.stack]
-        scopes = [entry.name for entry in stack if type(entry).__name__ == "Scope"]
+        scopes = [name for equation in reversed(equations) for name in _scopes(equation)]
+        stack = (entry for info in infos for entry in info.name_stack.stack)
         return cls(frames, scopes, any(entry.name == "transpose" for entry in stack))
 
     @functools.cached_property
@@ -88,6 +88,14 @@ class Site:
 def call_the_program(fn: Any, args: Sequence[Any]) -> Any:
     """Its frame marks where the program's own begin."""
     return fn(*args)
+
+
+def _scopes(equation: Any) -> list[str]:
+    stack = equation.source_info.name_stack.stack
+    names = [entry.name for entry in stack if type(entry).__name__ == "Scope"]
+    # In the gradient of a remat, JAX gives the scopes around it twice.
+    half = names[: len(names) // 2]
+    return half if names == half * 2 and equation.params.get("differentiated") else names
 
 
 def _is_installed(file: str) -> bool:

@@ -1,19 +1,15 @@
 """A user's function and arguments as a program of arrays."""
 
-import contextlib
-import functools
 import textwrap
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
-from flax import nnx
 
+from jaxprec.audit.module_scopes import naming_nnx_modules
 from jaxprec.audit.sites import Frame, Site, call_the_program
-from jaxprec.convert import path_name
 from jaxprec.errors import InputError
 
 
@@ -35,7 +31,7 @@ class Traced:
         self.input_names = [_name("args", leaves[at][0]) for at in self._places]
         self.output_names: list[str] = []
         try:
-            with _scopes_for_nnx_modules():
+            with naming_nnx_modules():
                 self.stage = self.trace()
         except Exception as error:
             raise InputError(_explain(fn, error)) from error
@@ -67,9 +63,8 @@ def _is_array(x: Any) -> bool:
 
 
 def _name(root: str, path: Any) -> str:
-    return f"{root}/{jax.tree_util.keystr(path, simple=True, separator='/')}".removesuffix(
-        "/"
-    ).removesuffix("/value")
+    name = f"{root}/{jax.tree_util.keystr(path, simple=True, separator='/')}"
+    return name.removesuffix("/").removesuffix("/value")
 
 
 def _explain(fn: Callable, error: Exception) -> str:
@@ -83,40 +78,3 @@ def _explain(fn: Callable, error: Exception) -> str:
     reason = textwrap.shorten(str(error), 300).rstrip(". ")
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
     return f"{name} cannot be traced: {type(error).__name__}{where}: {reason}. {fix}"
-
-
-@contextlib.contextmanager
-def _scopes_for_nnx_modules() -> Iterator[None]:
-    """Name a scope after each NNX module that is called, as Linen does for its own."""
-    callers: list[tuple[nnx.Module, Callable[[], dict[int, str]]]] = []
-
-    def scoped(call: Callable) -> Callable:
-        @functools.wraps(call)
-        def wrapper(module: nnx.Module, *args: Any, **kwargs: Any) -> Any:
-            if callers and callers[-1][0] is module:
-                return call(module, *args, **kwargs)
-            name = callers[-1][1]().get(id(module)) if callers else None
-            callers.append((module, functools.cache(lambda: _paths(module))))
-            try:
-                with jax.named_scope(name or type(module).__name__):
-                    return call(module, *args, **kwargs)
-            finally:
-                callers.pop()
-
-        return wrapper
-
-    with contextlib.ExitStack() as stack:
-        for cls in set(_subclasses(nnx.Module)):
-            if callable(call := vars(cls).get("__call__")):
-                stack.enter_context(mock.patch.object(cls, "__call__", scoped(call)))
-        yield
-
-
-def _paths(module: nnx.Module) -> dict[int, str]:
-    return {id(inner): path_name(path) for path, inner in nnx.iter_modules(module)}
-
-
-def _subclasses(cls: Any) -> Iterator[type]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _subclasses(child)

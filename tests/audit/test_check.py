@@ -1,8 +1,10 @@
 """Findings in code that we did not write, what they say, and what is measured."""
 
+import contextlib
 import inspect
 import json
 import re
+import sys
 
 import e3nn_jax as e3nn
 import jax
@@ -56,6 +58,31 @@ def test_stock_nnx_embeddings_are_one_finding_at_the_forward_line():
     # Each row should get 512, and stops at 256.
     assert report.errors == {f"result/tables/{n}/embedding": 0.5 for n in range(3)}
     assert "result/tables/0/embedding is 50% wrong" in str(report)
+
+
+@pytest.mark.parametrize("decorate", [lambda call: call, nnx.remat, nnx.jit])
+def test_layers_are_named_with_no_change_to_a_class_or_to_a_debugger(decorate):
+    class Block(Reader):
+        @decorate
+        def __call__(self, ids):
+            assert vars(nnx.Embed)["__call__"] is original
+            return super().__call__(ids)
+
+    class Outer(nnx.Module):
+        def __init__(self):
+            self.reader = Block()
+
+        def __call__(self, ids):
+            with contextlib.suppress(AttributeError):
+                self.reader(None)  # Its scope must end although it raises.
+            return self.reader(ids)
+
+    original, debugger = vars(nnx.Embed)["__call__"], sys.gettrace()
+    graphdef, state = nnx.split(Outer())
+    gradient = jax.grad(lambda state, ids: nnx.merge(graphdef, state)(ids))
+    (finding,) = audit.check(gradient, state, IDS, measure=False).findings
+    assert finding.modules == tuple(f"Outer/reader/tables/{n}" for n in range(3))
+    assert sys.gettrace() is debugger
 
 
 def test_the_stock_linen_embedding_from_shapes_alone():
