@@ -52,4 +52,5 @@ def _compare(harness: Harness, call: NormCall) -> str:
         wide = (x.astype(jnp.float32) for x in inputs)
         return norm_passes("cudnn", call.centre, *inputs), norm_passes("xla", call.centre, *wide)
 
-    return require_close(harness.run(both, *norm_inputs(call, 128)), TOLERANCE, "xla in FP32")
+    with kernels.use_kernels(norm="cudnn", device=harness.device):
+        return require_close(harness.run(both, *norm_inputs(call, 128)), TOLERANCE, "xla in FP32")

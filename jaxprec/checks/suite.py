@@ -77,7 +77,7 @@ def timing_checks() -> Iterator[Check]:
         call = dataclasses.replace(_ATTENTION[0], kernel=kernel)
         yield timed(attention_check(harness, call), timer.attention, call)
     yield timed(norm_check(harness, _NORMS[0]), timer.norm, _NORMS[0])
-    yield timed(_exchange_check("nccl"), _time_exchange, "nccl")
+    yield timed(_exchange_check("nccl"), _time_exchange)
 
 
 def _one_device() -> Harness:
@@ -105,6 +105,6 @@ def _exchange_check(kernel: Any) -> Check:
     return Check(f"exchange/{kernel}", test, exchange_remedy(kernel), alone)
 
 
-def _time_exchange(kernel: str) -> str:
-    harness, call = _exchange(kernel)
+def _time_exchange() -> str:
+    harness, call = _exchange("nccl")
     return Timer(harness).exchange(call)

@@ -63,23 +63,26 @@ class Timer:
 
     def norm(self, call: NormCall) -> str:
         inputs = norm.norm_inputs(call, tokens := self._size[0])
-        ours, twin = (
-            self._bind(functools.partial(norm.norm_passes, kernel, call.centre), inputs)[1]
-            for kernel in ("cudnn", "xla")
-        )
-        return _race(ours, twin, "xla in BF16", norm.TOLERANCE, f"{tokens} x {call.width}")
+        with use_kernels(norm="cudnn", device=self.harness.device):
+            ours, twin = (
+                self._bind(functools.partial(norm.norm_passes, kernel, call.centre), inputs)[1]
+                for kernel in ("cudnn", "xla")
+            )
+            return _race(ours, twin, "xla in BF16", norm.TOLERANCE, f"{tokens} x {call.width}")
 
     def exchange(self, call: ExchangeCall) -> str:
-        harness, calls = self.harness, []
+        harness, size = self.harness, f"{call.tokens} x {call.width} a device"
         inputs = {at: exchange.exchange_inputs(call, at, skew=0) for at in harness.local_positions}
-        kernel: Any
-        for kernel in (call.kernel, "xla"):
-            with use_kernels(exchange=kernel, device=harness.device):
-                connect(harness.mesh, call.owners, **call.sizes)
-                program = harness.compile(exchange.exchange_program(call), *inputs[0])
-            calls.append(functools.partial(program, *harness.place(inputs)))
-        size = f"{call.tokens} x {call.width} a device"
-        return _race(calls[0], calls[1], "xla in BF16", exchange.TOLERANCE, size)
+
+        def bind() -> Callable:
+            connect(harness.mesh, call.owners, **call.sizes)
+            program = harness.compile(exchange.exchange_program(call), *inputs[0])
+            return functools.partial(program, *harness.place(inputs))
+
+        with use_kernels(exchange="xla", device=harness.device):
+            twin = bind()
+        with use_kernels(exchange="nccl", device=harness.device):
+            return _race(bind(), twin, "xla in BF16", exchange.TOLERANCE, size)
 
     def _matmul(
         self, passes: Callable, format: Format, backend: Backend, inputs: Sequence, size: str

@@ -57,21 +57,16 @@ def obstacle(device: Any) -> str | None:
 
 def needs_processes() -> str | None:
     """Why one process cannot run the exchange on several GPUs, or None if it can."""
-    te.load()
-    theirs = importlib.import_module("transformer_engine.jax.cpp_extensions.ep")
-    if theirs.use_nccl_comm_from_xla():
+    if te.load("cpp_extensions.ep").use_nccl_comm_from_xla():
         return None
     return "this Transformer Engine needs a process for each GPU; such a run checks it at its start"
 
 
-def export_toolchain(device: Any) -> None:
-    """NCCL EP is told of its compiler only by variables, and does not look among the wheels."""
-    if not is_compile_only(device):
-        os.environ.update(toolchain())
-
-
 def toolchain() -> dict[str, str]:
-    """NCCL EP's variables: the user's own, or else the wheels' paths, or else a toolkit's."""
+    """The variables that tell NCCL EP of its compiler, for it does not look among the wheels.
+
+    They are the user's own, or else the wheels' paths, or else a toolkit's.
+    """
     given = os.environ.get
     toolkit = given("CUDA_HOME") or given("CUDA_PATH")
     nvcc = (

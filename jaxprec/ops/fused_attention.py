@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
 import math
 from typing import Any
 
@@ -32,7 +31,8 @@ def attention(
     kernels = current_kernels()
     plain = functools.partial(tiled.attention, causal=causal, scale=scale)
     if kernels.platform == "cpu":
-        # Scores that stay in cache. Small tiles also skip more of what a causal mask hides.
+        # Scores that stay in cache. Small tiles also skip more of what a causal mask hides. The
+        # sizes are not critical: others that fit the cache are within a tenth of this speed.
         plain = functools.partial(plain, tile=128 if causal else 256, max_scores=2**19)
     if kernels.attention == "tiled" or not q.size:
         return plain(q, k, v, segment_ids)
@@ -138,7 +138,7 @@ def _with_cudnn(
 
 def _declare_no_sharding() -> None:
     """Transformer Engine asks for its mesh axes as late as compilation, so this has no end."""
-    sharding = importlib.import_module("transformer_engine.jax.sharding")
+    sharding = te.load("sharding")
     try:
         sharding.global_mesh_resource()
     except AssertionError:
@@ -146,9 +146,8 @@ def _declare_no_sharding() -> None:
 
 
 def _te_options(causal: bool) -> tuple[Any, dict[str, Any]]:
-    te.load()
     _declare_no_sharding()
-    theirs = importlib.import_module("transformer_engine.jax.attention")
+    theirs = te.load("attention")
     masks = theirs.AttnMaskType
     return theirs, {
         "qkv_layout": theirs.QKVLayout.THD_THD_THD,

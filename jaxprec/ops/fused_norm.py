@@ -1,8 +1,5 @@
 """Norms through Transformer Engine's cuDNN kernels, forward and backward."""
 
-import importlib
-import os
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,14 +16,8 @@ def cudnn_norm(
     if reason := placement_obstacle(x):
         raise InputError(f'The norm kernel "cudnn" cannot run: {reason}. Choose "xla".')
     note_call(NormCall(x.dtype, x.shape[-1], centre))
-    # Transformer Engine reads these once, at its first norm, and has no other switch.
-    os.environ.update(NVTE_NORM_FWD_USE_CUDNN="1", NVTE_NORM_BWD_USE_CUDNN="1")
-    te.load()
     scale = scale.astype(x.dtype)
     if centre:
         bias = jnp.zeros_like(scale) if bias is None else bias.astype(x.dtype)
-    norm = importlib.import_module("transformer_engine.jax.layernorm").layernorm
-    rows = x.reshape(-1, x.shape[-1])
-    return norm(rows, scale, bias, "layernorm" if centre else "rmsnorm", epsilon=epsilon).reshape(
-        x.shape
-    )
+    rows, kind = x.reshape(-1, x.shape[-1]), "layernorm" if centre else "rmsnorm"
+    return te.load("layernorm").layernorm(rows, scale, bias, kind, epsilon=epsilon).reshape(x.shape)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -44,6 +45,9 @@ def use_kernels(
 ) -> Iterator[None]:
     """Choose the kernels of the layers traced inside, or fail if they cannot run.
 
+    Transformer Engine's norms and NCCL EP are configured only by environment variables. Choosing
+    either sets its variables until the block ends, so differentiate and run them inside it too.
+
     Args:
       attention: Transformer Engine's, cuDNN's through JAX, or ours in plain JAX. "auto" takes the
         first that fits the device and the call.
@@ -53,8 +57,23 @@ def use_kernels(
         EP through Transformer Engine.
       device: The device to choose for; JAX's first by default. It may be a compile-only one.
     """
-    with _chosen(_select(attention, norm, max_documents, exchange, device or jax.devices()[0])):
+    kernels = _select(attention, norm, max_documents, exchange, device or jax.devices()[0])
+    variables = nccl_ep.toolchain() if exchange == "nccl" else {}
+    with _chosen(kernels), _exported(variables | (te.CUDNN_NORMS if norm == "cudnn" else {})):
         yield
+
+
+@contextlib.contextmanager
+def _exported(variables: dict[str, str]) -> Iterator[None]:
+    """`mock.patch.dict` would empty the environment for a moment, and undo the caller's changes."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def current_kernels() -> Kernels:
@@ -72,10 +91,8 @@ def _select(attention: str, norm: str, max_documents: int, exchange: str, device
     check_choice("attention kernel", attention, get_args(Attention))
     check_choice("norm kernel", norm, get_args(Norm))
     check_choice("exchange", exchange, get_args(Exchange))
-    if exchange == "nccl":
-        if reason := nccl_ep.obstacle(device):
-            raise InputError(f'The exchange "nccl" cannot run: {reason}. Choose "xla" otherwise.')
-        nccl_ep.export_toolchain(device)
+    if exchange == "nccl" and (reason := nccl_ep.obstacle(device)):
+        raise InputError(f'The exchange "nccl" cannot run: {reason}. Choose "xla" otherwise.')
     if max_documents < 1:
         raise InputError(f"max_documents must be 1 or more, not {max_documents}.")
     if norm == "cudnn" and (reason := obstacle("te", device)):

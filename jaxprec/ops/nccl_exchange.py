@@ -5,7 +5,6 @@ binds the primitives beneath them.
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -54,8 +53,8 @@ def connect(
         "recv_capacity_per_rank": count_slots(capacity, experts // size),
         "hidden_dim": width,
     }
-    public, sharding = _module("ep"), _module("sharding")
-    if (old := _module("cpp_extensions.ep")._ep_config) is not None:
+    public, sharding = te.load("ep"), te.load("sharding")
+    if (old := te.load("cpp_extensions.ep")._ep_config) is not None:
         same = wanted | {"world_size": mesh.size, "ep_size": size}
         if all(getattr(old, name) == value for name, value in same.items()):
             return
@@ -144,7 +143,7 @@ _combine.defvjp(
 
 
 def _call(name: str, top_k: int, *operands: Array, **options: Any) -> Any:
-    theirs = _module("cpp_extensions.ep")
+    theirs = te.load("cpp_extensions.ep")
     layer = vars(theirs.EpLayerConfig(top_k, _SLAB))
     primitive = getattr(theirs, f"Ep{name}Primitive").inner_primitive
     # On XLA's stream for collectives, or two devices could wait for each other in different ones.
@@ -153,12 +152,7 @@ def _call(name: str, top_k: int, *operands: Array, **options: Any) -> Any:
 
 
 def _slots() -> int:
-    return _module("cpp_extensions.ep").get_ep_config().recv_capacity_per_rank
-
-
-def _module(name: str) -> Any:
-    te.load()
-    return importlib.import_module(f"transformer_engine.jax.{name}")
+    return te.load("cpp_extensions.ep").get_ep_config().recv_capacity_per_rank
 
 
 def _rounded_up(size: Any, unit: int) -> Any:

@@ -23,7 +23,7 @@ def _a_sound_machine(monkeypatch):
 
 def choose(device=HOPPER):
     with jp.use_kernels(exchange="nccl", attention="tiled", device=device):
-        pass
+        return dict(os.environ)
 
 
 @pytest.mark.parametrize(("version", "found"), [((2, 30, 4), "loaded 2.30.4"), (None, "none can")])
@@ -57,10 +57,11 @@ def test_the_extra_has_what_the_kernels_need_and_nccl_ep_is_told(request, monkey
     with pytest.raises(ValueError, match=r"nccl_device\.h"):
         choose()
     del os.environ["NCCL_HOME"]
-    choose()
-    assert os.environ["NCCL_EP_JIT_NVCC"].endswith("nvidia/cu13/bin/nvcc")
-    assert os.path.exists(f"{os.environ['NCCL_EP_JIT_CUDA_INCLUDE_DIR']}/cuda_bf16.h")
-    assert os.path.exists(f"{os.environ['NCCL_EP_JIT_BUILD_INCLUDE_DIR']}/nccl_device.h")
+    before, told = dict(os.environ), choose()
+    assert os.environ == before
+    assert told["NCCL_EP_JIT_NVCC"].endswith("nvidia/cu13/bin/nvcc")
+    assert os.path.exists(f"{told['NCCL_EP_JIT_CUDA_INCLUDE_DIR']}/cuda_bf16.h")
+    assert os.path.exists(f"{told['NCCL_EP_JIT_BUILD_INCLUDE_DIR']}/nccl_device.h")
     monkeypatch.undo()
     te.load()
     assert nccl_ep.nccl_version() >= nccl_ep.OLDEST_NCCL

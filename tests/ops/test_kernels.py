@@ -1,7 +1,9 @@
 """Choosing kernels. The GPU's own are in tests/te and tests/gpu."""
 
+import contextlib
 import functools
 import importlib.util
+import os
 import types
 
 import jax
@@ -120,3 +122,14 @@ def test_cuda_graphs_become_compiler_options():
     assert (graph_options([], HOPPER), graph_options(None, HOPPER)) == ({flag: ""}, {})
     with pytest.raises(ValueError, match="Add fusion"):
         graph_options(["while"], HOPPER)
+
+
+def test_the_cudnn_norm_sets_its_variables_only_while_it_is_chosen(monkeypatch):
+    monkeypatch.setattr(te, "missing", lambda: None)
+    monkeypatch.setenv("NVTE_NORM_FWD_USE_CUDNN", "0")
+    monkeypatch.delenv("NVTE_NORM_BWD_USE_CUDNN", raising=False)
+    before = dict(os.environ)
+    with contextlib.suppress(InterruptedError), jp.use_kernels(norm="cudnn", device=HOPPER):
+        assert os.environ["NVTE_NORM_FWD_USE_CUDNN"] == os.environ["NVTE_NORM_BWD_USE_CUDNN"] == "1"
+        raise InterruptedError
+    assert os.environ == before

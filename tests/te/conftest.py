@@ -2,13 +2,14 @@ import jax
 import pytest
 
 from jaxprec.formats.mxfp8 import te as te_backend
+from jaxprec.hardware import te
 from support import require
 
 
 @pytest.fixture(autouse=True)
 def _transformer_engine(request):
     require(request, "transformer_engine", "te")
-    te_backend.load()
+    te.load()
     # Transformer Engine's own code relies on JAX's default promotion.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield

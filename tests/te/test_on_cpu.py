@@ -1,5 +1,4 @@
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -118,7 +117,6 @@ def test_groups_reach_the_grouped_gemm_aligned_and_come_back_in_place(monkeypatc
 @pytest.mark.parametrize("cls", [jp.nn.RMSNorm, jp.nn.LayerNorm])
 def test_its_norms_are_given_the_right_arguments(cls, monkeypatch):
     monkeypatch.setattr("jaxprec.ops.kernels.obstacle", lambda *_: None)
-    monkeypatch.setattr("os.environ", dict(os.environ))
     norm, x = cls(64, epsilon=0.1, dtype=BF16, rngs=nnx.Rngs(0)), normal(0, (2, 5, 64), BF16) + 1
     nnx.update(norm, jax.tree.map(lambda _: normal(1, 64), nnx.state(norm)))
     expected = norm(x)
