@@ -2,7 +2,8 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -13,15 +14,11 @@ from jaxprec.formats import FORMATS
 
 Matmul = str
 """One of `MATMULS`."""
-MATMULS = ("native", *FORMATS)
+MATMULS: Collection[str] = ChainMap[str, Any](FORMATS, {"native": None})
+"""A view, so that it has the formats that are registered later."""
 
 _DTYPES = {"fp32": "float32", "float32": "float32", "bf16": "bfloat16", "bfloat16": "bfloat16"}
 _BF16 = {"dtype": "bfloat16", "grad_dtype": "bfloat16", "moment_dtype": "bfloat16"}
-PRESETS: dict[str, dict[str, Any]] = {
-    "fp32": {},
-    "bf16": _BF16,
-    **{name: _BF16 | {"matmul": name} for name in FORMATS},
-}
 
 
 class LayerPrecision(NamedTuple):
@@ -39,9 +36,9 @@ class Policy:
     Attributes:
       param_dtype: Stored parameters. Training needs FP32.
       dtype: Activations.
-      matmul: Dense matmuls, forward and both gradients: "native" (in `dtype`), or the format
-        "fp8", "fp8-block" or "mxfp8".
-      exempt_dtype: The parts that `matmul` does not reach: embeddings, the output head, the
+      matmul: Dense matmuls, forward and both gradients: "native" (in `dtype`), or the name of a
+        number format.
+      exempt_dtype: The layers that `matmul` does not reach: embeddings, the output head, the
         attention core, and the first and last layers below. None means `dtype`.
       exempt_first_layers: How many of the first layers stay unquantized.
       exempt_last_layers: How many of the last layers stay unquantized.
@@ -83,11 +80,13 @@ class Policy:
 
     @classmethod
     def named(cls, name: str, **changes: Any) -> Self:
-        """The preset "fp32", "bf16", "fp8", "fp8-block" or "mxfp8", with any fields changed."""
-        check_choice("precision preset", name, PRESETS)
+        """The preset "fp32", "bf16" or a number format's name, with any fields changed."""
+        presets: dict[str, dict[str, Any]] = {"fp32": {}, "bf16": _BF16}
+        presets |= {format: _BF16 | {"matmul": format} for format in FORMATS}
+        check_choice("precision preset", name, presets)
         for field in changes:
             check_choice("Policy field", field, (f.name for f in dataclasses.fields(cls)))
-        return cls(**PRESETS[name] | changes)
+        return cls(**presets[name] | changes)
 
     @property
     def formats(self) -> tuple[str, ...]:
@@ -97,7 +96,7 @@ class Policy:
         return tuple(name for name in FORMATS if name in used)
 
     def at(self, path: str, *, exempt: bool = False) -> LayerPrecision:
-        """The dtype and matmul of the module at `path`, which may be one of the exempt parts."""
+        """The dtype and matmul of the module at `path`, which may be one of the exempt layers."""
         precision = LayerPrecision(self.dtype, self.matmul)
         if exempt:
             dtype = self.dtype if self.exempt_dtype is None else self.exempt_dtype

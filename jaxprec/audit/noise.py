@@ -21,11 +21,11 @@ from jaxprec.errors import check_choice
 from jaxprec.formats import AUDITED_BY_DEFAULT, FORMATS
 from jaxprec.linen.convert import apply_policy
 from jaxprec.matmul import Format, Native
-from jaxprec.matmul.backend import Role
+from jaxprec.matmul.backend import Contract, Role
 from jaxprec.matmul.format import TWIN
 from jaxprec.policy import LayerPrecision, Policy
 
-_ROLES: dict[tuple[int, int], tuple[Role, Role]] = {
+_ROLES: dict[Contract, tuple[Role, Role]] = {
     (1, 0): ("x", "w"),
     (1, 1): ("dy", "w"),
     (0, 0): ("x", "dy"),
@@ -42,9 +42,7 @@ class _Probe(Native):
     run: object
     """Sets this run's probes apart from an earlier one's in JAX's caches."""
 
-    def gemm(
-        self, a: Array, b: Array, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
-    ) -> Array:
+    def gemm(self, a: Array, b: Array, contract: Contract, dtype: DTypeLike) -> Array:
         exact, twin = super().gemm(a, b, contract, jnp.float32), self.format.backends[TWIN]
         left, right = (
             twin.quantize(x.astype(jnp.bfloat16), role)[1 - dim]
@@ -52,9 +50,9 @@ class _Probe(Native):
         )
         noise = twin.gemm(left, right, contract, jnp.float32) - exact
         jax.debug.callback(functools.partial(self._note, contract), _norm(exact), _norm(noise))
-        return (exact * factor).astype(dtype)
+        return exact.astype(dtype)
 
-    def _note(self, contract: tuple[int, int], signal: Any, noise: Any) -> None:
+    def _note(self, contract: Contract, signal: Any, noise: Any) -> None:
         self.powers[self.path, contract] += np.square(np.array([signal, noise], float))
 
 

@@ -60,7 +60,7 @@ class Report:
     Attributes:
       not_checked: The operations that the audit cannot see into, and where they are.
       errors: Given real inputs, each output's distance from that of the program in FP32: relative
-        for floats, and for other dtypes the share of the elements that differ. An output that
+        for floats, and for other dtypes the fraction of the elements that differ. An output that
         holds a NaN is infinitely far.
       left_narrow: The operations that the FP32 run could not widen, whose rounding `errors` miss.
       layer_decibels: Given a model too, the signal-to-noise ratio of each dense layer in a format.

@@ -39,13 +39,14 @@ class _Exact(Native):
 
 
 class Measured(NamedTuple):
-    """Attributes:
+    """A program's outputs beside those of its FP32 reference.
 
-    errors: For floats they are relative, in the L2 norm, and infinite if an output holds a NaN,
-      no finite number, or an infinity that the reference lacks. For others: the share that differs.
-    only_noise: The outputs that should be zero, and are negligible beside the largest.
-    left_narrow: The operations that had to stay narrow in the reference.
-    is_quantized: Whether the program has a matmul in a format.
+    Attributes:
+      errors: For floats, relative in the L2 norm; infinite for a NaN, for no finite number, or for
+        an infinity that the reference lacks. For other dtypes, the fraction that differs.
+      only_noise: The outputs that should be zero, and are negligible beside the largest.
+      left_narrow: The operations that had to stay narrow in the reference.
+      is_quantized: Whether the program has a matmul in a format.
     """
 
     errors: dict[str, float]

@@ -45,9 +45,9 @@ def backend_remedy(backend: Backend) -> str:
     return "precision.preset=bf16" if backend.name == TWIN else f"precision.backend={TWIN}"
 
 
-def _check(part: str, test: Callable, harness: Harness, format: Format, backend: Backend) -> Check:
+def _check(kind: str, test: Callable, harness: Harness, format: Format, backend: Backend) -> Check:
     return Check(
-        f"format/{format.name}/{backend.name}/{part}",
+        f"format/{format.name}/{backend.name}/{kind}",
         functools.partial(test, harness, format, backend),
         remedy=backend_remedy(backend),
         obstacle=backend.obstacle(harness.device),

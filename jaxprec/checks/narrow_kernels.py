@@ -30,8 +30,8 @@ def require_narrow_kernels(compiled: jax.stages.Compiled) -> str:
             wide.append(f"a {name} of {' and '.join(dtypes[:2])}")
     if wide or len(narrow) < _PASSES:
         found = ", ".join(dict.fromkeys(wide)) or f"{len(narrow)} of them for {_PASSES} passes"
-        raise Failed(f"XLA did not compile it to FP8 kernels, but to {found}, so it is slow")
-    return f"in FP8 kernels ({', '.join(dict.fromkeys(narrow))})"
+        raise Failed(f"XLA compiled it to {found}, not to low-precision kernels, so it is slow")
+    return f"in low-precision kernels ({', '.join(dict.fromkeys(narrow))})"
 
 
 def _may_multiply_narrowly(instruction: Instruction) -> bool:

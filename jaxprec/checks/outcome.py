@@ -30,11 +30,12 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """Attributes:
+    """A named test of one kernel or feature.
 
-    test: Returns what it measured, or raises.
-    remedy: The recipe key and value with which a run does without the kernel.
-    obstacle: Why it cannot run here, if that is known beforehand.
+    Attributes:
+      test: Returns what it measured, or raises.
+      remedy: The recipe key and value with which a run does without the kernel.
+      obstacle: Why it cannot run here, if that is known beforehand.
     """
 
     name: str

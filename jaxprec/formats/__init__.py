@@ -10,7 +10,8 @@ from jaxprec.formats.fp8_block import FP8_BLOCK
 from jaxprec.formats.mxfp8 import MXFP8
 from jaxprec.matmul.format import FORMATS
 
-FORMATS.update({format.name: format for format in (FP8, FP8_BLOCK, MXFP8)})
+for _format in (FP8, FP8_BLOCK, MXFP8):
+    _format.register()
 AUDITED_BY_DEFAULT = MXFP8
 """The format that the audit tries on a model that uses none."""
 

@@ -16,7 +16,9 @@ from jaxprec.matmul.weight import Operand, Prepared, Shard
 from jaxprec.parallel.collectives import Axes
 
 Role = Literal["x", "w", "dy"]
-"""An operand's part in y = x w: the input, the weight, or the gradient of the output."""
+"""An operand's role in y = x w: the input, the weight, or the gradient of the output."""
+Contract = tuple[int, int]
+"""The dimension of a GEMM's left operand that is contracted, and that of its right."""
 
 
 class Groups(NamedTuple):
@@ -36,7 +38,7 @@ class Backend:
     block: ClassVar[int] = 1
     """Both dimensions of a matrix are zero-padded to a multiple of this."""
     rows_per_scale: ClassVar[int] = 1
-    """A matrix that is quantized some rows at a time must be cut at multiples of this."""
+    """A matrix that is quantized some rows at a time must be split at multiples of this."""
     custom_calls: ClassVar[bool] = False
     """Whether the kernels are opaque to `vmap` and to the partitioner."""
     one_weight_layout: ClassVar[bool] = False
@@ -49,7 +51,7 @@ class Backend:
         return None
 
     def pad(self, x: Array, shard: Shard | None = None) -> Array:
-        """A matrix or a stack as `quantize` takes it, but for the dimension that `shard` cuts."""
+        """A matrix or a stack as `quantize` takes it, but for its sharded dimension."""
         widths = [(0, 0)] * (x.ndim - 2) + [(0, -size % self.block) for size in x.shape[-2:]]
         if shard:
             widths[shard.dim] = (0, 0)
@@ -69,7 +71,7 @@ class Backend:
 
         Args:
           stored: The result will be kept or sent, so it should be compact.
-          axes: The mesh or `vmap` axes over which `x` is part of a larger tensor.
+          axes: The mesh or `vmap` axes over which `x` is a shard of a larger tensor.
         """
         raise NotImplementedError
 
@@ -77,11 +79,13 @@ class Backend:
         """Both forms of the dy whose columns are `segments`, each of them whole blocks."""
         return self.quantize(jnp.concatenate(segments, axis=1), "dy")
 
-    def gemm(
-        self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
-    ) -> Array:
-        """`factor` times the product over `a`'s dimension `contract[0]` and `b`'s `contract[1]`."""
+    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
+        """The product of two results of `quantize`, each in blocks along its contracted axis."""
         raise NotImplementedError
+
+    def rescale(self, operand: Operand, factor: float) -> Operand | None:
+        """`operand` times `factor`, if its scales can take that and so save a pass."""
+        return None
 
     def quantize_weight(self, w: Array, shard: Shard | None) -> Prepared | None:
         """A shard of a weight, or of a stack of them. None if it must be gathered first."""
@@ -93,7 +97,7 @@ class Backend:
         def each(layer: Array) -> Prepared | None:
             return self.quantize_weight(layer, shard)
 
-        # In a loop, XLA:CPU would convert the whole FP8 stack for each layer.
+        # In a loop, XLA:CPU would convert the whole quantized stack for each layer.
         return lax.map(each, w) if self.custom_calls else jax.vmap(each)(w)
 
     def gather_weight(self, operand: Operand, shard: Shard) -> Operand:
@@ -149,11 +153,8 @@ class Native(Backend):
     def quantize(self, x: Array, role: Role, **_: Any) -> tuple[Array, Array]:
         return x, x
 
-    def gemm(
-        self, a: Array, b: Array, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
-    ) -> Array:
-        product = wide_dot(a, b, (((contract[0],), (contract[1],)), ((), ())))
-        return (product if factor == 1 else product * factor).astype(dtype)
+    def gemm(self, a: Array, b: Array, contract: Contract, dtype: DTypeLike) -> Array:
+        return wide_dot(a, b, (((contract[0],), (contract[1],)), ((), ()))).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
+from jaxprec.dtypes import wide_dtype
 from jaxprec.matmul.backend import Backend, Role
 from jaxprec.matmul.weight import Operand, Prepared, Shard, Weight
 from jaxprec.parallel.collectives import Axes, vary_together
@@ -53,7 +54,7 @@ def matmul(
 ) -> Float[Array, "m n"]:
     """`x @ w` in `dtype`. Each gradient has the dtype of its operand.
 
-    `axes` names the mesh or `vmap` axes over which the operands are parts of larger ones.
+    `axes` names the mesh or `vmap` axes over which the operands are shards of larger ones.
     """
     return split_matmul(x, w, backend, dtype, w.shape[1:], axes=axes)[0]
 
@@ -108,6 +109,14 @@ def _forward(
     return [y[: len(x), start:end] for start, end in edges], (x_columns, kept)
 
 
+def _weight_gradient(
+    backend: Backend, x: Operand, dy: Operand, dtype: DTypeLike, factor: float
+) -> Array:
+    if (scaled := x if factor == 1 else backend.rescale(x, factor)) is not None:
+        return backend.gemm(scaled, dy, (0, 0), dtype)
+    return (backend.gemm(x, dy, (0, 0), wide_dtype(dtype)) * factor).astype(dtype)
+
+
 def _backward(
     call: _Call, residuals: tuple[Operand, Operand], dy: list[Array]
 ) -> tuple[Array, Array, None]:
@@ -122,7 +131,7 @@ def _backward(
     dy_rows, dy_columns = _quantize_segments(call, dy)
     dx = backend.gemm(dy_rows, w_rows, (1, 1), call.x_dtype)[: len(dy[0]), :k]
     dw_dtype = shard.grad_dtype if shard else call.w_dtype
-    dw = backend.gemm(x_columns, dy_columns, (0, 0), dw_dtype, call.mean_factor)[:k, :n]
+    dw = _weight_gradient(backend, x_columns, dy_columns, dw_dtype, call.mean_factor)[:k, :n]
     return dx, shard.reduce(dw, call.w_dtype) if shard else dw, None
 
 

@@ -23,7 +23,7 @@ from jaxprec.stderr import say
 TWIN = "portable"
 """The back end that every format has. It runs anywhere, and the others are compared with it."""
 FORMATS: dict[str, "Format"] = {}
-"""By name. `jaxprec.formats` fills it."""
+"""By name. `Format.register` adds to it."""
 
 standing_in = jax.make_user_context(None)
 """Set to an unquantized back end while the audit traces its reference."""
@@ -71,6 +71,17 @@ class Format:
     gaussian_decibels: float
     # Unlike a global, this is part of jit's cache key, so a change of back end traces again.
     _forced: Any = dataclasses.field(init=False, default_factory=jax.make_user_context)
+
+    def register(self) -> None:
+        """Make its name a preset and a value of `matmul`."""
+        if self.name in ("native", "fp32", "bf16") or FORMATS.get(self.name, self) is not self:
+            raise InputError(f"The name {self.name!r} is taken. Give the format another.")
+        if TWIN not in self.backends or any(b.name != key for key, b in self.backends.items()):
+            raise InputError(
+                f'A format lists each back end under its `name`, and needs one named "{TWIN}" that '
+                f"runs anywhere, but {self.name!r} has {dict(self.backends)}."
+            )
+        FORMATS[self.name] = self
 
     @property
     def environment_variable(self) -> str:

@@ -1,7 +1,7 @@
 """The experts' matmul from a back end's dense GEMM.
 
 `lax.ragged_dot` multiplies every row by every kernel. This visits each group's own rows, a tile at
-a time, so the work is that of a dense matmul and at most one spare tile a group. Tiles start at
+a time, so the work is that of a dense matmul and at most one padded tile a group. Tiles start at
 their group's first row, so no block of a quantized operand mixes two groups.
 """
 
@@ -35,7 +35,7 @@ class TileLoop:
 
     @classmethod
     def of(cls, backend: Backend, mean_group: int) -> Self:
-        # About a mean group, in whole blocks: smaller tiles cost calls, and larger ones spare rows.
+        # About a mean group, in whole blocks: smaller tiles cost calls, and larger ones padding.
         unit = math.lcm(32, backend.block, backend.rows_per_scale)
         return cls(backend, max(min(mean_group, _TALLEST) // unit, 1) * unit)
 
@@ -43,7 +43,7 @@ class TileLoop:
         self, x: Array, w: Operand, groups: Groups, dtype: DTypeLike
     ) -> tuple[Array, Any]:
         rows = len(x)
-        residual = self._with_spare_tile(x), self.backend.group_statistics(x, groups)
+        residual = self._padded(x), self.backend.group_statistics(x, groups)
         forward = functools.partial(TileLoop._forward, rows=rows, dtype=dtype)
         return self._run(forward, rows, residual, w, groups), residual
 
@@ -66,7 +66,7 @@ class TileLoop:
         whole = TileLoop(self.backend, rows, is_one_tile=True)
 
         def twin(residual: Any, *operands: Any) -> Any:
-            return one_pass(whole, (whole._with_spare_tile(residual[0][:rows]), None), *operands)
+            return one_pass(whole, (whole._padded(residual[0][:rows]), None), *operands)
 
         return with_derivatives_of(twin, functools.partial(one_pass, self))(residual, *operands)
 
@@ -100,7 +100,7 @@ class TileLoop:
         dw_dtype: DTypeLike,
     ) -> tuple[Array, Array]:
         backend, rows, (x, x_statistics) = self.backend, len(dy), residual
-        dy, dy_statistics = self._with_spare_tile(dy), backend.group_statistics(dy, groups)
+        dy, dy_statistics = self._padded(dy), backend.group_statistics(dy, groups)
         wide, (_, k, n) = wide_dtype(dw_dtype), jax.tree.leaves(w)[0].shape
 
         def group(dx: Array, operands: tuple[Operand, Groups, Any, Any]) -> tuple[Array, Array]:
@@ -130,7 +130,7 @@ class TileLoop:
         rows, columns = self.backend.quantize(padded, "w", rows=along_rows, columns=not along_rows)
         return rows if along_rows else columns
 
-    def _with_spare_tile(self, x: Array) -> Array:
+    def _padded(self, x: Array) -> Array:
         return jnp.pad(x, ((0, self.size), (0, 0)))
 
     def _read(self, x: Array, start: Array, end: Array) -> Array:

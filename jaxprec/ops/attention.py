@@ -49,7 +49,7 @@ class _Tiling:
         return with_derivatives_of(twin, ours)(*arrays)
 
     def in_passes(self, fn: Callable, *arrays: Array) -> Any:
-        """`fn(*arrays)`, on an equal share of the rows and key-value heads at a time."""
+        """`fn(*arrays)`, on an equal slice of the rows and key-value heads at a time."""
         if self.passes == 1:
             return fn(*arrays)
         batch, groups = arrays[0].shape[:2]
@@ -60,22 +60,22 @@ class _Tiling:
                 return jnp.repeat(x.reshape(-1, rows, x.shape[1]), rows * self.passes // batch, 0)
             return x.reshape(self.passes, rows, -1, *x.shape[2:])
 
-        results = lax.map(lambda parts: fn(*parts), [split(x) for x in arrays])
+        results = lax.map(lambda blocks: fn(*blocks), [split(x) for x in arrays])
         return [x.reshape(batch, groups, *x.shape[3:]) for x in results]
 
-    def cut(self, x: Array, tile: Any, axis: int = 2) -> Array:
+    def get(self, x: Array, tile: Any, axis: int = 2) -> Array:
         size = x.shape[axis] // self.count
         return lax.dynamic_slice_in_dim(x, tile * size, size, axis)
 
-    def put(self, whole: Array, part: Array, tile: Any) -> Array:
-        return lax.dynamic_update_slice_in_dim(whole, part, tile * part.shape[2], 2)
+    def put(self, whole: Array, block: Array, tile: Any) -> Array:
+        return lax.dynamic_update_slice_in_dim(whole, block, tile * block.shape[2], 2)
 
-    def add(self, total: Array, part: Array, tile: Any) -> Array:
-        return self.put(total, self.cut(total, tile) + part, tile)
+    def add(self, total: Array, block: Array, tile: Any) -> Array:
+        return self.put(total, self.get(total, tile) + block, tile)
 
     def visible(self, starts: Array, i: Any, j: Any) -> Array:
-        start_BQ = jnp.repeat(self.cut(starts, i, 1), self.group, 1)
-        visible = start_BQ[:, :, None] == self.cut(starts, j, 1)[:, None, :]
+        start_BQ = jnp.repeat(self.get(starts, i, 1), self.group, 1)
+        visible = start_BQ[:, :, None] == self.get(starts, j, 1)[:, None, :]
         if self.causal:
             index = jnp.arange(self.size, dtype=jnp.int32)
             query, key = jnp.repeat(i * self.size + index, self.group), j * self.size + index
@@ -86,7 +86,7 @@ class _Tiling:
         """Fold `visit(j, carry)` over the key tiles that query tile `i` can see."""
         if self.count == 1 or not self.skips:
             return self.over_all(visit, carry)
-        own = self.cut(starts, i, 1)
+        own = self.get(starts, i, 1)
         last = i
         if not self.causal:
             last = ((starts <= own[:, -1:]).sum(1, dtype=jnp.int32).max() - 1) // self.size
@@ -125,11 +125,11 @@ def attention(
     size, groups = -(-length // count), k.shape[2]
     passes = _passes(batch, groups, size * size * heads // groups, max_scores)
     tiling = _Tiling(size, count, heads // groups, causal, scale, passes)
-    spare = tiling.size * count - length
+    padding = tiling.size * count - length
 
     def by_group(x: Array) -> Array:
-        x = jnp.pad(x, ((0, 0), (0, spare), (0, 0), (0, 0)))
-        x = x.reshape(batch, length + spare, k.shape[2], -1, x.shape[-1]).swapaxes(1, 2)
+        x = jnp.pad(x, ((0, 0), (0, padding), (0, 0), (0, 0)))
+        x = x.reshape(batch, length + padding, k.shape[2], -1, x.shape[-1]).swapaxes(1, 2)
         return lax.collapse(x, 2, 4)
 
     def run(q: Array, k: Array, v: Array, segment_ids: Array | None) -> Array:
@@ -137,9 +137,9 @@ def attention(
             starts = jnp.zeros((batch, length), jnp.int32)
         else:
             starts = document_starts(segment_ids)
-        starts = jnp.pad(starts, ((0, 0), (0, spare)), constant_values=length)
+        starts = jnp.pad(starts, ((0, 0), (0, padding)), constant_values=length)
         out = _attend(tiling, by_group(q), by_group(k), by_group(v), starts)
-        out = out.reshape(*out.shape[:2], length + spare, tiling.group, -1).swapaxes(1, 2)
+        out = out.reshape(*out.shape[:2], length + padding, tiling.group, -1).swapaxes(1, 2)
         return out[:, :length].reshape(batch, length, heads, -1)
 
     return with_output(run, dims_of(q), q, k, v, segment_ids)
@@ -165,10 +165,10 @@ def check_shapes(q: Array, k: Array, v: Array, segment_ids: Array | None) -> Non
 
 
 def _passes(batch: int, groups: int, scores_each: int, max_scores: int | None) -> int:
-    """The fewest that keep to `max_scores`, with whole rows or an equal share of one in each."""
-    shares = [(rows, groups) for rows in range(batch, 0, -1) if batch % rows == 0]
-    shares += [(1, own) for own in range(groups, 0, -1) if groups % own == 0]
-    fitting = (r * g for r, g in shares if max_scores is None or r * g * scores_each <= max_scores)
+    """The fewest that keep to `max_scores`, with whole rows or an equal slice of one in each."""
+    slices = [(rows, groups) for rows in range(batch, 0, -1) if batch % rows == 0]
+    slices += [(1, own) for own in range(groups, 0, -1) if groups % own == 0]
+    fitting = (r * g for r, g in slices if max_scores is None or r * g * scores_each <= max_scores)
     return batch * groups // next(fitting, 1)
 
 
@@ -191,23 +191,23 @@ def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tu
     wide = wide_dtype(q.dtype)
 
     def query_tile(i: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        q_BGQD = tiling.cut(q, i)
+        q_BGQD = tiling.get(q, i)
 
         def key_tile(j: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, weighted = carry
-            scores = _dot(q_BGQD, tiling.cut(k, j), 3, 3) * tiling.scale
+            scores = _dot(q_BGQD, tiling.get(k, j), 3, 3) * tiling.scale
             scores = jnp.where(tiling.visible(starts, i, j), scores, _MASKED)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             total = decay * total + weights.sum(-1, keepdims=True)
-            weighted = decay * weighted + _dot(weights, tiling.cut(v, j), 3, 2)
+            weighted = decay * weighted + _dot(weights, tiling.get(v, j), 3, 2)
             return new_peak, total, weighted
 
         zero = jnp.zeros_like(q_BGQD[..., :1], wide)
         empty = zero + _MASKED, zero, jnp.repeat(zero, v.shape[-1], -1)
         peak, total, weighted = tiling.over_keys(key_tile, empty, starts, i)
-        parts = (weighted / total).astype(q.dtype), peak + jnp.log(total)
-        out, log_total = (tiling.put(*pair, i) for pair in zip(results, parts, strict=True))
+        blocks = (weighted / total).astype(q.dtype), peak + jnp.log(total)
+        out, log_total = (tiling.put(*pair, i) for pair in zip(results, blocks, strict=True))
         return out, log_total
 
     zero = jnp.zeros_like(q[..., :1])
@@ -225,13 +225,13 @@ def _backward(tiling: _Tiling, d_out: Array, *residuals: Array) -> tuple[Array, 
 
     def query_tile(i: Any, gradients: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         q_BGQD, d_out_BGQE, log_total_i, mean_i = (
-            tiling.cut(x, i) for x in (q, d_out, log_total, mean_d_weight)
+            tiling.get(x, i) for x in (q, d_out, log_total, mean_d_weight)
         )
         q_BGQD, d_out_BGQE = _finite(q_BGQD), _finite(d_out_BGQE)
 
         def key_tile(j: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             dq_BGQD, dk, dv = carry
-            k_BGKD, v_BGKE = tiling.cut(k, j), tiling.cut(v, j)
+            k_BGKD, v_BGKE = tiling.get(k, j), tiling.get(v, j)
             scores = _dot(q_BGQD, k_BGKD, 3, 3) * tiling.scale
             weights = jnp.exp(
                 jnp.where(tiling.visible(starts, i, j), scores - log_total_i, -jnp.inf)

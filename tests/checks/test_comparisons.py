@@ -49,7 +49,7 @@ def hoppers_product(a, b):
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_gemm_that_adds_in_14_bits_as_hopper_does_passes(harness, monkeypatch):
-    def gemm(self, a, b, contract, dtype, factor=1):
+    def gemm(self, a, b, contract, dtype):
         left, right = jnp.moveaxis(a.data, contract[0], 1), jnp.moveaxis(b.data, contract[1], 0)
         shape = jax.ShapeDtypeStruct((len(left), right.shape[1]), F32)
         product = jax.pure_callback(
@@ -121,9 +121,9 @@ def test_right_numbers_from_wide_kernels_fail_on_a_gpu_unless_forced(harness, mo
     backend = faults.plant_backend(monkeypatch, TENSOR)
     monkeypatch.setattr(Harness, "device", types.SimpleNamespace(platform="gpu"))
     check = matmul.dense_check(harness, TENSOR, backend)
-    assert verdict(check).startswith("failed: XLA did not compile it to FP8 kernels")
+    assert verdict(check).startswith("failed: XLA compiled it to a dot of")
     with TENSOR.use_backend("planted"):
-        assert "WARNING: XLA did not compile" in check.test()
+        assert "WARNING: XLA compiled it to" in check.test()
 
 
 def test_a_fault_in_the_public_quantizer_alone_is_found(harness, monkeypatch):

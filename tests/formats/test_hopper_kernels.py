@@ -163,8 +163,8 @@ def test_the_gemm_with_a_weight_is_exact(shape, tiles):
 def test_the_gemm_for_dw_is_exact(shape, tiles):
     m, n, k = shape
     (a, a_values), (b, b_values) = exact_blocks(0, m, k), exact_blocks(1, n, k)
-    dw = gemms.gemm_dw(a, b, F32, 0.375, tiles=tiles, interpret=True)
-    assert_rounds_to(dw, 0.375 * a_values @ b_values.T, F32)
+    dw = gemms.gemm_dw(a, b, F32, tiles=tiles, interpret=True)
+    assert_rounds_to(dw, a_values @ b_values.T, F32)
 
 
 GROUPED_CASES = [

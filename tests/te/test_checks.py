@@ -43,5 +43,5 @@ def test_a_native_back_end_passes(hardware, format, backend, experts, kernel):
 @pytest.mark.slow
 def test_fp8_operands_that_xla_widens_fail(monkeypatch):
     monkeypatch.setattr("jaxprec.formats.fp8.xla._ALGORITHM", None)
-    with pytest.raises(Failed, match=r"but to a dot of f8"):
+    with pytest.raises(Failed, match=r"compiled it to a dot of f8"):
         kernels_of("h100", "fp8", "xla")

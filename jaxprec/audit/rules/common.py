@@ -1,4 +1,4 @@
-"""What the rules share."""
+"""Helpers for the rules."""
 
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple

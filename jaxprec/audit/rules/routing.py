@@ -8,7 +8,7 @@ from jaxprec.audit.rules.common import Hit, first_narrow, narrow_dtype, source, 
 
 _FIX = (
     "Compute the router's matmul with an FP32 result, and keep its scores and any bias in FP32. "
-    "Widening the scores afterwards does not part those that have tied."
+    "Widening the scores afterwards does not separate those that have tied."
 )
 
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxprec.formats.elements import Element, as_int, bits_of
 from jaxprec.formats.fp8.base import Fp8Backend
 from jaxprec.formats.fp8.definition import Quantized, decode, encode, scaled_magnitude
-from jaxprec.matmul.backend import Native
+from jaxprec.matmul.backend import Contract, Native
 from jaxprec.parallel.collectives import Axes
 
 
@@ -31,21 +31,14 @@ class Portable(Fp8Backend):
     def amax(self, x: Array, axes: Axes) -> Array:
         # XLA:CPU vectorizes an elementwise maximum, but not a reduction.
         count = math.gcd(len(x), 8)
-        parts = jnp.unstack(
+        slices = jnp.unstack(
             (bits_of(x) & 0x7FFF).reshape(len(x) // count, count, x.shape[1]), axis=1
         )
-        folded = lax.bitcast_convert_type(functools.reduce(jnp.maximum, parts), x.dtype)
+        folded = lax.bitcast_convert_type(functools.reduce(jnp.maximum, slices), x.dtype)
         return super().amax(folded, axes)
 
-    def gemm(
-        self,
-        a: Quantized,
-        b: Quantized,
-        contract: tuple[int, int],
-        dtype: DTypeLike,
-        factor: float = 1,
-    ) -> Array:
-        product = Native().gemm(_in_bf16(a.data), _in_bf16(b.data), contract, jnp.float32, factor)
+    def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
+        product = Native().gemm(_in_bf16(a.data), _in_bf16(b.data), contract, jnp.float32)
         # The scales' own product could vanish where the result does not.
         product *= jnp.minimum(a.scale, b.scale)
         return (product * jnp.maximum(a.scale, b.scale)).astype(dtype)

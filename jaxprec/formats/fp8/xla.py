@@ -17,14 +17,14 @@ from jaxprec.formats.elements import Element, widened
 from jaxprec.formats.fp8.base import Fp8Backend
 from jaxprec.formats.fp8.definition import Quantized
 from jaxprec.hardware.gpus import needs_capability
-from jaxprec.matmul.backend import Role
+from jaxprec.matmul.backend import Contract, Role
 from jaxprec.parallel.mesh import split_axes
 
 # Naming the algorithm sends the dot to cuBLASLt with no XLA flag: left to choose, XLA may widen the
 # operands to 16 bits. This one also moves partial sums to FP32, which the fast one does not.
 _ALGORITHM = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
 _FILLS_A_GPU = 2**22
-"""For a result with fewer elements, XLA may share the contraction among idle cores."""
+"""For a result with fewer elements, XLA may split the contraction among idle cores."""
 
 
 @jax.tree_util.register_dataclass
@@ -51,26 +51,22 @@ class Xla(Fp8Backend):
         rows, _ = super().quantize(x, role, **options)
         return rows, _Transposed(_row_major(rows.data.T), rows.scale)
 
-    def gemm(
-        self,
-        a: Quantized,
-        b: Quantized,
-        contract: tuple[int, int],
-        dtype: DTypeLike,
-        factor: float = 1,
-    ) -> Array:
+    def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
         # Or XLA would merge dots that share an operand, and scale their results afterwards.
         left, right = lax.optimization_barrier(tuple(map(_contracted_last, (a, b), contract)))
         is_narrow = dtype == jnp.bfloat16 and not _may_be_added_up(left, right)
         result = jnp.bfloat16 if is_narrow else jnp.float32
         product = lax.dot_general(left, right, (((1,), (1,)), ((), ())), _ALGORITHM, result)
         # XLA takes a scalar of the product's dtype into the call, and never rounds it.
-        scale = a.scale.reshape(()) * b.scale.reshape(()) * factor
+        scale = a.scale.reshape(()) * b.scale.reshape(())
         return _row_major(product * scale.astype(result)).astype(dtype)
+
+    def rescale(self, operand: Quantized, factor: float) -> Quantized:
+        return dataclasses.replace(operand, scale=operand.scale * factor)
 
 
 def _may_be_added_up(left: Array, right: Array) -> bool:
-    """Whether XLA may split the contraction, and so add and scale the parts in their own dtype."""
+    """Whether XLA may split the contraction, and so add and scale partial sums in their dtype."""
     if len(left) * len(right) <= _FILLS_A_GPU:
         return True
     mesh = jax.sharding.get_abstract_mesh()

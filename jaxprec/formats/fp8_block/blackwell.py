@@ -1,6 +1,7 @@
 """Blockwise FP8 on Blackwell, whose MXFP8 GEMM gives it exactly when each scale is repeated."""
 
 import dataclasses
+import math
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxprec.formats.fp8_block.base import Fp8BlockBackend
 from jaxprec.formats.fp8_block.definition import BLOCK, Quantized
 from jaxprec.formats.mxfp8 import MXFP8
 from jaxprec.formats.mxfp8 import definition as mx
+from jaxprec.matmul.backend import Contract
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,16 +24,13 @@ class _ThroughMxfp8(Fp8BlockBackend):
     def obstacle(self, device: Any) -> str | None:
         return MXFP8.backends[self.name].obstacle(device)
 
-    def gemm(
-        self,
-        a: Quantized,
-        b: Quantized,
-        contract: tuple[int, int],
-        dtype: DTypeLike,
-        factor: float = 1,
-    ) -> Array:
+    def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
         operands = _as_mxfp8(a, contract[0] - 2), _as_mxfp8(b, contract[1] - 2)
-        return MXFP8.backends[self.name].gemm(*operands, contract, dtype, factor)
+        return MXFP8.backends[self.name].gemm(*operands, contract, dtype)
+
+    def rescale(self, operand: Quantized, factor: float) -> Quantized | None:
+        is_exact = math.log2(factor).is_integer()
+        return dataclasses.replace(operand, scale=operand.scale * factor) if is_exact else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxprec.formats.fp8_block.base import Fp8BlockBackend
 from jaxprec.formats.fp8_block.definition import BLOCK, Quantized
 from jaxprec.formats.power_of_two import round_blocks
-from jaxprec.matmul.backend import Native, Role
+from jaxprec.matmul.backend import Contract, Native, Role
 from jaxprec.matmul.weight import Operand
 
 
@@ -41,8 +41,6 @@ class Portable(Fp8BlockBackend):
         along_rows = round_blocks(x, [1], BLOCK) if rows else None
         return along_rows, round_blocks(x, [0], BLOCK) if columns else None
 
-    def gemm(
-        self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
-    ) -> Array:
+    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
         a, b = (x.dequantize(jnp.bfloat16) if isinstance(x, Quantized) else x for x in (a, b))
-        return Native().gemm(a, b, contract, dtype, factor)
+        return Native().gemm(a, b, contract, dtype)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxprec.formats.mxfp8.definition import BLOCK, Quantized, quantize
 from jaxprec.formats.power_of_two import round_blocks
-from jaxprec.matmul.backend import Native, Quantizing, Role
+from jaxprec.matmul.backend import Contract, Native, Quantizing, Role
 from jaxprec.matmul.weight import Operand
 
 
@@ -38,8 +38,6 @@ class Portable(Quantizing):
 
         return along(1) if rows else None, along(0) if columns else None
 
-    def gemm(
-        self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
-    ) -> Array:
+    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
         a, b = (x.dequantize(jnp.bfloat16) if isinstance(x, Quantized) else x for x in (a, b))
-        return Native().gemm(a, b, contract, dtype, factor)
+        return Native().gemm(a, b, contract, dtype)

@@ -15,7 +15,7 @@ from jaxprec.formats.mxfp8.te_grouped import grouped_product
 from jaxprec.formats.power_of_two import NAN_EXPONENT
 from jaxprec.hardware.gpus import needs_blackwell
 from jaxprec.hardware.te import load, missing
-from jaxprec.matmul.backend import Quantizing, Role
+from jaxprec.matmul.backend import Contract, Quantizing, Role
 
 _INFINITY_SCALE = 254
 
@@ -48,21 +48,14 @@ class TransformerEngine(Quantizing):
         # Transformer Engine's own kernel cannot write at an offset.
         return quantize_segments(segments)
 
-    def gemm(
-        self,
-        a: Quantized,
-        b: Quantized,
-        contract: tuple[int, int],
-        dtype: DTypeLike,
-        factor: float = 1,
-    ) -> Array:
-        # Its JAX binding ignores alpha in MXFP8, but a power of two can go into the scales.
+    def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
+        operands, dims = (_to_te(a, dtype), _to_te(b, dtype)), ((contract[0],), (contract[1],))
+        return load().cpp_extensions.gemm(*operands, contracting_dims=dims)
+
+    def rescale(self, operand: Quantized, factor: float) -> Quantized | None:
+        # Its JAX binding ignores the GEMM's alpha in MXFP8, but the scales can take a power of two.
         fraction, exponent = math.frexp(factor)
-        if factor != 1 and fraction == 0.5:
-            a, factor = _times_power_of_two(a, exponent - 1), 1
-        dims = ((contract[0],), (contract[1],))
-        y = load().cpp_extensions.gemm(_to_te(a, dtype), _to_te(b, dtype), contracting_dims=dims)
-        return y if factor == 1 else (y.astype(jnp.float32) * factor).astype(dtype)
+        return _times_power_of_two(operand, exponent - 1) if fraction == 0.5 else None
 
     def grouped(self, x: Array, kernels: Array, starts: Array, ends: Array) -> Array:
         return grouped_product(load(), x, kernels, starts, ends)

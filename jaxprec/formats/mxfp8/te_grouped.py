@@ -15,7 +15,7 @@ ALIGNMENT = 128
 def grouped_product(te: Any, x: Array, kernels: Array, starts: Array, ends: Array) -> Array:
     """In BF16. Group g is rows `starts[g]` to `ends[g]`, and later rows give zeros."""
     (rows, k), (groups, _, n) = x.shape, kernels.shape
-    room = _aligned(rows + groups * (ALIGNMENT - 1))
+    capacity = _aligned(rows + groups * (ALIGNMENT - 1))
     sizes = _aligned(ends - starts)
     padded_ends = jnp.cumsum(sizes)
     padded_starts = padded_ends - sizes
@@ -41,10 +41,10 @@ def grouped_product(te: Any, x: Array, kernels: Array, starts: Array, ends: Arra
         n_groups=groups,
     )
     y = te.dense.grouped_dense(
-        moved(x, room, (padded_starts, padded_ends), starts),
+        moved(x, capacity, (padded_starts, padded_ends), starts),
         jnp.pad(kernels, ((0, 0), (0, -k % ALIGNMENT), (0, -n % ALIGNMENT))),
         # The kernel wants every row in a group.
-        sizes.at[-1].add(room - padded_ends[-1]),
+        sizes.at[-1].add(capacity - padded_ends[-1]),
         contracting_dims=((1,), (1,)),
         quantizer_set=quantizers,
     )

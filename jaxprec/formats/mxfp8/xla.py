@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxprec.formats.mxfp8.definition import BLOCK, Quantized, quantize
 from jaxprec.formats.mxfp8.kernel import quantize_segments
 from jaxprec.hardware.gpus import needs_blackwell
-from jaxprec.matmul.backend import Quantizing, Role
+from jaxprec.matmul.backend import Contract, Quantizing, Role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,23 +33,14 @@ class Xla(Quantizing):
     def quantize_joined(self, segments: Sequence[Array]) -> tuple[Quantized, Quantized]:
         return quantize_segments(segments)
 
-    def gemm(
-        self,
-        a: Quantized,
-        b: Quantized,
-        contract: tuple[int, int],
-        dtype: DTypeLike,
-        factor: float = 1,
-    ) -> Array:
+    def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
         if _may_be_partitioned():
-            product = _with_cudnn(a, b, contract, dtype if factor == 1 else jnp.float32)
-        else:
-            dims = ((contract[0],), (contract[1],)), ((), ())
-            scales = {"lhs_scale": a.scale, "rhs_scale": b.scale}
-            product = lax.scaled_dot(
-                a.data, b.data, **scales, dimension_numbers=dims, preferred_element_type=jnp.float32
-            )
-        return (product if factor == 1 else product * factor).astype(dtype)
+            return _with_cudnn(a, b, contract, dtype)
+        dims = ((contract[0],), (contract[1],)), ((), ())
+        scales = {"lhs_scale": a.scale, "rhs_scale": b.scale}
+        return lax.scaled_dot(
+            a.data, b.data, **scales, dimension_numbers=dims, preferred_element_type=jnp.float32
+        ).astype(dtype)
 
 
 def _may_be_partitioned() -> bool:
@@ -60,7 +51,7 @@ def _may_be_partitioned() -> bool:
     return mesh.size > 1
 
 
-def _with_cudnn(a: Quantized, b: Quantized, contract: tuple[int, int], dtype: DTypeLike) -> Array:
+def _with_cudnn(a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
     def along_rows(x: Array, dim: int) -> Array:
         return (x if dim == 1 else x.T)[None]
 

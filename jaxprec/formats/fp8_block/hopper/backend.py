@@ -16,7 +16,7 @@ from jaxprec.formats.fp8_block.base import Fp8BlockBackend
 from jaxprec.formats.fp8_block.definition import Quantized
 from jaxprec.formats.fp8_block.hopper.layout import Blocks, row_blocks
 from jaxprec.hardware.gpus import describe_device, gpu_generation
-from jaxprec.matmul.backend import Groups, Role
+from jaxprec.matmul.backend import Contract, Groups, Role
 from jaxprec.matmul.weight import Operand
 
 OLDEST_JAX = 0, 11, 2
@@ -53,15 +53,16 @@ class Mosaic(Fp8BlockBackend):
 
         return quantize(list(segments), interpret=self.interpret)
 
-    def gemm(
-        self, a: Operand, b: Operand, contract: tuple[int, int], dtype: DTypeLike, factor: float = 1
-    ) -> Array:
+    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
         from jaxprec.formats.fp8_block.hopper.gemms import gemm, gemm_dw
 
         if contract == (0, 0):
-            return gemm_dw(a, b, dtype, factor, interpret=self.interpret)
+            return gemm_dw(a, b, dtype, interpret=self.interpret)
         w = _transposed(b) if contract == (1, 0) else (b.data, b.scale)
-        return gemm(a, *w, dtype, factor, interpret=self.interpret)
+        return gemm(a, *w, dtype, interpret=self.interpret)
+
+    def rescale(self, operand: Blocks, factor: float) -> Blocks:
+        return operand._replace(scale=operand.scale * factor)
 
     def grouped_forward(
         self, x: Array, w: Quantized, groups: Groups, dtype: DTypeLike

@@ -19,18 +19,17 @@ GROUPED = Tiles(pair="columns")
 """Two blocks of rows may have different weights, so the SMs of a pair share the rows."""
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "factor", "tiles", "interpret"))
+@functools.partial(jax.jit, static_argnames=("dtype", "tiles", "interpret"))
 def gemm(
     a: Blocks,
     w: Float[Array, "n k"],
     w_scale: Float[Array, "n/128 k/128"],
     dtype: DTypeLike,
-    factor: float = 1,
     *,
     tiles: Tiles = DENSE,
     interpret: bool = False,
 ) -> Float[Array, "m n"]:
-    """`factor` a w^T, for a weight in 128x128 blocks: y and dx."""
+    """a w^T, for a weight in 128x128 blocks: y and dx."""
     m, n, k = _sizes(a, w)
     product = Product(
         "jaxprec_fp8_block_gemm",
@@ -39,22 +38,20 @@ def gemm(
         dtype,
         tiles.fitted(m, n),
         2 * m * n * k,
-        factor=factor,
     )
     return product(a, w[None], w_scale[None], (), interpret)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "factor", "tiles", "interpret"))
+@functools.partial(jax.jit, static_argnames=("dtype", "tiles", "interpret"))
 def gemm_dw(
     a: Blocks,
     b: Blocks,
     dtype: DTypeLike,
-    factor: float = 1,
     *,
     tiles: Tiles = DENSE,
     interpret: bool = False,
 ) -> Float[Array, "m n"]:
-    """`factor` a b^T, both in 1x128 blocks: dw."""
+    """a b^T, both in 1x128 blocks: dw."""
     m, n, k = _sizes(a, b.data)
     product = Product(
         "jaxprec_fp8_block_gemm_dw",
@@ -64,7 +61,6 @@ def gemm_dw(
         tiles.fitted(m, n),
         2 * m * n * k,
         column_scales=True,
-        factor=factor,
     )
     return product(a, b.data[None], b.scale, (), interpret)[0]
 

@@ -72,7 +72,6 @@ class Product:
     flops: int
     column_scales: bool = False
     ragged: bool = False
-    factor: float = 1
 
     def __call__(self, a: Blocks, b: Array, b_scale: Array, tables: Any, interpret: bool) -> Array:
         if jnp.dtype(self.dtype).itemsize > 4:
@@ -298,7 +297,6 @@ class _Kernel:
         def pieces() -> Any:
             for start in range(0, product.tiles.columns, width):
                 piece = totals[start // BLOCK][:, start % BLOCK : start % BLOCK + width]
-                piece = piece if product.factor == 1 else piece * product.factor
                 yield piece.astype(product.dtype), pl.ds(column + start, width)
 
         def whole() -> None:
