@@ -8,16 +8,13 @@ import importlib.metadata
 import json
 import platform
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from jaxprec import __version__
 from jaxprec.checks.outcome import Outcome
 from jaxprec.errors import JaxprecError
-
-if TYPE_CHECKING:
-    from jaxprec.checks.isolation import Facts
 
 _PACKAGES = (
     *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "jax-cuda13-plugin"),
@@ -38,7 +35,7 @@ def doctor(full: bool, as_json: bool) -> None:
 
     versions = {"jaxprec": __version__, "python": platform.python_version()}
     versions |= {package: _version(package) for package in _PACKAGES}
-    facts: Facts = {"devices": [], "kernels": {}}
+    facts: dict[str, Any] = {"devices": [], "kernels": {}}
     outcomes: list[Outcome] = []
     show = (lambda _: None) if as_json else click.echo
     show("\n".join(["Versions", *(f"  {name:<20}{text}" for name, text in versions.items())]))
@@ -78,7 +75,7 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _text(facts: "Facts") -> str:
+def _text(facts: dict[str, Any]) -> str:
     lines = [f"Devices: {found['count']} x {found['kind']}" for found in facts["devices"]]
     for title, states in facts["kernels"].items():
         lines += [f"Kernels for {title}", *(f"  {name:<10}{x}" for name, x in states.items())]

@@ -90,7 +90,7 @@ class Experiment:
         if not _has_mock(self.recipe):
             return None
         found = resolve_data(self.recipe, unread=True)
-        return found.call(found.cls.mock, **self._for_data(mesh, shard), model=self._model.options)
+        return found.build("mock", **self._for_data(mesh, shard), model=self._model.options)
 
     def _for_data(self, mesh: Mesh, shard: Shard) -> dict[str, Any]:
         return {
@@ -185,12 +185,8 @@ class Experiment:
 
 def abstract_batch(data: Dataset, sharding: Any = None) -> Any:
     """A batch as shapes alone, in the dtypes that it has once it is on a device."""
-
-    def abstract(x: Any) -> jax.ShapeDtypeStruct:
-        dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-        return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding)
-
-    return jax.tree.map(abstract, data.batch_shapes())
+    shapes = jax.eval_shape(lambda batch: batch, data.batch_shapes())
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
 
 
 def resolve_data(recipe: Recipe, *, unread: bool = False) -> Resolved:

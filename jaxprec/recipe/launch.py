@@ -56,7 +56,7 @@ def prepare_data(recipe: Recipe, workers: int | None = None) -> str:
         raise InputError("A benchmark reads no data. There is nothing to prepare: just train.")
     data = resolve_data(recipe)
     tokenizer = None if recipe.init_from is None else load_tokenizer(recipe.init_from)
-    return data.call(data.cls.prepare, tokenizer=tokenizer, workers=workers or loky.cpu_count())
+    return data.build("prepare", tokenizer=tokenizer, workers=workers or loky.cpu_count())
 
 
 def _run(recipe: Recipe) -> list[dict[str, float]]:
@@ -78,13 +78,8 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
         resolved, model = experiment.resolved, experiment.abstract_model
         require_agreement(facts_to_agree_on(data) | {"model": resolved["model"]})
         refuse_narrow(params := split_model(model)[0])
-        record = RecipeRecord(
-            resolved,
-            data,
-            tokenizer=None if tokenizer is None else tokenizer.name,
-            own_model=resolved["model"]["name"] not in MODELS,
-            origin=None if source is None else source.provenance,
-        )
+        origin = None if source is None else source.provenance
+        record = RecipeRecord(resolved, data, tokenizer.name if tokenizer else None, origin)
         size = sum(x.size for x in jax.tree.leaves(params))
         say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
         say(data.describe())

@@ -10,6 +10,7 @@ from flax import traverse_util
 
 from jaxprec.data.dataset import Dataset
 from jaxprec.models.hf.provenance import Provenance
+from jaxprec.recipe.registry import MODELS
 from jaxprec.recipe.yaml_files import to_yaml
 from jaxprec.runs import migrations, run_folder
 from jaxprec.runs.history import Phase
@@ -26,22 +27,15 @@ class RecipeRecord(RunRecord):
 
     Args:
       tokenizer: Its name, if there is one.
-      own_model: Whether it is a user's class, of whose options only those given are recorded.
       origin: That of the weights which this command starts from, if they are not the run's own.
     """
 
     def __init__(
-        self,
-        resolved: dict[str, Any],
-        data: Dataset,
-        *,
-        tokenizer: str | None,
-        own_model: bool,
-        origin: Provenance | None = None,
+        self, resolved: dict, data: Dataset, tokenizer: str | None, origin: Provenance | None = None
     ):
         super().__init__(traverse_util.flatten_dict(resolved, sep="."), data.train_batch)
         self._resolved, self._source = resolved, data
-        self._tokenizer, self._own_model, self._origin = tokenizer, own_model, origin
+        self._tokenizer, self._origin = tokenizer, origin
 
     def open(self, folder: Path, newest: int) -> None:
         super().open(folder, newest)
@@ -78,7 +72,7 @@ class RecipeRecord(RunRecord):
 
     def _changes(self, old: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         was, now = (traverse_util.unflatten_dict(x, sep=".") for x in (old, self._settings))
-        return _changes(was, now, self._own_model)
+        return _changes(was, now, own_model=now["model"]["name"] not in MODELS)
 
     def _phase(self, before: Phase, held_out: str | None) -> Phase:
         return Phase(
@@ -100,7 +94,8 @@ class RecipeRecord(RunRecord):
 
 
 def _changes(old: dict, new: dict, own_model: bool, prefix: str = "") -> Iterator[tuple[str, str]]:
-    # Elsewhere, a key on one side only is one that a release has added or dropped.
+    # Of a user's model, only the options that were given are recorded. Elsewhere, a key on one side
+    # only is one that a release has added or dropped.
     only_given = own_model and prefix.startswith("model.")
     for name in new | old if only_given else [name for name in new if name in old]:
         key, was, now = prefix + name, old.get(name, "unset"), new.get(name, "unset")

@@ -65,17 +65,18 @@ class Resolved:
     arguments: Mapping[str, Any]
     options: Mapping[str, Any]
 
-    def takes(self, name: str) -> bool:
-        return name in _parameters(self.cls.__init__)
+    def takes(self, name: str, method: str = "__init__") -> bool:
+        """By name, or in `**kwargs` on behalf of a base class that names it."""
+        for cls in self.cls.__mro__:
+            found = _parameters(getattr(cls, method)) if hasattr(cls, method) else {}
+            if name in found or not any(x.kind is x.VAR_KEYWORD for x in found.values()):
+                return name in found
+        return False
 
-    def build(self, **supplied: Any) -> Any:
-        """Passes on those of `supplied` that the class asks for."""
-        return self.cls(**self.arguments, **{k: v for k, v in supplied.items() if self.takes(k)})
-
-    def call(self, method: Callable, **supplied: Any) -> Any:
-        """Likewise, for a class method."""
-        wanted = _parameters(method)
-        return method(**self.arguments, **{k: v for k, v in supplied.items() if k in wanted})
+    def build(self, method: str | None = None, **supplied: Any) -> Any:
+        """Calls the class, or that class method, with those of `supplied` that it asks for."""
+        taken = {k: x for k, x in supplied.items() if self.takes(k, method or "__init__")}
+        return (getattr(self.cls, method) if method else self.cls)(**self.arguments, **taken)
 
 
 def find_class(section: str, name: str | None) -> Any:
@@ -119,20 +120,16 @@ def resolve(
         if name not in ("self", *rules.supplied)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
-    takes_config = list(parameters) == [rules.config] and dataclasses.is_dataclass(
-        parameters[rules.config].annotation
-    )
-    kind = parameters[rules.config].annotation if takes_config else _schema(parameters)
-    names = [field.name for field in dataclasses.fields(kind)] if takes_config else parameters
+    kind: Any = parameters[rules.config].annotation if [*parameters] == [rules.config] else None
+    if takes_config := dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+    else:
+        kind, names = _model({name: _field(x) for name, x in parameters.items()}), [*parameters]
     taken = {name: value for name, value in (offered or {}).items() if name in names}
     given = {**(component.model_extra or {}), **taken}
     checked = validate(_model({section: (kind, ...)}), {section: given})
     value = getattr(checked, section)
-    arguments = (
-        {rules.config: value}
-        if takes_config
-        else {n: getattr(value, n) for n in value.model_fields_set}
-    )
+    arguments = {rules.config: value} if takes_config else {k: x for k, x in value if k in given}
     # A user's defaults may be anything, so only a dataclass's are written down.
     options = checked.model_dump(mode="json", exclude_unset=not takes_config)[section]
     return Resolved(cls, arguments, options)
@@ -151,13 +148,6 @@ def _model(fields: dict[str, Any]) -> type[pydantic.BaseModel]:
     return pydantic.create_model("Options", __config__=config, **fields)
 
 
-def _schema(parameters: Mapping[str, inspect.Parameter]) -> type[pydantic.BaseModel]:
-    return _model(
-        {
-            name: (
-                Any if parameter.annotation is parameter.empty else parameter.annotation,
-                ... if parameter.default is parameter.empty else parameter.default,
-            )
-            for name, parameter in parameters.items()
-        }
-    )
+def _field(parameter: inspect.Parameter) -> tuple[Any, Any]:
+    kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+    return kind, ... if parameter.default is parameter.empty else parameter.default

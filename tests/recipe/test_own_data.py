@@ -41,6 +41,10 @@ class Shouting(data.SequenceData):
     def train_batch(self, step):
         return super().train_batch(step) | {"weights": np.ones(self.batch_size)}
 
+class Forwarding(data.SequenceData):
+    def __init__(self, options: data.SequenceOptions, *, batch_size, **others):
+        super().__init__(options, batch_size=batch_size, **others)
+
 class Unrelated: ...
 """
 
@@ -140,6 +144,14 @@ def test_a_subclass_keeps_the_recipes_keys_but_not_the_mock():
     _, data = Experiment(recipe).for_tracing(make_mesh())
     batch = data.batch_shapes()
     assert (batch["weights"].shape, batch["labels"].shape) == ((8,), (8, 96))
+
+
+def test_a_subclass_gets_the_arguments_that_it_forwards():
+    recipes = [
+        load_recipe("esm2-tiny", ["seed=3", *x]) for x in ([], ["data.name=least.py:Forwarding"])
+    ]
+    ours, theirs = (Experiment(x).open_data(make_mesh()).train_batch(0) for x in recipes)
+    np.testing.assert_equal(theirs, ours)
 
 
 def test_extends_keeps_the_data_keys_of_the_same_kind_only():

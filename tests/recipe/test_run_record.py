@@ -25,7 +25,6 @@ def start(folder, model, path="a.fa", data="1234", tokenizer="bytes", **sections
         resolved | {"train": {"batch_size": 2}},
         Hashed(data),
         tokenizer=tokenizer,
-        own_model=resolved["model"]["name"] != "llama",
     )
     record.open(folder, step := len(read_history(folder)))
     record.resume(step, None)
