@@ -90,11 +90,5 @@ class SavedLanguageModel(SavedStep):
             "Context length": f"{longest:,} tokens",
             "Started from": start or "random weights",
         }
-        return model_card(
-            self.folder.name,
-            facts,
-            self.history,
-            step=self.step,
-            eval_loss=self.eval_loss,
-            masked=getattr(model, "is_bidirectional", False),
-        )
+        name, masked = self.folder.name, getattr(model, "is_bidirectional", False)
+        return model_card(name, facts, self.history, self.step, self.eval_loss, masked=masked)

@@ -56,13 +56,7 @@ Settings that changed during the run:
 
 
 def model_card(
-    name: str,
-    facts: Mapping[str, str],
-    history: History,
-    *,
-    step: int,
-    eval_loss: float,
-    masked: bool,
+    name: str, facts: dict[str, str], history: History, step: int, eval_loss: float, *, masked: bool
 ) -> str:
     """`facts` are the table's first rows. All text is plain, and is escaped here."""
     settings = history[-1][1]

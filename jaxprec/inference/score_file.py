@@ -5,7 +5,7 @@ import errno
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from tqdm import tqdm
@@ -44,7 +44,11 @@ def score_file(
     """`jaxprec score --help` describes the arguments. With no `output`, the table is printed."""
     files = find_files(fasta)
     with _new_file(output, "w") as table, _new_file(embeddings, "wb") as vectors:
-        network = _load(model, step, precision)
+        policy = Policy.named(precision)
+        if step is not None or (Path(model).expanduser() / MANIFEST).exists():
+            network = SavedLanguageModel(model, step or "last").load(policy)
+        else:
+            network = from_pretrained(model, policy=policy)
         options = json.loads(network.provenance.options)
         alphabet = Alphabet(network.provenance.tokenizer(model), options, network.config.vocab_size)
         max_length = max_length or min(max(trained_length(options), 3), _LONGEST_DEFAULT_WINDOW)
@@ -98,13 +102,6 @@ def _saving_embeddings(scores: Iterable[Score], file: IO, width: int) -> Iterato
     np.lib.format.write_array_header_1_0(file, header)
 
 
-def _load(source: str, step: str | None, precision: str) -> Any:
-    policy = Policy.named(precision)
-    if step is not None or (Path(source).expanduser() / MANIFEST).exists():
-        return SavedLanguageModel(source, step or "last").load(policy)
-    return from_pretrained(source, policy=policy)
-
-
 @contextlib.contextmanager
 def _new_file(name: str | None, mode: str) -> Iterator[IO | None]:
     """Opened before the work, so that a bad path wastes none; removed if the work fails."""
@@ -112,25 +109,21 @@ def _new_file(name: str | None, mode: str) -> Iterator[IO | None]:
         yield None
         return
     path = Path(name).expanduser()
-    with contextlib.ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            encoding = None if "b" in mode else "utf-8"
-            file = stack.enter_context(path.open(mode.replace("w", "x"), encoding=encoding))
-        except OSError as error:
-            raise InputError(
-                f"{name} cannot be made: {error.strerror}. Choose a new name."
-            ) from None
-        try:
-            yield file
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open(mode.replace("w", "x"), encoding=None if "b" in mode else "utf-8")
+    except OSError as error:
+        raise InputError(f"{name} cannot be made: {error.strerror}. Choose a new name.") from None
+    try:
+        yield file
+        file.close()
+    except BaseException as error:
+        path.unlink()
+        with contextlib.suppress(OSError):
             file.close()
-        except BaseException as error:
-            path.unlink()
-            with contextlib.suppress(OSError):
-                file.close()
-            if isinstance(error, OSError) and error.errno in _DISK_FULL:
-                raise InputError(
-                    f"The results cannot be written: {error.strerror}. Free disk space, or choose "
-                    "another folder."
-                ) from None
-            raise
+        if isinstance(error, OSError) and error.errno in _DISK_FULL:
+            raise InputError(
+                f"The results cannot be written: {error.strerror}. Free disk space, or choose "
+                "another folder."
+            ) from None
+        raise

@@ -7,22 +7,23 @@ import itertools
 import json
 from typing import Any
 
-from jax._src.distributed import global_state
+from jax._src import distributed
 
+_STATE: Any = distributed.global_state
 _FOR_EVER_MS = 2**31 - 1
 _TOPICS = itertools.count()
 
 
 def process_id() -> int:
-    return global_state.process_id
+    return _STATE.process_id
 
 
 def process_count() -> int:
-    return 1 if global_state.client is None else global_state.num_processes
+    return 1 if _STATE.client is None else _STATE.num_processes
 
 
 def host() -> str:
-    return str(global_state.coordinator_address).rpartition(":")[0].strip("[]")
+    return str(_STATE.coordinator_address).rpartition(":")[0].strip("[]")
 
 
 def new_topic() -> str:
@@ -31,13 +32,9 @@ def new_topic() -> str:
 
 
 def put(key: str, value: Any) -> None:
-    _client().key_value_set(key, json.dumps(value, default=str))
+    _STATE.client.key_value_set(key, json.dumps(value, default=str))
 
 
 def get(key: str) -> Any:
     """Waits until some process has put it."""
-    return json.loads(_client().blocking_key_value_get(key, _FOR_EVER_MS))
-
-
-def _client() -> Any:
-    return global_state.client
+    return json.loads(_STATE.client.blocking_key_value_get(key, _FOR_EVER_MS))

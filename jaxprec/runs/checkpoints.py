@@ -43,6 +43,7 @@ class Checkpoints:
 
     Attributes:
       summaries: Of those that the run can use.
+      newest: The latest step that `restore` may give.
     """
 
     def __init__(self, run_folder: Path, trim: Trim = lambda tree: tree):
@@ -50,6 +51,7 @@ class Checkpoints:
         with failing_together():
             self._found = {s: read_summary(self._where(s)) for s in saved_steps(run_folder)}
         self.summaries = {step: x for step, x in self._found.items() if x and not x.stuck}
+        self.newest = max((s for s, x in self._found.items() if not (x and x.stuck)), default=0)
         self._passed_over: dict[int, tuple[str, str]] = {}
         self._verified: set[int] = set()
         self._budget: Budget | None = None
@@ -58,11 +60,6 @@ class Checkpoints:
         # Orbax logs screens of traceback for a failure that we raise in a sentence.
         self._quiet = lambda record: not record.exc_info
         logging.getLogger("absl").addFilter(self._quiet)
-
-    @property
-    def newest(self) -> int:
-        """The latest step that `restore` may give."""
-        return max((s for s, x in self._found.items() if not (x and x.stuck)), default=0)
 
     def restore(self, like: Any) -> tuple[int, Any]:
         """The newest step that is intact and its state, or else 0 and None. It changes no file."""
@@ -94,7 +91,10 @@ class Checkpoints:
             if is_first_process():
                 self._folder.mkdir(exist_ok=True)
                 for step, (ending, why) in self._passed_over.items():
-                    say(f"warning: {why} It is kept as {self._set_aside(step, ending).name}.")
+                    names = (f"{step}.{ending}{'-again' * times}" for times in itertools.count())
+                    free = next(name for name in names if not (self._folder / name).exists())
+                    self._where(step).rename(self._folder / free)
+                    say(f"warning: {why} It is kept as {free}.")
                 self._remove(f"{_UNFINISHED}|{_DISCARDED}")
 
     def prepare(self, state: Any, offloaded: int = 0) -> None:
@@ -171,12 +171,13 @@ class Checkpoints:
                     self._where(step).rename(self._folder / f"{step}.discarded")
         self._background.submit(self._remove, _DISCARDED)
 
-    def note_evaluation(self, step: int, eval_loss: float | None) -> None:
-        self._amend([step], eval_loss=eval_loss, awaits_evaluation=False)
-
-    def mark_stuck(self, steps: Iterable[int]) -> None:
-        """The next `restore` passes over them."""
-        self._amend(steps, stuck=True)
+    def amend(self, steps: Iterable[int], **entries: object) -> None:
+        """Change these fields of their summaries."""
+        with failing_together():
+            for step in steps:
+                self.summaries[step] = self.summaries[step].model_copy(update=entries)
+                if is_first_process():
+                    amend(self._where(step), **entries)
 
     def close(self) -> None:
         self._background.shutdown()
@@ -184,18 +185,6 @@ class Checkpoints:
 
     def _where(self, step: int) -> Path:
         return self._folder / str(step)
-
-    def _amend(self, steps: Iterable[int], **entries: object) -> None:
-        with failing_together():
-            for step in steps:
-                self.summaries[step] = self.summaries[step].model_copy(update=entries)
-                if is_first_process():
-                    amend(self._where(step), **entries)
-
-    def _set_aside(self, step: int, ending: str) -> Path:
-        names = (f"{step}.{ending}{'-again' * times}" for times in itertools.count())
-        free = next(path for name in names if not (path := self._folder / name).exists())
-        return self._where(step).rename(free)
 
     def _finish(self, writer: ocp.AsyncCheckpointer, where: Path) -> None:
         with self._explaining(where), contextlib.closing(writer):

@@ -44,19 +44,16 @@ def was_misread(folder: Path, old: Phase, path: Any) -> bool:
 
 
 def completed_phase(
-    old: Phase, new: Phase, data: Dataset, changed: Collection[str], *, is_comparable: bool
+    old: Phase, new: Phase, data: Dataset, changed: Collection[str], corrections: Collection[str]
 ) -> Phase:
-    """`old` with the split and the digests that its settings imply.
-
-    Args:
-      changed: The keys whose values differ in `new`.
-      is_comparable: False if a correction has changed the held-out data.
-    """
+    """`old` with the split and the digests that its settings imply. `changed` keys differ now."""
     section = old.section("data")
     split = {key: section[key] for key in section.keys() & _SPLIT_KEYS} or data.split
     scoring = _SCORING_KEYS + ("train.batch_size",) * bool(old.settings.get("eval.batches"))
     rescored = {key for key in changed if key.startswith(scoring)} - _LOCATION_KEYS
-    held_out = new.held_out if is_comparable and old.settings and not rescored else None
+    held_out = (
+        new.held_out if old.settings and not (rescored or "held_out" in corrections) else None
+    )
     # The old digest differs if the same files were misread. Left so, it would pass for that of
     # other data, whose split is not checked against today's.
     return old.model_copy(update={"data": new.data, "split": split, "held_out": held_out})

@@ -37,7 +37,3 @@ def writer(budget: Budget) -> ocp.AsyncCheckpointer:
             enable_pinned_host_transfer=True,
         )
     return ocp.AsyncCheckpointer(handler, timeout_secs=budget.seconds)
-
-
-def reader(in_flight: int) -> ocp.StandardCheckpointHandler:
-    return ocp.StandardCheckpointHandler(restore_concurrent_gb=in_flight / 1e9)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from jaxprec.errors import InputError
-from jaxprec.models.hf.description import read_config_file
+from jaxprec.models.hf.json_files import read_json
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.runs.run_folder import ORIGIN, replace_file, writing
 
@@ -16,7 +16,7 @@ def read_origin(run_folder: Path) -> Provenance:
     folder = run_folder / ORIGIN
     if not all((folder / name).is_file() for name in (_OPTIONS, _TENSORS)):
         raise InputError(f"{folder} lacks {_OPTIONS} or {_TENSORS}. Restore the run folder.")
-    options = read_config_file(folder / _OPTIONS)
+    options = read_json(folder / _OPTIONS)
     found = Provenance.beside(folder, options, (folder / _TENSORS).read_bytes())
     if (path := folder / _HUB_NAME).is_file():
         return dataclasses.replace(found, hub_name=path.read_text("utf-8", "replace").strip())
@@ -27,10 +27,7 @@ def write_origin(run_folder: Path, origin: Provenance) -> None:
     shutil.rmtree(folder := run_folder / ORIGIN, ignore_errors=True)
     with writing(folder):
         folder.mkdir()
-    files = dict(origin.files)
-    if origin.hub_name:
-        files[_HUB_NAME] = f"{origin.hub_name}\n".encode()
-    for name, data in (
-        files | {_TENSORS: origin.tensors, _OPTIONS: origin.options.encode()}
-    ).items():
+    hub_name = {_HUB_NAME: f"{origin.hub_name}\n".encode()} if origin.hub_name else {}
+    own = {_TENSORS: origin.tensors, _OPTIONS: origin.options.encode()}
+    for name, data in (dict(origin.files) | hub_name | own).items():
         replace_file(folder / name, data)

@@ -33,15 +33,8 @@ def superseded(
     """Among those written under today's `checkpoint.keep`: all but the newest, the best, and the
     last before any step was skipped or the loss diverged."""
     keep = history[-1].settings["checkpoint.keep"]
-    own = [
-        step
-        for step in sorted(summaries)
-        if phase_of(history, step).settings.get("checkpoint.keep") == keep
-    ]
-    untroubled = [step for step in sorted(summaries) if not summaries[step].skipped]
-    sane = [step for step in sorted(summaries) if step < (diverged_after or 0)]
-    return set(own[:-keep]) - {
-        *best_steps(summaries, history).values(),
-        *untroubled[-1:],
-        *sane[-1:],
-    }
+    steps, best = sorted(summaries), best_steps(summaries, history).values()
+    own = [s for s in steps if phase_of(history, s).settings.get("checkpoint.keep") == keep]
+    before_skips = [s for s in steps if not summaries[s].skipped]
+    before_divergence = [s for s in steps if s < (diverged_after or 0)]
+    return set(own[:-keep]) - {*best, *before_skips[-1:], *before_divergence[-1:]}

@@ -45,7 +45,12 @@ def open_run_folder(run_dir: PathLike) -> Iterator[Path]:
                 read_manifest(folder)
                 stack.enter_context(_locked(folder))
                 if not read_manifest(folder):
-                    _claim(folder)
+                    if taken := [name for name in _names(folder) if name in _REPLACED]:
+                        raise InputError(
+                            f"{folder} is not a jaxprec run, and training would overwrite its "
+                            f"{taken[0]}. Set run_dir to a new folder."
+                        )
+                    write_manifest(folder)
         yield folder
 
 
@@ -175,13 +180,3 @@ def _locked(folder: Path, *, probe: bool = False) -> Iterator[None]:
         finally:
             # A process that was forked meanwhile shares the lock.
             fcntl.flock(lock, fcntl.LOCK_UN)
-
-
-def _claim(folder: Path) -> None:
-    for name in _names(folder):
-        if name in _REPLACED:
-            raise InputError(
-                f"{folder} is not a jaxprec run, and training would overwrite its {name}. "
-                "Set run_dir to a new folder."
-            )
-    write_manifest(folder)

@@ -42,7 +42,11 @@ class RunRecord:
         self._news = list(self.changes(step).values())
         phase = self._phase(earlier[-1] if earlier else Phase(), held_out)
         if earlier and self._data and migrations.is_old_run(self._folder):
-            earlier = [self._migrated(self._data, earlier[-1], phase, step)]
+            to_come = (phase.settings["train.steps"] - step) * phase.settings["train.batch_size"]
+            old, changed = earlier[-1], self.changes(step)
+            if corrections := self._data.corrections(self._rows_read(old, step) + to_come):
+                self._news.append(migrations.CORRECTED + "; ".join(corrections.values()))
+            earlier = [migrations.completed_phase(old, phase, self._data, changed, corrections)]
         if earlier:
             row = self._row(earlier[-1], phase, step)
             phase = phase.model_copy(update={"step": step, "row": row})
@@ -97,15 +101,6 @@ class RunRecord:
     def _rows_read(self, phase: Phase, step: int) -> int:
         batch_size = phase.settings.get("train.batch_size", self._settings["train.batch_size"])
         return phase.row + (step - phase.step) * batch_size
-
-    def _migrated(self, data: Dataset, old: Phase, new: Phase, step: int) -> Phase:
-        rows_to_come = (new.settings["train.steps"] - step) * new.settings["train.batch_size"]
-        if corrections := data.corrections(self._rows_read(old, step) + rows_to_come):
-            self._news.append(migrations.CORRECTED + "; ".join(corrections.values()))
-        is_comparable = "held_out" not in corrections
-        return migrations.completed_phase(
-            old, new, data, self.changes(step), is_comparable=is_comparable
-        )
 
 
 def facts_of(data: Dataset) -> dict[str, Any]:

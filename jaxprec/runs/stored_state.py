@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from flax import traverse_util
 
 from jaxprec.errors import InputError, TrainingError
 from jaxprec.parallel.hosts import any_process, failing_together
-from jaxprec.runs import checksums, migrations, orbax_handlers
+from jaxprec.runs import checksums, migrations
 from jaxprec.runs.checkpoint_files import Damaged, read_metadata, reading
 from jaxprec.sharding.trees import Tree, tree_path
 from jaxprec.stderr import say
@@ -56,18 +56,29 @@ def restore(where: Path, like: Any, trim: Trim, in_flight: int) -> Any:
     bits = jax.eval_shape(_keys_to_bits, like)
     placed, unpadded = _leaves(like), _leaves(jax.eval_shape(trim, bits))
     wanted = {at: x.update(sharding=placed[at].sharding) for at, x in _leaves(bits).items()}
-    with _agreeing_on_damage(where):
-        stored = StoredCheckpoint(where)
-        outdated = migrations.outdated_arrays(stored.shapes, unpadded) if stored.is_old else {}
-        stored.check_fit(unpadded | outdated)
-        arrays = stored.read(wanted | migrations.replicated(outdated, wanted), in_flight)
+    damage = None
+    with failing_together():
+        try:
+            stored = StoredCheckpoint(where)
+            outdated = migrations.outdated_arrays(stored.shapes, unpadded) if stored.is_old else {}
+            stored.check_fit(unpadded | outdated)
+            arrays = stored.read(wanted | migrations.replicated(outdated, wanted), in_flight)
+        except Damaged as error:
+            damage = error
+    # Each process reads only its own shards, and all must resume from one step.
+    if any_process(damage is not None):
+        raise damage or Damaged(f"The checkpoint {where} cannot be read by another process.")
     checksum = migrations.checksum_on_device if stored.is_old else checksums.on_device
     stored.verify({at: checksum(arrays[at], x.shape) for at, x in stored.shapes.items()})
     if name := _first_non_finite(arrays):
         raise Damaged(f"The checkpoint {where} is of no use: {name} is not finite.")
     for at in outdated.keys() & wanted.keys():
         arrays[at] = migrations.repadded(arrays[at], unpadded[at].shape, wanted[at])
-    _warn_of_casts(arrays, wanted)
+    if recast := [at for at in wanted if arrays[at].dtype != wanted[at].dtype]:
+        say(
+            f"warning: converting {len(recast)} stored array(s) to this run's dtypes, such as "
+            f"{'/'.join(recast[0])} from {arrays[recast[0]].dtype} to {wanted[recast[0]].dtype}"
+        )
     leaves = [arrays[at].astype(x.dtype) for at, x in wanted.items()]
     return jax.tree.map(_bits_to_key, jax.tree.unflatten(jax.tree.structure(like), leaves), like)
 
@@ -105,7 +116,9 @@ class StoredCheckpoint:
             # Not strict, so that one mesh's padding is trimmed and another's is added.
             args = ocp.args.StandardRestore(traverse_util.unflatten_dict(template), strict=False)
             # Orbax refuses a read that is not below its limit.
-            with contextlib.closing(orbax_handlers.reader(max(in_flight, 2 * largest))) as reader:
+            limit = max(in_flight, 2 * largest) / 1e9
+            reader = ocp.StandardCheckpointHandler(restore_concurrent_gb=limit)
+            with contextlib.closing(reader):
                 return _leaves(reader.restore(self._where, args=args))
 
     def read_on_host(self, like: Tree) -> Tree:
@@ -160,19 +173,6 @@ class StoredCheckpoint:
                 )
 
 
-@contextlib.contextmanager
-def _agreeing_on_damage(where: Path) -> Iterator[None]:
-    """Each process reads only its own shards, and all must resume from one step."""
-    damage = None
-    with failing_together():
-        try:
-            yield
-        except Damaged as error:
-            damage = error
-    if any_process(damage is not None):
-        raise damage or Damaged(f"The checkpoint {where} cannot be read by another process.")
-
-
 def _bytes_read(written: Any, wanted: jax.ShapeDtypeStruct) -> int:
     """The most for one shard: chunks are read whole, and are the writer's shards."""
     shard = wanted.sharding.shard_shape(wanted.shape)
@@ -196,15 +196,6 @@ def _first_non_finite(arrays: Leaves) -> str | None:
     """Among the parameters. A variable, such as a mask, may be infinite on purpose."""
     finite = _by_name({at: _is_finite(x) for at, x in arrays.items() if at[0] == "params"})
     return next((name for name in finite if not finite[name]), None)
-
-
-def _warn_of_casts(stored: Leaves, wanted: Leaves) -> None:
-    if recast := [path for path in wanted if stored[path].dtype != wanted[path].dtype]:
-        first = recast[0]
-        say(
-            f"warning: converting {len(recast)} stored array(s) to this run's dtypes, such as "
-            f"{'/'.join(first)} from {stored[first].dtype} to {wanted[first].dtype}"
-        )
 
 
 def _leaves(tree: Any) -> Leaves:

@@ -31,14 +31,9 @@ class Stuck(TrainingError):
         )
 
 
-def last_update(state: TrainState) -> int:
-    """The last step that was not skipped."""
-    return int(state.step) - int(state.skipped_in_a_row)
-
-
 def weights_are_sound(compiled: Steps, task: Task, state: TrainState, batches: Batches) -> bool:
     """Whether they still have a finite gradient on the last batch that they were trained on."""
-    if not (step := last_update(state)):
+    if not (step := state.last_update):
         return True
     probe = jax.jit(
         lambda state, batch: compiled.gradients(state, batch, dict(task.counts(batch)))[2::2],
@@ -57,12 +52,12 @@ def go_back(
       trouble: The first step whose weights cannot be trained further.
     """
     checkpoints.wait()
-    sound = (last := last_update(state)) < trouble
+    sound = (last := state.last_update) < trouble
     good = [step for step in checkpoints.summaries if step < trouble]
     if last and not (good or sound) and start in checkpoints.summaries:
         # Starting again would throw away what an earlier command did.
         return "No checkpoint is left from before them. Do that in a new run_dir."
-    checkpoints.mark_stuck(checkpoints.summaries.keys() - good)
+    checkpoints.amend(checkpoints.summaries.keys() - good, stuck=True)
     if sound and last > max(good, default=0):
         in_a_row = state.skipped_in_a_row
         step, skipped = state.step - in_a_row, state.skipped - in_a_row

@@ -24,6 +24,8 @@ from jaxprec.runs.run_folder import open_run_folder
 from jaxprec.runs.run_record import Batches, RunRecord, facts_to_agree_on
 from jaxprec.sharding.layout import Blueprint
 from jaxprec.stderr import say
+from jaxprec.train.metrics.logbook import Logbook
+from jaxprec.train.metrics.meter import Meter
 from jaxprec.train.metrics.trackers import Tracker
 from jaxprec.train.step import Steps
 from jaxprec.train.tasks.task import Batch, Task
@@ -130,23 +132,20 @@ def fit(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(ending_together(functools.partial(where_it_resumes, run_dir)))
-        data = getattr(batches, "__self__", None)
-        require_agreement(
-            settings
-            | dataclasses.asdict(cadence)
-            | facts_to_agree_on(data)
-            | {"the number of held-out batches": len(eval_batches)}
-        )
+        facts = facts_to_agree_on(getattr(batches, "__self__", None))
+        facts["the number of held-out batches"] = len(eval_batches)
+        require_agreement(settings | dataclasses.asdict(cadence) | facts)
         folder = stack.enter_context(open_run_folder(run_dir))
         record = record or RunRecord(settings | {"fit.task": _described(task)}, batches)
-        trainer = Trainer(folder, record, compiled, task, cadence)
-        stack.callback(trainer.close)
-        trainer.restore(model)
+        trainer = Trainer(record, compiled, task, cadence)
+        stack.enter_context(trainer.restored(folder, model))
         if module is model:
             # Each step donates the arrays before it, so the model must always get the newest back.
             stack.callback(trainer.update, module)
             trainer.update(module)
-        return trainer.train(first_batch, eval_batches, schedule, flops_per_step, trackers)
+        log = Logbook(task, Meter(mesh, flops_per_step), schedule, trackers)
+        trainer.train(first_batch, eval_batches, log)
+        return log.records
 
 
 def _described(task: Task) -> str:

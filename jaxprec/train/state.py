@@ -25,3 +25,8 @@ class TrainState:
     step: Array
     skipped: Array
     skipped_in_a_row: Array
+
+    @property
+    def last_update(self) -> int:
+        """The last step that was not skipped."""
+        return int(self.step) - int(self.skipped_in_a_row)

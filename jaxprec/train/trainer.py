@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import grain
 import jax
-import optax
 from flax import nnx
 
 from jaxprec.checks.before_training import check_calls
@@ -22,17 +20,14 @@ from jaxprec.programs.kernel_calls import noting_calls
 from jaxprec.runs import retention
 from jaxprec.runs.checkpoint_files import Summary
 from jaxprec.runs.checkpoints import Checkpoints
-from jaxprec.runs.divergence import Divergence
 from jaxprec.runs.run_folder import PLOT, PROFILE, writing
 from jaxprec.runs.run_record import Batches, RunRecord
 from jaxprec.sharding.layout import Blueprint
 from jaxprec.stderr import is_first_process, say
 from jaxprec.train import failure
 from jaxprec.train.evaluation import Evaluator
-from jaxprec.train.metrics.logbook import Logbook, Record, compile_rate
-from jaxprec.train.metrics.meter import Meter
+from jaxprec.train.metrics.logbook import Logbook, as_json
 from jaxprec.train.metrics.plot import save_plot
-from jaxprec.train.metrics.trackers import Tracker
 from jaxprec.train.step import Steps
 from jaxprec.train.stopping import StopSignals
 from jaxprec.train.tasks.task import Batch, Task
@@ -57,39 +52,28 @@ class Cadence:
 class Trainer:
     """One command's steps, in a run folder that it holds. It writes nothing before the first."""
 
-    def __init__(
-        self, folder: Path, record: RunRecord, compiled: Steps, task: Task, cadence: Cadence
-    ):
-        self._folder, self._record, self._cadence = folder, record, cadence
-        self._compiled, self._task = compiled, task
-        self._checkpoints = Checkpoints(folder, compiled.layout.trim)
-        self._stack = contextlib.ExitStack()
-        self._stack.callback(self._checkpoints.close)
+    def __init__(self, record: RunRecord, compiled: Steps, task: Task, cadence: Cadence):
+        self._record, self._cadence, self._compiled, self._task = record, cadence, compiled, task
         # Of the current step: whether it may be saved, and how far its evaluation has come.
         self._savable, self._evaluating = False, False
         self._eval_loss: float | None = None
 
-    def restore(self, model: nnx.Module | Blueprint) -> None:
-        require_agreement({"the newest checkpoint in run_dir": self._checkpoints.newest})
-        with failing_together():
-            self._record.open(self._folder, self._checkpoints.newest)
-        self._start, restored = self._checkpoints.restore(self._compiled.abstract_state)
-        self._state = restored or self._compiled.start(model)
+    @contextlib.contextmanager
+    def restored(self, folder: Path, model: nnx.Module | Blueprint) -> Iterator[None]:
+        """From the newest intact checkpoint, or else from `model`."""
+        self._folder = folder
+        with contextlib.closing(Checkpoints(folder, self._compiled.layout.trim)) as checkpoints:
+            require_agreement({"the newest checkpoint in run_dir": checkpoints.newest})
+            with failing_together():
+                self._record.open(folder, checkpoints.newest)
+            self._start, restored = checkpoints.restore(self._compiled.abstract_state)
+            self._checkpoints, self._state = checkpoints, restored or self._compiled.start(model)
+            yield
 
     def update(self, model: nnx.Module) -> None:
         nnx.update(model, self._compiled.unpadded(self._state.params), self._state.variables)
 
-    def close(self) -> None:
-        self._stack.close()
-
-    def train(
-        self,
-        first_batch: Batch,
-        eval_batches: Sequence[Batch],
-        schedule: optax.Schedule | None,
-        flops_per_step: float | None,
-        trackers: Sequence[Tracker],
-    ) -> list[Record]:
+    def train(self, first_batch: Batch, eval_batches: Sequence[Batch], log: Logbook) -> None:
         start, steps, checkpoints = self._start, self._cadence.steps, self._checkpoints
         changes = self._record.changes(start)
         summary = checkpoints.summaries.get(start)
@@ -103,20 +87,18 @@ class Trainer:
         say(f"resuming from step {start}" if start else f"starting a run in {self._folder}")
         if start < steps:
             self._compile(first_batch)
-        rate = None if schedule is None else compile_rate(schedule, self._state.skipped)
-        meter = Meter(self._compiled.layout.mesh, flops_per_step)
-        divergence = Divergence()
         if summary and self._record.has_the_same_loss(start):
-            divergence = summary.divergence
-        self._log = Logbook(
-            self._folder, start, steps, self._task, meter, divergence, rate, trackers
-        )
-        self._stack.callback(self._log.close)
-        if unevaluated and self._record.holds_out_the_same(start):
-            with self._log.paused():
-                self._log.add_evaluation(start, scores := self._evaluate(self._state))
-                checkpoints.note_evaluation(start, _if_finite(scores["eval_loss"]))
+            log.divergence = summary.divergence
+        self._log = log
+        with log.following(self._folder, self._state, steps):
+            if unevaluated and self._record.holds_out_the_same(start):
+                with log.paused():
+                    log.add_evaluation(scores := self._evaluate(self._state))
+                    loss = as_json(scores)["eval_loss"]
+                    checkpoints.amend([start], eval_loss=loss, awaits_evaluation=False)
+            self._run(batches)
 
+    def _run(self, batches: Batches) -> None:
         with StopSignals() as self._signals:
             try:
                 step = self._take_steps(batches)
@@ -128,21 +110,19 @@ class Trainer:
                     raise
             if self._log.failure:
                 raise self._log.failure
-            if step < steps or (self._evaluating and self._cadence.save):
+            if step < self._cadence.steps or (self._evaluating and self._cadence.save):
                 saved = ", which is saved; the same command resumes" * self._cadence.save
                 say(f"stopped at step {step}{saved}")
             else:
                 say(f"finished; the losses are plotted in {save_plot(self._folder)}")
-        return self._log.records
 
-    def _take_no_step(self, changes: dict[str, str]) -> list[Record]:
+    def _take_no_step(self, changes: dict[str, str]) -> None:
         say(f"{self._folder} is already at step {self._start}; ask for more steps to go on")
         if unused := [text for key, text in changes.items() if key != "train.steps"]:
             say(f"nothing was trained, though {'; '.join(unused)}. For a new run, set run_dir")
         elif self._start == self._cadence.steps and not (self._folder / PLOT).exists():
             # The job was killed just after its last checkpoint.
             save_plot(self._folder)
-        return []
 
     def _compile(self, batch: Batch) -> None:
         """First, so that it counts in no step's time."""
@@ -189,7 +169,7 @@ class Trainer:
         self._checkpoints.wait()
         if step > self._start:
             # No later step can show that the last one did no harm.
-            self._tidy(failure.last_update(self._state))
+            self._tidy(self._state.last_update)
         return step
 
     def _take_step(self, step: int, batch: Batch, batches: Batches) -> None:
@@ -209,7 +189,7 @@ class Trainer:
         if self._evaluating:
             evaluate = functools.partial(self._evaluate, self._state, self._signals.should_stop)
             if "eval_loss" in (record := log.catch_up(evaluate)):
-                self._evaluating, self._eval_loss = False, _if_finite(record["eval_loss"])
+                self._evaluating, self._eval_loss = False, as_json(record)["eval_loss"]
         if step == cadence.steps:
             log.catch_up()
             if (in_a_row := log.skipped_in_a_row) and (
@@ -240,7 +220,7 @@ class Trainer:
             )
             self._checkpoints.save(int(self._state.step), self._state, summary)
             # Only a checkpoint from which a step has succeeded supersedes any.
-            self._tidy(failure.last_update(self._state) - 1)
+            self._tidy(self._state.last_update - 1)
 
     def _tidy(self, up_to: int) -> None:
         history, diverged_after = self._record.history, self._log.divergence.after
@@ -260,10 +240,6 @@ class Trainer:
         divergence = self._log.divergence
         if not (trouble := divergence.after):
             sound = failure.weights_are_sound(self._compiled, self._task, self._state, batches)
-            trouble = failure.last_update(self._state) + sound
+            trouble = self._state.last_update + sound
         advice = failure.go_back(self._checkpoints, self._state, self._start, trouble, divergence)
         return TrainingError(f"{error} {advice}")
-
-
-def _if_finite(x: float) -> float | None:
-    return x if math.isfinite(x) else None

@@ -69,9 +69,10 @@ def norm(path: str, module: str, *, bias: bool = False) -> Iterator[Stored]:
         yield Stored(f"{path}/bias", (f"{module}.bias",))
 
 
-def grouped_query_attention(
+def attention(
     path: str, module: str, heads: int, kv_heads: int, *, bias: bool = False
 ) -> Iterator[Stored]:
+    """Grouped-query attention, with one matmul for the queries, keys and values."""
     sizes = {"q": heads, "k": kv_heads, "v": kv_heads}
     yield from dense(f"{path}/qkv", {f"{module}.{x}_proj": n for x, n in sizes.items()}, bias=bias)
     yield from dense(f"{path}/out", {f"{module}.o_proj": 1}, bias=bias)
@@ -104,6 +105,8 @@ class Architecture(abc.ABC):
     """transformers' class for the checkpoint."""
     body: ClassVar[str]
     """What the names of the tensors open with, but for those of the heads."""
+    embedding: ClassVar[str] = "model.embed_tokens.weight"
+    head: ClassVar[str] = "lm_head.weight"
     default_positions: ClassVar[int]
     """transformers' default for `max_position_embeddings`."""
     carried_options: ClassVar[tuple[str, ...]] = ()
@@ -139,7 +142,7 @@ class Architecture(abc.ABC):
 
     def tied(self, config: Any) -> dict[str, str]:
         """Tensors that are absent, or else copies of the ones that they map to."""
-        return {}
+        return {self.head: self.embedding} if getattr(config, "tie_embeddings", False) else {}
 
     def repeated(self, config: Any) -> dict[str, str]:
         """Likewise, for those that other programs need an export to hold."""

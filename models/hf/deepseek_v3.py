@@ -9,7 +9,6 @@ from jaxprec.models.hf.architecture import Architecture, Stored, dense, norm, sw
 from jaxprec.models.hf.options import Options, write_fields
 from jaxprec.models.hf.rope import read_rope, write_rope
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Our field, then transformers' key, its type, its default, and what null means if not that.
 _FIELDS: dict[str, tuple] = {
     "vocab_size": ("vocab_size", int, 129280),
@@ -56,15 +55,13 @@ class DeepseekV3Checkpoint(Architecture):
     unused = ("*.rotary_emb.inv_freq",)
 
     def read_config(self, options: Options) -> dict[str, Any]:
-        for key, supported in (_FIXED | {"ep_size": 1}).items():
-            options.only(key, supported)
+        options.fixed(_FIXED | {"ep_size": 1})
         options.stock_code("deepseek")
         options.rename(num_local_experts="n_routed_experts")
         options.rename(num_mtp_layers="num_nextn_predict_layers")
         positions = options.take("max_position_embeddings", int, self.default_positions)
         fields = options.take_fields(_FIELDS) | read_rope(options, positions)._asdict()
-        for key, implied in _implied(fields).items():
-            options.only(key, implied)
+        options.fixed(_implied(fields))
         return fields
 
     def write_config(self, config: DeepseekV3Config) -> dict[str, Any]:
@@ -73,27 +70,25 @@ class DeepseekV3Checkpoint(Architecture):
         return write_fields(config, _FIELDS) | _FIXED | _implied(vars(config)) | rope
 
     def tensors(self, config: DeepseekV3Config) -> Iterator[Stored]:
-        yield Stored("embed/embedding", (_EMBEDDING,))
+        yield Stored("embed/embedding", (self.embedding,))
         for index in range(config.num_layers):
             sparse = index >= config.dense_layers
             yield from _block(f"layers/{index}", f"model.layers.{index}", config, sparse)
         yield from norm("norm", "model.norm")
         if not config.tie_embeddings:
-            yield Stored("head/kernel", (_HEAD,), form="kernel")
+            yield Stored("head/kernel", (self.head,), form="kernel")
         for depth, theirs in enumerate(_predictors(config)):
             yield from architecture.predictor_input(f"mtp/{depth}", theirs)
             yield from _block(f"mtp/{depth}/layers/0", theirs, config, sparse=True)
             yield from norm(f"mtp/{depth}/norm", f"{theirs}.shared_head.norm")
 
-    def tied(self, config: DeepseekV3Config) -> dict[str, str]:
-        return {_HEAD: _EMBEDDING} if config.tie_embeddings else {}
-
     def repeated(self, config: DeepseekV3Config) -> dict[str, str]:
-        head = _EMBEDDING if config.tie_embeddings else _HEAD
+        head = self.embedding if config.tie_embeddings else self.head
+        originals = {"embed_tokens": self.embedding, "shared_head.head": head}
         return {
             f"{theirs}.{module}.weight": original
             for theirs in _predictors(config)
-            for module, original in [("embed_tokens", _EMBEDDING), ("shared_head.head", head)]
+            for module, original in originals.items()
         }
 
 

@@ -39,7 +39,6 @@ _CARRIED = (
     *(ALPHABET, DNA_LABELS, LETTER_CASE, TRAINED_LENGTH),
 )
 _FIXED = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
-_LARGEST_CONFIG_BYTES = 16_000_000
 
 
 class Description(NamedTuple):
@@ -57,7 +56,7 @@ class Description(NamedTuple):
 
 def describe(path: Path, source: object = None) -> Description:
     """`source` is what an error calls the file, if not by its path."""
-    values, source = read_config_file(path), source or path
+    values, source = read_json(path), source or path
     known = {architecture.model_type: architecture for architecture in ARCHITECTURES}
     options = Options(values)
     if (model_type := options.take("model_type", str)) not in known:
@@ -69,8 +68,7 @@ def describe(path: Path, source: object = None) -> Description:
     _check_class(options, architecture.class_name)
     carried = (*_CARRIED, *architecture.carried_options)
     options.set_aside(*_STALE, *carried, *(key for key in values if key.startswith("_")))
-    for key, supported in _FIXED.items():
-        options.only(key, supported)
+    options.fixed(_FIXED)
     if not getattr(architecture.model, "is_bidirectional", False):
         options.only("is_causal", True)
         options.set_aside("is_decoder")
@@ -85,10 +83,6 @@ def describe(path: Path, source: object = None) -> Description:
     longest = values.get("max_position_embeddings") or architecture.default_positions
     kept["max_position_embeddings"] = longest
     return Description(architecture, config, kept, fp8_block)
-
-
-def read_config_file(path: Path) -> dict[str, Any]:
-    return read_json(path, _LARGEST_CONFIG_BYTES)
 
 
 def _check_class(options: Options, class_name: str) -> None:

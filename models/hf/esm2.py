@@ -12,7 +12,6 @@ from jaxprec.models.hf.architecture import Architecture, Stored, dense, norm
 from jaxprec.models.hf.options import REQUIRED, Options, write_fields
 from jaxprec.models.hf.tensors import Entry
 
-_EMBEDDING, _HEAD = "esm.embeddings.word_embeddings.weight", "lm_head.decoder.weight"
 # Our field, then transformers' key, its type and its default.
 _FIELDS = {
     "vocab_size": ("vocab_size", int, REQUIRED),
@@ -46,6 +45,7 @@ class Esm2Checkpoint(Architecture):
     class_name = "EsmForMaskedLM"
     model, config = Esm2, Esm2Config
     body, default_positions = "esm", 1026
+    embedding, head = "esm.embeddings.word_embeddings.weight", "lm_head.decoder.weight"
     carried_options = ("vocab_list", "esmfold_config")
     carried = ("esm.contact_head.*",)
     unused = ("*.inv_freq", "esm.embeddings.position_*", "esm.pooler.*")
@@ -80,7 +80,7 @@ class Esm2Checkpoint(Architecture):
         return options | {key: value for key, (value, _) in _FIXED.items()} | {"pad_token_id": 1}
 
     def tensors(self, config: Esm2Config) -> Iterator[Stored]:
-        yield Stored("embed/embedding", (_EMBEDDING,))
+        yield Stored("embed/embedding", (self.embedding,))
         for index in range(config.num_layers):
             ours, theirs = f"layers/{index}", f"esm.encoder.layer.{index}"
             yield from norm(f"{ours}/attention_norm", f"{theirs}.attention.LayerNorm", bias=True)
@@ -97,10 +97,7 @@ class Esm2Checkpoint(Architecture):
         yield from norm("head/norm", "lm_head.layer_norm", bias=True)
         yield Stored("head/bias", ("lm_head.bias",))
         if not config.tie_embeddings:
-            yield Stored("head/decoder/kernel", (_HEAD,), form="kernel")
-
-    def tied(self, config: Esm2Config) -> dict[str, str]:
-        return {_HEAD: _EMBEDDING} if config.tie_embeddings else {}
+            yield Stored("head/decoder/kernel", (self.head,), form="kernel")
 
     def derived(self, config: Esm2Config) -> dict[str, np.ndarray]:
         stored = config.rope_frequencies or _frequencies(config, config.rope_theta)

@@ -10,11 +10,8 @@ from jaxprec.data.readers.paths import find_file
 from jaxprec.data.readers.text import read_text
 from jaxprec.errors import InputError
 
-# The largest safetensors index in use is some tens of megabytes.
-_LARGEST_BYTES = 256 << 20
 
-
-def read_json(path: Path, limit: int = _LARGEST_BYTES) -> dict[str, Any]:
+def read_json(path: Path, limit: int = 16_000_000) -> dict[str, Any]:
     text = read_text(find_file(path), limit)
     try:
         # Unlike `json`, it limits the nesting, so nothing that walks the value overflows the stack.

@@ -3,19 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jaxprec.models.hf.architecture import (
-    Architecture,
-    Stored,
-    grouped_query_attention,
-    norm,
-    swiglu,
-)
+from jaxprec.models.hf.architecture import Architecture, Stored, attention, norm, swiglu
 from jaxprec.models.hf.options import REQUIRED, Options, write_fields
 from jaxprec.models.hf.rope import read_rope, write_rope
 from jaxprec.models.llama import Llama, LlamaConfig
 from jaxprec.ops.rope import with_mscale
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Our field, then transformers' key, its type and its default.
 _FIELDS = {
     "vocab_size": ("vocab_size", int, REQUIRED),
@@ -31,6 +24,7 @@ _FIELDS = {
     "tie_embeddings": ("tie_word_embeddings", bool, False),
     "init_std": ("initializer_range", float, 0.02),
 }
+_FIXED = {"hidden_act": "silu", "attention_dropout": 0.0}
 
 
 class LlamaCheckpoint(Architecture):
@@ -42,11 +36,7 @@ class LlamaCheckpoint(Architecture):
     unused = ("*.rotary_emb.inv_freq",)
 
     def read_config(self, options: Options) -> dict[str, Any]:
-        options.only("hidden_act", "silu")
-        options.only("attention_dropout", 0.0)
-        options.only("rope_interleaved", False)
-        options.only("is_llama_config", True)
-        options.only("bias", False)
+        options.fixed(_FIXED | {"rope_interleaved": False, "is_llama_config": True, "bias": False})
         options.stock_code("llama")
         # It chose how the matmuls were once sliced, not what they give.
         options.take("pretraining_tp", int, 1)
@@ -62,19 +52,16 @@ class LlamaCheckpoint(Architecture):
         return options | write_rope(config.rope_theta, config.rope_scaling)
 
     def tensors(self, config: LlamaConfig) -> Iterator[Stored]:
-        yield Stored("embed/embedding", (_EMBEDDING,))
+        yield Stored("embed/embedding", (self.embedding,))
         heads = config.num_heads, config.kv_heads
         for index in range(config.num_layers):
             ours, theirs = f"layers/{index}", f"model.layers.{index}"
             yield from norm(f"{ours}/attention_norm", f"{theirs}.input_layernorm")
-            yield from grouped_query_attention(
+            yield from attention(
                 f"{ours}/attention", f"{theirs}.self_attn", *heads, bias=config.attention_bias
             )
             yield from norm(f"{ours}/mlp_norm", f"{theirs}.post_attention_layernorm")
             yield from swiglu(f"{ours}/mlp", f"{theirs}.mlp", bias=config.mlp_bias)
         yield from norm("norm", "model.norm")
         if not config.tie_embeddings:
-            yield Stored("head/kernel", (_HEAD,), form="kernel")
-
-    def tied(self, config: LlamaConfig) -> dict[str, str]:
-        return {_HEAD: _EMBEDDING} if config.tie_embeddings else {}
+            yield Stored("head/kernel", (self.head,), form="kernel")

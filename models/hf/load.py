@@ -20,7 +20,7 @@ from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.files import PathLike
 from jaxprec.models.hf.architecture import Stored
-from jaxprec.models.hf.description import read_config_file
+from jaxprec.models.hf.json_files import read_json
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.models.hf.source import CONFIG, find_source
 from jaxprec.models.hf.tensors import list_tensors
@@ -55,7 +55,7 @@ def from_pretrained(
 def load_tokenizer(folder_or_hub_name: PathLike) -> Tokenizer:
     """A checkpoint's tokenizer, for `jaxprec.data.SequenceData`."""
     folder = find_source(folder_or_hub_name).folder
-    provenance = Provenance.beside(folder, read_config_file(folder / CONFIG), b"")
+    provenance = Provenance.beside(folder, read_json(folder / CONFIG), b"")
     return provenance.tokenizer(folder_or_hub_name)
 
 
@@ -132,9 +132,7 @@ class Checkpoint:
             placed = jax.tree.map(
                 lambda x, s: x.update(sharding=s), shapes, layout.shardings(shapes)
             )
-        own, like = (
-            {_name(at): x for at, x in jax.tree.leaves_with_path(t)} for t in (trees, placed)
-        )
+        own, like = _by_path(trees), _by_path(placed)
         wanted = {stored.path: stored for stored in self.architecture.tensors(self.config)}
         self._check_tensors(list(wanted.values()), own)
         arrays = [self._place(wanted[name], like[name]) for name in own]
@@ -211,9 +209,7 @@ class Checkpoint:
             + " (to use both, set tie_word_embeddings to false)" * (name in tied)
             for name, original in copies.items()
             if name in entries
-            and not np.array_equal(
-                entries[name].read(np.float32), entries[original].read(np.float32)
-            )
+            and not np.array_equal(*(entries[x].read(np.float32) for x in (name, original)))
         ]
         if problems:
             raise self._misfit(problems)
@@ -236,6 +232,5 @@ def _matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
     return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
 
 
-def _name(path: jax.tree_util.KeyPath) -> str:
-    """Of a leaf of the parameters and the other variables, as a pair."""
-    return "/".join(tree_path(path)[1:])
+def _by_path(trees: tuple[Tree, Tree]) -> dict[str, Any]:
+    return {"/".join(tree_path(at)[1:]): x for at, x in jax.tree.leaves_with_path(trees)}

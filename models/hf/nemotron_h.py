@@ -98,8 +98,7 @@ class NemotronHCheckpoint(Architecture):
     )
 
     def read_config(self, options: Options) -> dict[str, Any]:
-        for key, supported in _FIXED.items():
-            options.only(key, supported)
+        options.fixed(_FIXED)
         options.stock_code("nemotron_h")
         options.rename(**_OTHER_NAMES)
         options.take("max_position_embeddings", int, None)
@@ -112,8 +111,7 @@ class NemotronHCheckpoint(Architecture):
         fields["mtp_pattern"] = _read_pattern(options, "mtp_", default="*E")
         fields["time_step_limit"] = _read_limit(options)
         options.only("num_hidden_layers", len(fields["pattern"]))
-        for key, field in _SAID_AGAIN.items():
-            options.only(key, fields[field])
+        options.fixed({key: fields[field] for key, field in _SAID_AGAIN.items()})
         return fields
 
     def usual_name(self, name: str) -> str:
@@ -177,7 +175,7 @@ def _layers(path: str, module: str, pattern: str, config: NemotronHConfig) -> It
             yield from _mamba(ours, theirs, config)
         elif kind == ATTENTION:
             heads = config.num_heads, config.num_kv_heads
-            yield from architecture.grouped_query_attention(ours, theirs, *heads)
+            yield from architecture.attention(ours, theirs, *heads)
         elif kind == MLP:
             yield from _mlp(ours, theirs, config.mlp_bias)
         else:

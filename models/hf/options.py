@@ -57,6 +57,10 @@ class Options:
         if value != supported:
             self.refuse(key, value, f"jaxprec supports only {json.dumps(supported)}.")
 
+    def fixed(self, supported: Mapping[str, Any]) -> None:
+        for key, value in supported.items():
+            self.only(key, value)
+
     def rename(self, **usual_names: str) -> None:
         """Options that have a second name, which wins."""
         for other, usual in usual_names.items():

@@ -64,7 +64,7 @@ class Source(NamedTuple):
     def _fetch(self, names: list[str]) -> None:
         if self.repository is not None:
             _download(self.repository, self.commit, names)
-        self._confine(names)
+        _confine(self.folder, names)
 
     def _conversion(self, class_name: str) -> str:
         where = json.dumps(self.repository or str(self.folder), ensure_ascii=False)
@@ -75,9 +75,6 @@ class Source(NamedTuple):
             for name in [class_name, "AutoTokenizer"][: 1 + has_tokenizer]
         ]
         return f"python -c {shlex.quote('; '.join(['import transformers as t', *calls]))}"
-
-    def _confine(self, names: list[str]) -> None:
-        confine(self.folder, names, _hub_blobs(self.folder.resolve()))
 
 
 def find_source(folder_or_hub_name: PathLike) -> Source:
@@ -96,13 +93,13 @@ def find_source(folder_or_hub_name: PathLike) -> Source:
             f"{name} is not a folder. Give the one that holds {CONFIG}, or a hub name such as "
             "facebook/esm2_t6_8M_UR50D, which may end in @REVISION."
         )
-    source._confine([CONFIG, *COMPANION_FILES])
+    _confine(source.folder, [CONFIG, *COMPANION_FILES])
     return source
 
 
 def _is_a_run(name: str, folder: Path) -> InputError:
     confine(folder, [_RUN_MANIFEST])
-    settings = read_json(folder / _RUN_MANIFEST).get("settings")
+    settings = read_json(folder / _RUN_MANIFEST, 64_000_000).get("settings")
     model = settings.get("model.name") if isinstance(settings, dict) else None
     quoted = shlex.quote(str(folder))
     if model in [architecture.name for architecture in ARCHITECTURES]:
@@ -121,25 +118,20 @@ def _is_a_run(name: str, folder: Path) -> InputError:
     )
 
 
-def _hub_blobs(folder: Path) -> list[Path]:
+def _confine(folder: Path, names: list[str]) -> None:
     """In the hub's cache, REPO/snapshots/REVISION holds links to REPO's blobs, or to all repos'."""
-    for parent in folder.parents:
-        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
-            return [parent.parent / "blobs", parent.parent.parent / "blobs"]
-    return []
+    above = [x.parent for x in folder.resolve().parents if x.name == "snapshots"]
+    repos = [x for x in above if x.name.startswith("models--")][:1]
+    confine(folder, names, [x / "blobs" for repo in repos for x in (repo, repo.parent)])
 
 
 def _download(repository: str, revision: str | None, files: list[str]) -> Path:
     """The snapshot's folder, which is named for its commit."""
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
 
     patterns = list(map(glob.escape, files))
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                repository, revision=revision, allow_patterns=patterns
-            )
-        )
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The hub's errors, its HTTP client's and the disk's.
         name = f"{repository}@{revision}" if revision else repository
         reason = str(error).strip().partition("\n")[0]

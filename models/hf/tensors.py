@@ -105,7 +105,8 @@ def _with_scales(entries: dict[str, Entry], block: tuple[int, int]) -> dict[str,
 
 
 def shard_names(folder: Path) -> list[str]:
-    weight_map = read_json(folder / INDEX).get("weight_map")
+    # The largest index in use is some tens of megabytes.
+    weight_map = read_json(folder / INDEX, 256 << 20).get("weight_map")
     if not isinstance(weight_map, dict):
         raise InputError(f"{folder / INDEX} has no weight_map. Download it again.")
     names = sorted(set(map(str, weight_map.values())))
@@ -119,37 +120,30 @@ def write_tensors(
     folder: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int
 ) -> None:
     """Holds one shard in memory at a time."""
-    shards: list[list[str]] = []
+    shard_of: dict[str, int] = {}
     held: dict[str, np.ndarray] = {}
-    total = 0
+    count = total = 0
 
-    def flush() -> None:
+    def flush() -> int:
         # transformers reads only files that say they are PyTorch's.
-        safetensors.numpy.save_file(held, folder / f"{len(shards)}.part", {"format": "pt"})
-        shards.append(list(held))
+        safetensors.numpy.save_file(held, folder / f"{count}.part", {"format": "pt"})
         held.clear()
+        return count + 1
 
     for name, tensor in tensors:
         if held and sum(x.nbytes for x in held.values()) + tensor.nbytes > shard_bytes:
-            flush()
-        held[name] = np.ascontiguousarray(tensor)
+            count = flush()
+        held[name], shard_of[name] = np.ascontiguousarray(tensor), count
         total += tensor.nbytes
-    flush()
+    count = flush()
 
-    count = len(shards)
-    files = (
-        [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-        if count > 1
-        else [SINGLE]
-    )
-    for index, file in enumerate(files):
+    files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+    for n, file in enumerate(files if count > 1 else [SINGLE]):
         # safetensors writes through a private temporary file, whatever the umask.
         (folder / file).touch()
-        shutil.copymode(folder / file, folder / f"{index}.part")
-        (folder / f"{index}.part").replace(folder / file)
+        shutil.copymode(folder / file, folder / f"{n}.part")
+        (folder / f"{n}.part").replace(folder / file)
     if count > 1:
-        weight_map = {
-            name: file for file, names in zip(files, shards, strict=True) for name in names
-        }
-        index_json = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / INDEX).write_text(json.dumps(index_json, indent=2) + "\n")
+        weight_map = {name: files[n] for name, n in shard_of.items()}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

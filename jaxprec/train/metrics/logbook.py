@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxprec.errors import JaxprecError
 from jaxprec.runs.divergence import Divergence
@@ -18,10 +19,10 @@ from jaxprec.stderr import is_first_process
 from jaxprec.train.metrics.meter import Meter
 from jaxprec.train.metrics.progress import Progress
 from jaxprec.train.metrics.trackers import TRACKERS, Tracker, Values
+from jaxprec.train.state import TrainState
 from jaxprec.train.tasks.task import Task
 
 Record = dict[str, float]
-Rate = Callable[[int, jax.Array], jax.Array]
 
 
 class Logbook:
@@ -35,27 +36,27 @@ class Logbook:
     """
 
     def __init__(
-        self,
-        folder: Path,
-        start: int,
-        steps: int,
-        task: Task,
-        meter: Meter,
-        divergence: Divergence,
-        rate: Rate | None,
-        trackers: Sequence[Tracker],
+        self, task: Task, meter: Meter, schedule: optax.Schedule | None, trackers: Sequence[Tracker]
     ):
-        self._folder, self._start, self._steps = folder, start, steps
-        self._task, self._meter, self.divergence, self._rate = task, meter, divergence, rate
+        self._task, self._meter = task, meter
+        self._rate = schedule and jax.jit(lambda n, skips: schedule(jnp.maximum(n - 1 - skips, 0)))
         self._unopened = [*(cls() for cls in TRACKERS), *trackers] if is_first_process() else []
         self._trackers: list[Tracker] = []
-        self._progress = Progress(start, steps)
-        self._watcher = ThreadPoolExecutor(1, "logbook")
         self._unread: tuple[int, dict[str, Any], Future[float] | None] | None = None
         self.records: list[Record] = []
         self.latest: Record = {}
-        self.skipped_in_a_row = 0
+        self.skipped_in_a_row, self.divergence = 0, Divergence()
         self.failure: JaxprecError | None = None
+
+    @contextlib.contextmanager
+    def following(self, folder: Path, state: TrainState, steps: int) -> Iterator[None]:
+        """The steps from `state` up to `steps` are taken inside."""
+        self._folder, self._start = folder, int(state.step)
+        if self._rate:
+            self._rate(1, state.skipped)  # Compiled now, so that it counts in no step's time.
+        self._meter.restart(time.perf_counter())
+        with Progress(self._start, steps) as self._progress, ThreadPoolExecutor(1) as self._watcher:
+            yield
 
     def open(self) -> None:
         """Nothing is written before this."""
@@ -63,12 +64,12 @@ class Logbook:
             (tracker := self._unopened.pop(0)).open(self._folder, self._start)
             self._trackers.append(tracker)
 
-    def add_evaluation(self, step: int, scores: Record) -> None:
+    def add_evaluation(self, scores: Record) -> None:
         """To the record of the step that the run resumes from."""
         self.open()
-        self._progress.show_held_out(record := {"step": step} | scores)
+        self._progress.show_held_out(record := {"step": self._start} | scores)
         for tracker in self._trackers:
-            tracker.amend(_as_json(record))
+            tracker.amend(as_json(record))
 
     def add(self, step: int, metrics: dict[str, Any], *, recorded: bool) -> None:
         """Call it once the step is dispatched."""
@@ -85,7 +86,7 @@ class Logbook:
             return {}
         (step, metrics, ended), self._unread = self._unread, None
         self._read(step, metrics)
-        self._progress.advance()
+        self._progress.update()
         if ended is None:
             return {}
         record = self.latest | self._meter.speed(ended.result())
@@ -94,8 +95,8 @@ class Logbook:
                 record |= evaluate()
         finally:
             self.records.append(record)
-            self._tell_trackers(lambda tracker: tracker.write(_as_json(record)))
-            self._progress.show(record, (self._steps - step) * record["seconds_per_step"])
+            self._tell_trackers(lambda tracker: tracker.write(as_json(record)))
+            self._progress.show(record)
         return record
 
     def sync(self) -> None:
@@ -109,10 +110,6 @@ class Logbook:
         self.catch_up()
         with self._meter.paused():
             yield
-
-    def close(self) -> None:
-        self._progress.close()
-        self._watcher.shutdown()
 
     def _read(self, step: int, metrics: dict[str, Any]) -> None:
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
@@ -131,18 +128,11 @@ class Logbook:
                 self.failure = self.failure or error
 
 
-def compile_rate(schedule: Callable[[Any], Any], skipped: jax.Array) -> Rate:
-    """The learning rate of a step, given how many were skipped. Asking for it does not wait."""
-    rate = jax.jit(lambda step, skipped: schedule(jnp.maximum(step - 1 - skipped, 0)))
-    rate(1, skipped)
-    return rate
-
-
 def _time_when_ready(x: jax.Array) -> float:
     x.block_until_ready()
     return time.perf_counter()
 
 
-def _as_json(record: Record) -> Values:
+def as_json(record: Record) -> Values:
     """JSON has no NaN."""
     return {name: value if math.isfinite(value) else None for name, value in record.items()}

@@ -12,7 +12,9 @@ class Meter:
 
     def __init__(self, mesh: Mesh, flops_per_step: float | None):
         self._mesh, self._flops_per_step = mesh, flops_per_step
-        self._since, self._tokens, self._steps = time.perf_counter(), 0.0, 0
+
+    def restart(self, now: float) -> None:
+        self._since, self._tokens, self._steps = now, 0.0, 0
 
     def add_step(self, tokens: float) -> None:
         self._tokens += tokens
@@ -32,7 +34,7 @@ class Meter:
         # A CPU keeps no such count.
         if stats := [found for d in self._mesh.local_devices if (found := d.memory_stats())]:
             speed["peak_bytes_per_device"] = max(own["peak_bytes_in_use"] for own in stats)
-        self._since, self._tokens, self._steps = now, 0.0, 0
+        self.restart(now)
         return speed
 
     @contextlib.contextmanager

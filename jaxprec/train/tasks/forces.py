@@ -41,10 +41,8 @@ class EnergyAndForces(Task):
             energies = model(graph)
         errors = per(energies - graph["energies"], graph["sizes"])
         side["energy_mse"] = per(jnp.square(errors).sum(), counts["frames"])
-        loss = self.energy_weight * side["energy_mse"] + self.force_weight * side.get(
-            "force_mse", 0
-        )
-        return loss, side
+        of_forces = self.force_weight * side.get("force_mse", 0)
+        return self.energy_weight * side["energy_mse"] + of_forces, side
 
     def evaluate(
         self, model: Any, batch: Batch, counts: Mapping[str, Array]
