@@ -8,11 +8,9 @@ import click
 from jaxprec import __version__
 from jaxprec.cli.audit import audit
 from jaxprec.cli.doctor import doctor
-from jaxprec.cli.export import export
+from jaxprec.cli.inference import export, score
 from jaxprec.cli.plan import plan
-from jaxprec.cli.prepare import prepare
-from jaxprec.cli.score import score
-from jaxprec.cli.train import train
+from jaxprec.cli.train import prepare, train
 from jaxprec.errors import JaxprecError
 
 

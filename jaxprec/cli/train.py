@@ -1,4 +1,4 @@
-"""`jaxprec train`."""
+"""`jaxprec train`, and `jaxprec prepare`, which does its work on the data ahead of it."""
 
 import signal
 import sys
@@ -66,6 +66,25 @@ def train(
         run_recipe(loaded)
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
+
+
+@click.command()
+@click.argument("recipe")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option(
+    "--workers", type=click.IntRange(min=1), help="Processes to use.  [default: one for each core]"
+)
+def prepare(recipe: str, overrides: tuple[str, ...], workers: int | None) -> None:
+    """Build RECIPE's token cache ahead of a run. The same command again resumes.
+
+    It also chooses the held-out data, and finds what the rest shares with it.
+
+    Give it the keys that `train` will get. data.cache_dir=FOLDER chooses where the cache goes.
+    """
+    from jaxprec.recipe.launch import prepare_data
+    from jaxprec.recipe.load import load_recipe
+
+    click.echo(prepare_data(load_recipe(recipe, overrides), workers))
 
 
 def _unless_a_write_has_failed(unraisable: Any) -> None:

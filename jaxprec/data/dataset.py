@@ -27,6 +27,9 @@ class Dataset(abc.ABC):
       tokenizer: That of the checkpoint in `init_from`, or None.
       masked: Whether the task is `MaskedLM`.
 
+    A class method `mock` may give random data of the same shapes, for `plan`, `audit` and
+    benchmarks. It is called as the constructor is, and may also ask for the `model`'s options.
+
     Attributes:
       fingerprint: A hash of the training data. A run does not resume on data with another.
       tasks: The built-in tasks that can read its batches. None leaves that unchecked.
@@ -71,15 +74,6 @@ class Dataset(abc.ABC):
 
     def check_model(self, options: Mapping[str, Any]) -> None:  # noqa: B027
         """Raises an error if a model with these options cannot read the batches."""
-
-    @classmethod
-    def mock(cls, *args: Any, **kwargs: Any) -> "Dataset | None":
-        """Random data of the same shapes, made without reading any file; or None.
-
-        `plan`, `audit` and `benchmark=true` use it in place of the data. It is called as the
-        constructor is, and may also ask for `model`, the model's options. It is not inherited.
-        """
-        return None
 
     @classmethod
     def prepare(cls, *args: Any, **kwargs: Any) -> str:

@@ -1,7 +1,6 @@
 """What sequences and structures have in common: a stream of rows, and a split that is recorded."""
 
 import abc
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,10 +20,14 @@ class EpochDataset(Dataset):
     _UNIT: str
 
     def train_batch(self, step: int) -> Batch:
-        return self._batch_from(0, 0, step)
+        return self.batches_from(0, 0)(step)
 
     def batches_from(self, step: int, row: int) -> Callable[[int], Batch]:
-        return functools.partial(self._batch_from, step, row)
+        def batch(later: int) -> Batch:
+            first = max(row + (later - step) * self.batch_size, 0)
+            return self._train_batch(later, range(first, first + self.batch_size))
+
+        return batch
 
     def check_held_out(self, earlier: Sequence[Mapping[str, Any]]) -> str | None:
         for split in earlier:
@@ -40,10 +43,6 @@ class EpochDataset(Dataset):
                     f"were in the training data under {'an earlier ' * (now == before)}{before}"
                 )
         return None
-
-    def _batch_from(self, first_step: int, first_row: int, step: int) -> Batch:
-        first = max(first_row + (step - first_step) * self.batch_size, 0)
-        return self._train_batch(step, range(first, first + self.batch_size))
 
     def _spread(self, rows: Sequence[int], batches: int | None) -> list[int]:
         """As many as fill that many batches, evenly spaced; or all."""

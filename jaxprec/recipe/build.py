@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 
 from jaxprec.convert import apply_policy
 from jaxprec.data.dataset import Dataset, Shard
-from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.formats import use_backends
 from jaxprec.nn.stacking import stack_runs
@@ -64,12 +63,21 @@ class Experiment:
         return values | {"data": name | dict(options)}
 
     def open_data(
-        self, mesh: Mesh, shard: Shard = (0, 1), tokenizer: Tokenizer | None = None
+        self, mesh: Mesh, shard: Shard = (0, 1), tokenizer: Any = None, *, mock: bool = False
     ) -> Dataset:
-        """Reads the data, for the process that `shard` names."""
-        found = resolve_data(self.recipe)
+        """One process's shard of the data; or of its `mock`, if asked and if it has one."""
+        found, train = resolve_data(self.recipe, unread=mock), self.recipe.train
+        supplied: dict[str, Any] = {
+            "batch_size": train.batch_size,
+            "rows": mesh.size * train.microbatches,
+            "seed": self.recipe.seed,
+            "share": shard,
+            "masked": isinstance(self.task, MaskedLM),
+            "tokenizer": tokenizer,
+        }
+        if mock and has_mock(self.recipe):
+            return found.build("mock", **supplied, model=self._model.options)
         if found.takes("rows"):
-            train = self.recipe.train
             check_batch_size(train.batch_size, mesh.size, train.microbatches)
         for name in ("batch_size", "share") if shard[1] > 1 else ("batch_size",):
             if not found.takes(name):
@@ -77,29 +85,13 @@ class Experiment:
                     f"{found.cls.__name__} must take the argument `{name}`, to know which rows of "
                     "a batch to give. See help(jaxprec.data.Dataset)."
                 )
-        data = found.build(**self._for_data(mesh, shard), tokenizer=tokenizer)
+        data = found.build(**supplied)
         if not isinstance(getattr(data, "fingerprint", None), str):
             raise InputError(
                 f"{found.cls.__name__} needs a `fingerprint`: a string that changes whenever its "
                 "training data does, such as a hash of its files."
             )
         return data
-
-    def mock_data(self, mesh: Mesh, shard: Shard = (0, 1)) -> Dataset | None:
-        """Random data of the same shapes, unless only the files can tell those."""
-        if not _has_mock(self.recipe):
-            return None
-        found = resolve_data(self.recipe, unread=True)
-        return found.build("mock", **self._for_data(mesh, shard), model=self._model.options)
-
-    def _for_data(self, mesh: Mesh, shard: Shard) -> dict[str, Any]:
-        return {
-            "batch_size": self.recipe.train.batch_size,
-            "rows": mesh.size * self.recipe.train.microbatches,
-            "seed": self.recipe.seed,
-            "share": shard,
-            "masked": isinstance(self.task, MaskedLM),
-        }
 
     def fitted_to(self, data: Dataset) -> "Experiment":
         """With the model's options that the data decides. Fails unless task and model fit it."""
@@ -116,8 +108,7 @@ class Experiment:
 
     def for_tracing(self, mesh: Mesh) -> tuple["Experiment", Dataset]:
         """Fitted to data that has the right shapes: a mock, or else the real data."""
-        if (data := self.mock_data(mesh)) is None:
-            data = self.open_data(mesh)
+        data = self.open_data(mesh, mock=True)
         return self.fitted_to(data), data
 
     def build_model(self) -> nnx.Module:
@@ -191,12 +182,12 @@ def abstract_batch(data: Dataset, sharding: Any = None) -> Any:
 
 def resolve_data(recipe: Recipe, *, unread: bool = False) -> Resolved:
     """If the files will be `unread`, because a mock takes their place, they need not be named."""
-    no_path = unread and _has_mock(recipe) and not getattr(recipe.data, "path", None)
+    no_path = unread and has_mock(recipe) and not getattr(recipe.data, "path", None)
     named = recipe.data.model_copy(update={"name": recipe.data.kind})
     return resolve("data", named, offered={"path": "unread"} if no_path else None)
 
 
-def _has_mock(recipe: Recipe) -> bool:
+def has_mock(recipe: Recipe) -> bool:
     """An inherited one does not count, since a subclass may give other batches."""
     return "mock" in vars(find_class("data", recipe.data.kind))
 

@@ -7,11 +7,8 @@ from typing import Any
 import jax
 import loky
 from flax import traverse_util
-from jax.sharding import Mesh
 
 from jaxprec import __version__
-from jaxprec.data.dataset import Dataset
-from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.models.hf.load import Checkpoint, load_tokenizer
 from jaxprec.models.hf.provenance import Provenance
@@ -19,7 +16,7 @@ from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.hosts import failing_together, require_agreement
 from jaxprec.parallel.mesh import describe_mesh, make_mesh
 from jaxprec.parallel.watchdog import ending_together
-from jaxprec.recipe.build import Experiment, resolve_data
+from jaxprec.recipe.build import Experiment, has_mock, resolve_data
 from jaxprec.recipe.devices import check_devices
 from jaxprec.recipe.record import FREE_MODEL_OPTIONS, RecipeRecord
 from jaxprec.recipe.registry import MODELS
@@ -71,7 +68,12 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
         tokenizer = provenance.tokenizer(recipe.init_from)
     experiment = Experiment(recipe)
     with experiment.kernels(mesh.devices.flat[0]):
-        data = _open_data(experiment, mesh, tokenizer)
+        if has_mock(recipe):
+            fitted, mock = experiment.for_tracing(mesh)
+            fitted.check_batch(Layout(fitted.abstract_model, mesh, fitted.task), mock)
+        with failing_together():
+            shard = jax.process_index(), jax.process_count()
+            data = experiment.open_data(mesh, shard, tokenizer, mock=recipe.benchmark)
         if resumed and resumed.data == data.fingerprint:
             data.keep_model_options(resumed.section("model"))
         experiment, tokenizer = experiment.fitted_to(data), data.tokenizer or tokenizer
@@ -109,17 +111,6 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
             record=record,
             **experiment.step_options,
         )
-
-
-def _open_data(experiment: Experiment, mesh: Mesh, tokenizer: Tokenizer | None) -> Dataset:
-    """This process's. A mock shows first whether the mesh divides the batches."""
-    if (mock := experiment.mock_data(mesh)) is not None:
-        fitted = experiment.fitted_to(mock)
-        fitted.check_batch(Layout(fitted.abstract_model, mesh, fitted.task), mock)
-    shard = jax.process_index(), jax.process_count()
-    with failing_together():
-        mock = experiment.mock_data(mesh, shard) if experiment.recipe.benchmark else None
-        return experiment.open_data(mesh, shard, tokenizer) if mock is None else mock
 
 
 def _resumed_phase(folder: Path) -> Phase | None:

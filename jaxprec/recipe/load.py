@@ -9,10 +9,11 @@ from typing import Any
 
 from jaxprec.configs import built_in_recipes, find_recipe
 from jaxprec.data.readers.paths import find_file
+from jaxprec.data.readers.text import read_text
 from jaxprec.errors import InputError
 from jaxprec.recipe.schema import DataSection, Recipe
 from jaxprec.recipe.validation import validate
-from jaxprec.recipe.yaml_files import MAX_DEPTH, parse_yaml, read_yaml
+from jaxprec.recipe.yaml_files import MAX_BYTES, MAX_DEPTH, parse_yaml
 from jaxprec.runs import run_folder
 from jaxprec.runs.history import read_history
 
@@ -46,7 +47,7 @@ def _read(path: Path, extenders: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(
             f"{extenders[0]} extends more than {MAX_DEPTH} recipes in turn. Merge some."
         )
-    values = read_yaml(path)
+    values = parse_yaml(read_text(path, MAX_BYTES), str(path))
     if not isinstance(values, dict):
         found = "is empty" if values is None else "is not a recipe"
         raise InputError(f"{path} {found}. A recipe is YAML with lines like `seed: 0`.")

@@ -32,29 +32,11 @@ DATASETS = {
     "atoms": "jaxprec.data:AtomsData",
 }
 
-
-@dataclasses.dataclass(frozen=True)
-class _Section:
-    """A section of a recipe that names a class.
-
-    Attributes:
-      supplied: The arguments that come from jaxprec, and so are no recipe keys.
-      config: The name of an argument that takes all the keys as one dataclass.
-    """
-
-    base: type
-    built_in: Mapping[str, type | str]
-    supplied: tuple[str, ...] = ("rngs", "policy")
-    config: str = "config"
-
-
-_SECTIONS = {
-    "model": _Section(nnx.Module, MODELS),
-    "task": _Section(Task, TASKS),
-    "data": _Section(
-        Dataset, DATASETS, ("batch_size", "seed", "share", "rows", "tokenizer", "masked"), "options"
-    ),
-}
+_TABLES: dict[str, Mapping[str, Any]] = {"model": MODELS, "task": TASKS, "data": DATASETS}
+_BASES: dict[str, type] = {"model": nnx.Module, "task": Task, "data": Dataset}
+# Arguments that come from jaxprec, and so are no recipe keys.
+_SUPPLIED = ("rngs", "policy")
+_SUPPLIED_TO_DATA = ("batch_size", "seed", "share", "rows", "tokenizer", "masked")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +63,7 @@ class Resolved:
 
 def find_class(section: str, name: str | None) -> Any:
     """By its name in the section's table, or as `module:Class` or `file.py:Class`."""
-    key, built_in = f"{section}.name", _SECTIONS[section].built_in
+    key, built_in = f"{section}.name", _TABLES[section]
     if name is None:
         raise InputError(
             f"The recipe needs {key}. Set it in the file, or add {key}=VALUE to the command."
@@ -109,18 +91,19 @@ def resolve(
 
     Those of `offered` that the class has replace the component's own.
     """
-    cls, rules = find_class(section, component.name), _SECTIONS[section]
-    if not issubclass(cls, rules.base):
+    cls, base = find_class(section, component.name), _BASES[section]
+    config, supplied = ("options", _SUPPLIED_TO_DATA) if base is Dataset else ("config", _SUPPLIED)
+    if not issubclass(cls, base):
         raise InputError(
-            f"{section}.name must name a subclass of {rules.base.__name__}, not {cls.__name__}."
+            f"{section}.name must name a subclass of {base.__name__}, not {cls.__name__}."
         )
     parameters = {
         name: parameter
         for name, parameter in _parameters(cls.__init__).items()
-        if name not in ("self", *rules.supplied)
+        if name not in ("self", *supplied)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
-    kind: Any = parameters[rules.config].annotation if [*parameters] == [rules.config] else None
+    kind: Any = parameters[config].annotation if [*parameters] == [config] else None
     if takes_config := dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind)]
     else:
@@ -129,7 +112,7 @@ def resolve(
     given = {**(component.model_extra or {}), **taken}
     checked = validate(_model({section: (kind, ...)}), {section: given})
     value = getattr(checked, section)
-    arguments = {rules.config: value} if takes_config else {k: x for k, x in value if k in given}
+    arguments = {config: value} if takes_config else {k: x for k, x in value if k in given}
     # A user's defaults may be anything, so only a dataclass's are written down.
     options = checked.model_dump(mode="json", exclude_unset=not takes_config)[section]
     return Resolved(cls, arguments, options)

@@ -3,14 +3,12 @@
 import io
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 from ruamel.yaml import YAML, CollectionNode, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 
-from jaxprec.data.readers.text import read_text
 from jaxprec.errors import InputError
 
 MAX_DEPTH = 32
@@ -22,10 +20,6 @@ _FIXES = {
     "escape": " Put a path with backslashes in single quotes, or in none.",
     "another document": " Keep one, and remove the `---` between them.",
 }
-
-
-def read_yaml(path: Path) -> Any:
-    return parse_yaml(read_text(path, MAX_BYTES), str(path))
 
 
 def parse_yaml(text: str, source: str, *, typed: bool = True) -> Any:

@@ -143,12 +143,9 @@ class SequenceData(EpochDataset):
         """Every held-out token once, or else `limit` batches of rows spread evenly over them."""
         rows = self._held_out
         indices = self._spread(range(len(rows)), limit)
-
-        def has_labels(index: int) -> bool:
-            return self._has_labels(index, self._draw)
-
-        if indices and not any(map(has_labels, indices)):
-            indices = self._spread(list(filter(has_labels, range(len(rows)))), limit)
+        if indices and not any(self._has_labels(index, self._draw) for index in indices):
+            labelled = [index for index in range(len(rows)) if self._has_labels(index, self._draw)]
+            indices = self._spread(labelled, limit)
 
         def batch(number: int) -> Batch:
             own = range(number * self.batch_size, (number + 1) * self.batch_size)[self._own]
