@@ -63,6 +63,9 @@ def plan_shards(ranges: Shard) -> Iterator[Shard]:
 
 def write_shard(reading: Reading, task: tuple[Path, Shard], advance: Advance) -> Summary:
     """Its summary has the start and the length of each range, in the tokens and in the index."""
+    # Once it has freed a block this large, glibc stops giving each chunk's memory back to the
+    # system, which takes a fifth of the time.
+    np.empty(8 << 20, np.uint8)
     stem, shard = task
     files = stem.with_suffix(".tokens"), stem.with_suffix(".index")
     histogram, places = np.zeros(reading.tokenizer.vocab_size, np.int64), {}

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxprec.data.readers import text
 from jaxprec.data.readers.text import Advance, LineError, Texts, read_chunks
 from jaxprec.errors import InputError, require_extra
+from jaxprec.files import refuse_lfs_pointer
 
 _USUAL_FIELDS = ("text", "sequence")
 _LONGEST_LINE = 1 << 30
@@ -37,9 +39,12 @@ def parse_parquet(
     require_extra("parquet", "pyarrow")
     import pyarrow.parquet
 
+    refuse_lfs_pointer(text.read_head(path), path)
     # Given a name, pyarrow would choose a file system for it, perhaps a cloud's.
     with text.reading(path, "not Parquet, or is cut off or damaged"), path.open("rb") as file:
-        table = pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=_PARQUET_BATCH)
+        table = pyarrow.parquet.ParquetFile(
+            file, pre_buffer=False, buffer_size=_PARQUET_BATCH, page_checksum_verification=True
+        )
         names, size, groups = table.schema_arrow.names, path.stat().st_size, table.num_row_groups
         if (field := field or _usual_field(names)) not in names:
             raise InputError(f"{path}: {_problem(field, names, None)}")
@@ -50,12 +55,20 @@ def parse_parquet(
                 continue
             rows = min(about.num_rows * _PARQUET_BATCH // max(about.total_byte_size, 1) + 1, 4096)
             for batch in table.iter_batches(rows, [group], [field], use_threads=False):
-                for number, value in enumerate(values := batch.column(0).to_pylist(), above + 1):
-                    if not isinstance(value, str):
-                        raise InputError(f"{path}, row {number}: {_problem(field, names, value)}")
-                above += len(values)
-                yield Texts([value.encode() for value in values])
+                values = batch.column(batch.schema.names.index(field)).to_pylist()
+                texts = [value.encode() if type(value) is str else _utf8(value) for value in values]
+                if None in texts:
+                    problem = _problem(field, names, values[at := texts.index(None)])
+                    raise InputError(f"{path}, row {above + at + 1}: {problem}")
+                above += len(texts)
+                yield Texts(texts)
             advance(size // groups)
+
+
+def _utf8(value: object) -> Any:
+    """Hive and Impala write strings as plain bytes. Anything else gives None."""
+    is_text = isinstance(value, bytes) and value.decode(errors="ignore").encode() == value
+    return value if is_text else None
 
 
 def _objects(path: Path, chunks: Iterator[bytes]) -> Iterator[Iterator[tuple[int, dict]]]:
@@ -76,7 +89,8 @@ def _parse_object(path: Path, number: int, line: str) -> dict:
 
 
 def _usual_field(names: Collection[str]) -> str | None:
-    return next((name for name in _USUAL_FIELDS if name in names), None)
+    loosely = (name for usual in _USUAL_FIELDS for name in names if name.strip().lower() == usual)
+    return next((name for name in (*_USUAL_FIELDS, *loosely) if name in names), None)
 
 
 def _problem(field: str | None, names: Collection[str], value: object) -> str:

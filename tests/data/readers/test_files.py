@@ -210,6 +210,29 @@ def test_parquet_is_read_by_its_field(tmp_path):
         documents(path)
 
 
+@pytest.mark.parametrize("kind", ["binary", "large_string", "string_view"])
+@pytest.mark.parametrize("name", ["text", "Sequence", "TEXT "])
+def test_parquet_is_read_as_other_programs_write_it(tmp_path, kind, name):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    column = pyarrow.array(["café", "two"], getattr(pyarrow, kind)())
+    parquet.write_table(pyarrow.table({"id": [1, 2], name: column}), tmp_path / "a.parquet")
+    assert documents(tmp_path / "a.parquet") == ["café", "two"]
+
+
+def test_parquet_that_is_damaged_or_no_text_is_refused_with_the_cause(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table, path = pyarrow.table({"text": [b"one", b"caf\xe9"]}), tmp_path / "a.parquet"
+    parquet.write_table(table, path, compression="none", write_page_checksum=True)
+    for content, message in [
+        (path.read_bytes(), "row 2: 'text' must be a string"),
+        (path.read_bytes().replace(b"caf\xe9", b"cafe"), "damaged .*checksum"),
+        (b"version https://git-lfs", "git lfs pull"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            documents(path)
+
+
 def test_a_folder_or_a_pattern_gives_its_data_in_order_of_name(tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
