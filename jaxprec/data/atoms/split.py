@@ -82,8 +82,8 @@ def split_frames(
 def frame_digest(frame: Frame) -> bytes:
     atoms = frame.atoms
     forces = np.zeros(0) if frame.forces is None else frame.forces
-    parts = atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, frame.energy, forces
-    return hashlib.sha256(b"".join(np.asarray(x, "<f8").tobytes() for x in parts)).digest()
+    fields = atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, frame.energy, forces
+    return hashlib.sha256(b"".join(np.asarray(x, "<f8").tobytes() for x in fields)).digest()
 
 
 def _find_copies(frames: list[Frame], of: Iterable[Frame]) -> set[int]:

@@ -43,13 +43,13 @@ def new_array(path: Path) -> Iterator["Writer"]:
         writer.finish()
 
 
+@functools.cache
 def load_array(path: Path, dtype: DTypeLike) -> np.ndarray:
-    """All of a file, in memory."""
+    """All of a file, in memory, read once by each process."""
     file = _File(path)
-    whole = np.empty(file.size(), np.uint8)
-    for at in range(0, len(whole), _LONGEST_READ):
-        own = whole[at : at + _LONGEST_READ].data
-        own[:] = b"".join(file.read(at, len(own)))
+    whole = np.empty(size := file.size(), np.uint8)
+    for at in range(0, size, _LONGEST_READ):
+        whole.data[at : at + _LONGEST_READ] = b"".join(file.read(at, min(size - at, _LONGEST_READ)))
     return whole.view(dtype)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fcntl
 import functools
 import os
 import re
@@ -82,10 +83,9 @@ def _build(
             raise InputError(
                 f"{path} changed while it was being read. Run the command again once it is whole."
             )
-    if not histogram.any():
-        raise InputError(f"{name} holds no sequence or text. Give a file that does.")
     if np.isin(histogram.nonzero(), reading.tokenizer.encode(" \t\n")).all():
-        raise InputError(f"{name} holds only blank lines. Give a file with something in it.")
+        problem = "only blank lines" if histogram.any() else "no sequence or text"
+        raise InputError(f"{name} holds {problem}. Give a file with something in it.")
     index = []
     for own in by_file:
         if len(own) > 1 and next(iter(own.values())).format == "text":
@@ -145,7 +145,9 @@ def _remove_superseded(folder: Path) -> None:
     """All but the corpora that are held, their shards, and what was worked out from them."""
     kept, fingerprints = {"format"}, []
     for path in folder.glob("corpus-*.json"):
-        store.remove_unless_held(path)
+        with contextlib.suppress(BlockingIOError), path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
     for path in folder.glob("corpus-*.json"):
         if (summary := store.read_summary(path.with_suffix(""))) is None:
             return

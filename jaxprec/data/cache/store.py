@@ -119,7 +119,7 @@ def building(folder: Path, *, wait: bool = True) -> Iterator[None]:
 
 
 def hold(stem: Path, holder: object) -> None:
-    """Keep `remove_unless_held` from a summary, for as long as `holder` and its process live."""
+    """A shared lock, which keeps a superseded summary for as long as `holder` lives."""
     try:
         descriptor = os.open(stem.with_suffix(".json"), os.O_RDONLY)
         weakref.finalize(holder, os.close, descriptor)
@@ -128,9 +128,3 @@ def hold(stem: Path, holder: object) -> None:
         # Where there is no flock, nothing is removed.
         if error.errno not in _NO_FLOCK:
             raise unreadable(stem.with_suffix(".json"), error) from None
-
-
-def remove_unless_held(summary: Path) -> None:
-    with contextlib.suppress(BlockingIOError), summary.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        summary.unlink()

@@ -1,7 +1,9 @@
 """Mapping a function over tasks, in this process or in several, with a progress bar."""
 
 import contextlib
+import functools
 import io
+import itertools
 import os
 import signal
 import sys
@@ -49,20 +51,16 @@ def map_tasks(
             results = _in_pool(function, [task for task, _ in tasks], processes)
         else:
             results = (function(task, bar.update) for task, _ in tasks)
-        done = 0
-        for result, (_, size) in zip(results, tasks, strict=True):
-            bar.update(max((done := done + size) - bar.n, 0))
+        for result, done in zip(results, itertools.accumulate(n for _, n in tasks), strict=True):
+            bar.update(max(done - bar.n, 0))
             yield result
 
 
-def _in_pool(
-    function: Callable[[Task, Advance], Result], tasks: Sequence[Task], processes: int
-) -> Iterator[Result]:
+def _in_pool(function: Callable[..., Result], tasks: list, processes: int) -> Iterator[Result]:
     # loky flushes stderr as it starts a worker, whose fault handler needs one too.
     env = {"PYTHONSAFEPATH": "1"} | ({} if sys.stderr else {"PYTHONFAULTHANDLER": ""})
-    pool = loky.ProcessPoolExecutor(
-        processes, initializer=_end_with, initargs=(os.getpid(),), env=env
-    )
+    end_with_parent = functools.partial(_end_with, os.getpid())
+    pool = loky.ProcessPoolExecutor(processes, initializer=end_with_parent, env=env)
     try:
         with contextlib.redirect_stderr(sys.stderr or io.StringIO()):
             results = pool.map(function, tasks, [unwatched] * len(tasks))

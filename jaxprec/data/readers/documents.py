@@ -101,7 +101,8 @@ def read_range(
     except LineError as error:
         # Only now are the lines above worth counting.
         above = sum(chunk.count(b"\n") for chunk in read_chunks(path, 0, start)) if start else 0
-        raise LineError(path, above + error.line, error.problem) from None
+        _, line, problem = error.args
+        raise LineError(path, above + line, problem) from None
 
 
 def _next_boundary(source: ByteRange, offset: int, limit: int, is_seam: IsSeam) -> int:

@@ -59,14 +59,10 @@ class Texts:
 
 
 class LineError(InputError):
-    """`line` counts from where the reading began."""
-
-    def __init__(self, path: Path, line: int, problem: str):
-        super().__init__(path, line, problem)
-        self.path, self.line, self.problem = path, line, problem
+    """Takes a path, a line that counts from where the reading began, and the problem."""
 
     def __str__(self) -> str:
-        return f"{self.path}, line {self.line}: {self.problem}"
+        return "{}, line {}: {}".format(*self.args)
 
 
 class _File(io.BufferedReader):

@@ -7,7 +7,6 @@ the held-out data lacks, and none that lies between two near k-mers that are sha
 import functools
 import uuid
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -33,12 +32,12 @@ def withheld_spans(split: Split, kmers: Kmers | None, workers: int | None) -> It
             starts, kept = split.train.choose(documents)
             yield np.stack([starts + kept, starts + documents.lengths], 1)[kept < documents.lengths]
         return
-    # Names that are never used again, since `_in_memory` goes by them.
+    # Names that are never used again, since `load_array` goes by them.
     files = table, seeds, bounds = [corpus.folder / f"{uuid.uuid4()}.tmp" for _ in range(3)]
 
     def search(task: range, advance: Advance) -> np.ndarray:
-        has = functools.partial(key_sets.in_table, _in_memory(table, np.uint64), slots)
-        bloom, documents = _in_memory(seeds, np.uint8), Table(bounds, 2)
+        has = functools.partial(key_sets.in_table, load_array(table, np.uint64), slots)
+        bloom, documents = load_array(seeds, np.uint8), Table(bounds, 2)
         first, last = documents.find(task.start), documents.find(task.stop + kmers.k)
         starts, kept = documents.read(first, last - first + 2).T.copy()
         ends = np.stack([kept[:-1], starts[1:]], 1).clip(task.start, task.stop)
@@ -62,7 +61,7 @@ def withheld_spans(split: Split, kmers: Kmers | None, workers: int | None) -> It
         tasks = [(task := tokens[at : at + TASK_TOKENS], len(task)) for at in tokens[::TASK_TOKENS]]
         yield from map_tasks(search, tasks, workers, "finding overlap", "token")
     finally:
-        _in_memory.cache_clear()
+        load_array.cache_clear()
         for file in files:
             file.unlink(missing_ok=True)
 
@@ -117,9 +116,3 @@ def _windows(
         tokens = read(at, min(chunk, stop - at) + kmers.k - 1)
         breaks = documents[slice(*documents.searchsorted([at + 1, at + len(tokens)]))]
         yield at, Windows(kmers, tokens, breaks - at)
-
-
-@functools.cache
-def _in_memory(path: Path, dtype: type) -> np.ndarray:
-    """Read once by each process. A mapped file that is cut short would end it by SIGBUS."""
-    return load_array(path, dtype)

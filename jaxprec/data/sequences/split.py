@@ -66,12 +66,11 @@ def split_corpus(corpus: Corpus, fraction: float, most: int, known: np.ndarray) 
     """
     split = _split_by_size(corpus, fraction)
     if split.held_out.size() > most:
-        split = _sample(split.held_out, most, known)._replace(
-            correction=(
-                f"the held-out data is cut down to data.eval_max_tokens ({most:,}) and the rest of "
-                "it is trained on, so the rows come in a new order"
-            )
+        correction = (
+            f"the held-out data is cut down to data.eval_max_tokens ({most:,}) and the rest of it "
+            "is trained on, so the rows come in a new order"
         )
+        split = _sample(split.held_out, most, known)._replace(correction=correction)
     labels = int(corpus.histogram[known].sum())
     if known.all() or not labels:
         return split
@@ -81,12 +80,11 @@ def split_corpus(corpus: Corpus, fraction: float, most: int, known: np.ndarray) 
     expected = wanted if split.correction else split.held_out.size() * labels / corpus.total
     if 2 * found >= expected:
         return split
-    return _sample(Spans(corpus), wanted, known)._replace(
-        correction=(
-            "the held-out data had too few labels, so other tokens are held out, which the steps "
-            "so far may have trained on, and the rows come in a new order"
-        )
+    correction = (
+        "the held-out data had too few labels, so other tokens are held out, which the steps so "
+        "far may have trained on, and the rows come in a new order"
     )
+    return _sample(Spans(corpus), wanted, known)._replace(correction=correction)
 
 
 def _split_by_size(corpus: Corpus, fraction: float) -> Split:

@@ -227,8 +227,10 @@ build(workers={workers})
 """
     with open("a.fa", "a") as file:
         file.write((">long\n" + "ACGT" * 1500 + "\n") * 2)
-    last_line = in_a_process("-c", BUILD + limit).stderr.splitlines()[-1]
-    assert "cannot be written: File too large. Free some space" in last_line
+    # Not the last line: on a busy machine, loky's resource tracker may warn after the exit.
+    stderr = in_a_process("-c", BUILD + limit).stderr
+    raised = stderr.rpartition("Traceback (most recent call last)")[2]
+    assert "cannot be written: File too large. Free some space" in raised
     assert documents(build()) == [*RECORDS, *["ACGT" * 1500] * 2]
 
 
