@@ -19,7 +19,6 @@ from jaxprec.models.mlp import SwiGLU
 from jaxprec.models.moe import MixtureOfExperts, RoutingConfig
 from jaxprec.models.sequence_model import Hidden, Ids
 from jaxprec.nn.norm_linear import norm_linear
-from jaxprec.nn.stack import Remat
 from jaxprec.ops.rope import RopeScaling, with_mscale, yarn_gain
 from jaxprec.ops.routing import Routing
 
@@ -38,15 +37,12 @@ class DeepseekV3Config(RoutingConfig):
       plain_head_dim, rotary_head_dim: The parts of a query or key without and with RoPE.
       mscale, mscale_all_dim: YaRN's gains, as in DeepSeek's config. 0 means unset.
       mtp_depth: How many further tokens are predicted, each by a layer of its own.
-      init_std, embedding_init_std, scan_layers, remat: As in `LlamaConfig`.
+      init_std, embedding_init_std: As in `LlamaConfig`.
     """
 
-    vocab_size: int = 256
-    hidden_size: int
     intermediate_size: int
     num_layers: int
     dense_layers: int = 1
-    num_heads: int
     query_rank: int | None = None
     kv_rank: int
     plain_head_dim: int
@@ -65,8 +61,6 @@ class DeepseekV3Config(RoutingConfig):
     tie_embeddings: bool = False
     init_std: float = 0.006
     embedding_init_std: float | None = None
-    scan_layers: bool = True
-    remat: Remat = "none"
 
     def __post_init__(self) -> None:
         check_positive(
@@ -170,13 +164,7 @@ class DeepseekV3(SparseDecoder):
         hidden, std, eps = config.hidden_size, config.init_std, config.norm_eps
 
         def stack(sparse: list[bool]) -> jp.nn.Stack:
-            blocks = [_block(config, has_experts, rngs) for has_experts in sparse]
-            return jp.nn.Stack(
-                blocks,
-                scan=config.scan_layers,
-                remat=config.remat,
-                offload_above=config.offload_above,
-            )
+            return config._stack([_block(config, has_experts, rngs) for has_experts in sparse])
 
         self.embed = embedding(config.vocab_size, hidden, config.embedding_init_std or std, rngs)
         self.layers = stack([index >= config.dense_layers for index in range(config.num_layers)])
@@ -220,12 +208,9 @@ def _block(config: DeepseekV3Config, has_experts: bool, rngs: nnx.Rngs) -> Block
         return SparseBlock(attention, mlp, jp.nn.RMSNorm, config.norm_eps, rngs)
     # Several shared experts add up to one that is as many times as wide.
     shared_size = config.shared_experts * config.expert_size
-    moe = MixtureOfExperts(
-        config._router(hidden, std, rngs),
-        SwiGLU(hidden, config.expert_size, experts=config.num_experts, **init),
-        SwiGLU(hidden, shared_size, **init) if shared_size else None,
-        capacity=config.expert_capacity,
-        std=std,
-        rngs=rngs,
-    )
+    router = config._router(rngs)
+    routed = SwiGLU(hidden, config.expert_size, experts=config.num_experts, **init)
+    shared = SwiGLU(hidden, shared_size, **init) if shared_size else None
+    capacity = config.expert_capacity
+    moe = MixtureOfExperts(router, routed, shared, capacity=capacity, std=std, rngs=rngs)
     return SparseBlock(attention, moe, jp.nn.RMSNorm, config.norm_eps, rngs)

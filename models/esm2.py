@@ -14,8 +14,7 @@ import jaxprec as jp
 from jaxprec.errors import InputError
 from jaxprec.models.layers import Attention, Block, check_positive, embedding, linear
 from jaxprec.models.mlp import Mlp, gelu
-from jaxprec.models.sequence_model import Hidden, Ids, SequenceModel, Tokens
-from jaxprec.nn.stack import Remat
+from jaxprec.models.sequence_model import Hidden, Ids, SequenceConfig, SequenceModel, Tokens
 from jaxprec.ops.packing import document_counts
 from jaxprec.ops.shapes import with_rank
 
@@ -24,30 +23,23 @@ _UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Esm2Config:
+class Esm2Config(SequenceConfig):
     """An ESM-2's shape and initialisation.
 
     Attributes:
       token_dropout: Zero the embeddings of mask tokens, and scale up the rest of their protein to
         make up for it. It applies at evaluation too.
       rope_frequencies: Those that a checkpoint stores, in place of the ones from `rope_theta`.
-      scan_layers, remat: See `jaxprec.nn.Stack`.
     """
 
     vocab_size: int = 33
-    hidden_size: int
     intermediate_size: int
     num_layers: int
-    num_heads: int
     rope_theta: float = 1e4
     rope_frequencies: tuple[float, ...] | None = None
-    norm_eps: float = 1e-5
     token_dropout: bool = True
     mask_token_id: int = 32
     tie_embeddings: bool = True
-    init_std: float = 0.02
-    scan_layers: bool = True
-    remat: Remat = "none"
 
     def __post_init__(self) -> None:
         check_positive(self)
@@ -106,8 +98,7 @@ class Esm2(SequenceModel):
             return Block(attention, mlp, jp.nn.LayerNorm, eps, rngs)
 
         self.embed = embedding(config.vocab_size, hidden, std, rngs)
-        blocks = [block() for _ in range(config.num_layers)]
-        self.layers = jp.nn.Stack(blocks, scan=config.scan_layers, remat=config.remat)
+        self.layers = config._stack([block() for _ in range(config.num_layers)])
         self.norm = jp.nn.LayerNorm(hidden, epsilon=eps, rngs=rngs)
         self.head = Head(
             hidden, config.vocab_size, tied=config.tie_embeddings, eps=eps, std=std, rngs=rngs

@@ -12,13 +12,12 @@ from jaxprec.errors import InputError
 from jaxprec.models.decoder import Decoder
 from jaxprec.models.layers import Attention, Block, check_positive, embedding
 from jaxprec.models.mlp import SwiGLU
-from jaxprec.models.sequence_model import Hidden, Ids
-from jaxprec.nn.stack import Remat
+from jaxprec.models.sequence_model import Hidden, Ids, SequenceConfig
 from jaxprec.ops.rope import RopeScaling
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LlamaConfig:
+class LlamaConfig(SequenceConfig):
     """A Llama's shape and initialisation.
 
     Attributes:
@@ -27,26 +26,18 @@ class LlamaConfig:
       init_std: Of the kernels. Those that write to the residual stream get this over
         sqrt(2 num_layers).
       embedding_init_std: None means `init_std`.
-      scan_layers, remat: See `jaxprec.nn.Stack`.
     """
 
-    vocab_size: int = 256
-    hidden_size: int
     intermediate_size: int
     num_layers: int
-    num_heads: int
     num_kv_heads: int | None = None
     head_dim: int | None = None
     rope_theta: float = 1e4
     rope_scaling: Annotated[RopeScaling, pydantic.Discriminator("kind")] | None = None
-    norm_eps: float = 1e-5
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_embeddings: bool = False
-    init_std: float = 0.02
     embedding_init_std: float | None = None
-    scan_layers: bool = True
-    remat: Remat = "none"
 
     def __post_init__(self) -> None:
         check_positive(self)
@@ -99,8 +90,7 @@ class Llama(Decoder):
             return Block(attention, mlp, jp.nn.RMSNorm, config.norm_eps, rngs)
 
         self.embed = embedding(config.vocab_size, hidden, config.embedding_init_std or std, rngs)
-        blocks = [block() for _ in range(config.num_layers)]
-        self.layers = jp.nn.Stack(blocks, scan=config.scan_layers, remat=config.remat)
+        self.layers = config._stack([block() for _ in range(config.num_layers)])
         self._add_head(tied=config.tie_embeddings, eps=config.norm_eps, std=std, rngs=rngs)
         jp.apply_policy(self, policy or jp.Policy())
 

@@ -13,11 +13,12 @@ from jaxtyping import Float, Int
 from jaxprec import nn
 from jaxprec.errors import InputError
 from jaxprec.models.layers import linear
+from jaxprec.models.sequence_model import SequenceConfig
 from jaxprec.ops.routing import Routing, rebalanced, route
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RoutingConfig:
+class RoutingConfig(SequenceConfig):
     """The fields that both models' configs have for their routers.
 
     Attributes:
@@ -61,9 +62,9 @@ class RoutingConfig:
                 f"{size * self.groups_per_token} experts. Lower it, or raise groups_per_token."
             )
 
-    def _router(self, features: int, std: float, rngs: nnx.Rngs) -> "Router":
+    def _router(self, rngs: nnx.Rngs) -> "Router":
         return Router(
-            features,
+            self.hidden_size,
             self.num_experts,
             top_k=self.experts_per_token,
             groups=self.expert_groups,
@@ -71,7 +72,7 @@ class RoutingConfig:
             normalize=self.normalize_weights,
             scale=self.routed_scale,
             force_balance=self.force_balance,
-            std=std,
+            std=self.init_std,
             rngs=rngs,
         )
 

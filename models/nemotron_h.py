@@ -14,11 +14,10 @@ import jaxprec as jp
 from jaxprec.errors import InputError
 from jaxprec.models.decoder import Predictor, SparseDecoder
 from jaxprec.models.layers import Attention, check_positive, embedding
-from jaxprec.models.mamba2 import Mamba2, Mamba2Shape, StateSpace
+from jaxprec.models.mamba2 import Mamba2, Mamba2Config
 from jaxprec.models.mlp import Mlp, squared_relu
 from jaxprec.models.moe import MixtureOfExperts, RoutingConfig
 from jaxprec.models.sequence_model import Hidden, Ids
-from jaxprec.nn.stack import Remat
 from jaxprec.ops.routing import Routing
 
 MAMBA, ATTENTION, MLP, EXPERTS = "M*-E"
@@ -26,34 +25,22 @@ _SIZES_NEEDED = {MLP: ("intermediate_size",), EXPERTS: ("expert_size", "shared_e
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NemotronHConfig(RoutingConfig):
+class NemotronHConfig(RoutingConfig, Mamba2Config):
     """A Nemotron-H's shape and initialisation.
 
     Attributes:
       pattern: A letter for each layer: M is Mamba-2, * attention, - an MLP and E experts.
       latent_size: The width that the routed experts work in. None means `hidden_size`.
       shard_latent: See `MixtureOfExperts`.
-      time_step_limit: Clamps Mamba's dt. None means no upper limit.
-      time_step_min, time_step_max, time_step_floor: Only the initial dt.
       mtp_depth: How many further tokens are predicted, all by one block of `mtp_pattern`.
       init_std: Of the kernels. With `rescale_residual`, those that write to the residual stream
         get this over the root of the number of layers.
-      embedding_init_std, scan_layers, remat: As in `LlamaConfig`.
+      embedding_init_std: As in `LlamaConfig`.
     """
 
-    vocab_size: int = 256
-    hidden_size: int
     pattern: str
-    num_heads: int
     num_kv_heads: int
     head_dim: int
-    mamba_heads: int
-    mamba_head_dim: int = 64
-    mamba_groups: int = 1
-    state_size: int = 128
-    conv_taps: int = 4
-    chunk_size: int = 128
-    time_step_limit: tuple[float, float | None] = (0.0, None)
     intermediate_size: int | None = None
     expert_size: int | None = None
     shared_expert_size: int | None = None
@@ -61,19 +48,10 @@ class NemotronHConfig(RoutingConfig):
     shard_latent: bool = False
     mtp_depth: int = 0
     mtp_pattern: str = "*E"
-    norm_eps: float = 1e-5
-    mamba_bias: bool = False
-    conv_bias: bool = True
     mlp_bias: bool = False
     fp32_residual: bool = False
-    init_std: float = 0.02
     embedding_init_std: float | None = None
     rescale_residual: bool = True
-    time_step_min: float = 1e-3
-    time_step_max: float = 0.1
-    time_step_floor: float = 1e-4
-    scan_layers: bool = True
-    remat: Remat = "none"
 
     def __post_init__(self) -> None:
         check_positive(self, or_zero=("mtp_depth", "time_step_floor"))
@@ -139,12 +117,7 @@ class NemotronH(SparseDecoder):
 
         def stack(pattern: str) -> jp.nn.Stack:
             layers = [Layer(hidden, _mixer(config, kind, rngs), eps, rngs) for kind in pattern]
-            return jp.nn.Stack(
-                layers,
-                scan=config.scan_layers,
-                remat=config.remat,
-                offload_above=config.offload_above,
-            )
+            return config._stack(layers)
 
         self.embed = embedding(config.vocab_size, hidden, config.embedding_init_std or std, rngs)
         self.layers = stack(config.pattern)
@@ -168,7 +141,7 @@ def _mixer(config: NemotronHConfig, kind: str, rngs: nnx.Rngs) -> nnx.Module:
     out_std = std / math.sqrt(len(config.pattern)) if config.rescale_residual else std
     init: dict[str, Any] = {"std": std, "out_std": out_std, "rngs": rngs}
     if kind == MAMBA:
-        return Mamba2(hidden, _state_space(config, rngs), use_bias=config.mamba_bias, **init)
+        return Mamba2(config, out_std, rngs)
     if kind == ATTENTION:
         heads = config.num_heads, config.num_kv_heads, config.head_dim
         return Attention(hidden, *heads, causal=True, use_bias=False, **init)
@@ -180,7 +153,7 @@ def _mixer(config: NemotronHConfig, kind: str, rngs: nnx.Rngs) -> nnx.Module:
     assert config.shared_expert_size
     width = config.latent_size or hidden
     return MixtureOfExperts(
-        config._router(hidden, std, rngs),
+        config._router(rngs),
         mlp(width, config.expert_size, experts=config.num_experts),
         mlp(hidden, config.shared_expert_size, use_bias=config.mlp_bias),
         latent_size=config.latent_size,
@@ -190,18 +163,3 @@ def _mixer(config: NemotronHConfig, kind: str, rngs: nnx.Rngs) -> nnx.Module:
         std=std,
         rngs=rngs,
     )
-
-
-def _state_space(config: NemotronHConfig, rngs: nnx.Rngs) -> StateSpace:
-    shape = Mamba2Shape(
-        heads=config.mamba_heads,
-        head_dim=config.mamba_head_dim,
-        groups=config.mamba_groups,
-        state_size=config.state_size,
-        conv_taps=config.conv_taps,
-        chunk_size=config.chunk_size,
-        time_step_limit=tuple(config.time_step_limit),  # type: ignore[arg-type]
-        norm_eps=config.norm_eps,
-    )
-    time_steps = config.time_step_min, config.time_step_max, config.time_step_floor
-    return StateSpace(shape, conv_bias=config.conv_bias, time_steps=time_steps, rngs=rngs)

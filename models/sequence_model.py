@@ -1,5 +1,7 @@
 """What the sequence models share: from token ids, through the layers, to logits."""
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,11 +12,29 @@ from jaxtyping import Bool, Float, Int
 
 import jaxprec as jp
 from jaxprec.errors import InputError
+from jaxprec.nn.stack import Remat
 from jaxprec.ops.indices import as_indices
 from jaxprec.ops.packing import document_counts, document_positions
 
 Ids = Int[Array, "B T"]
 Hidden = Float[Array, "B T hidden"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SequenceConfig:
+    """What every architecture's config has. For `scan_layers` and `remat`, see `nn.Stack`."""
+
+    vocab_size: int = 256
+    hidden_size: int
+    num_heads: int
+    norm_eps: float = 1e-5
+    init_std: float = 0.02
+    scan_layers: bool = True
+    remat: Remat = "none"
+
+    def _stack(self, layers: Iterable[nnx.Module]) -> jp.nn.Stack:
+        offload = getattr(self, "offload_above", None)
+        return jp.nn.Stack(layers, scan=self.scan_layers, remat=self.remat, offload_above=offload)
 
 
 class Tokens(NamedTuple):

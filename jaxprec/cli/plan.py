@@ -22,13 +22,14 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Compile RECIPE's step for its `hardware`, with no GPU, and report what it needs."""
     # The GPU compiler would print a warning for each kernel. Importing JAX sets a default too.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    from jaxprec.hardware.startup import has_cuda_plugin
     from jaxprec.plan.estimate import count_devices_for, make_plan
-    from jaxprec.plan.targets import TARGETS, has_gpu_compiler
+    from jaxprec.plan.targets import TARGETS
     from jaxprec.recipe.devices import use_cpu_devices
     from jaxprec.recipe.load import load_recipe
 
     loaded = load_recipe(recipe, overrides)
-    target, for_gpu = TARGETS[loaded.hardware], has_gpu_compiler()
+    target, for_gpu = TARGETS[loaded.hardware], has_cuda_plugin()
     use_cpu_devices(None if for_gpu else count_devices_for(loaded, target))
     result = make_plan(loaded, target, for_gpu=for_gpu)
     click.echo(json.dumps(dataclasses.asdict(result), indent=2) if as_json else _text(result))

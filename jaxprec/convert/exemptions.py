@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from jaxprec.convert.report import Path, path_name
 from jaxprec.dtypes import is_narrow
-from jaxprec.errors import InputError
 from jaxprec.policy import LayerPrecision, Policy, covers
 
 Kind = Literal["dense", "norm", "attention", "unquantized"]
@@ -176,12 +175,6 @@ def find_ends(
         for index, entry in enumerate(entries)
         if index < first or index >= len(entries) - last
     )
-
-
-def require_ends(ends: frozenset[Path] | None) -> frozenset[Path]:
-    if ends is None:
-        raise InputError(NO_LIST)
-    return ends
 
 
 def einsum_features(equation: str | None, kernel_shape: Any) -> int | None:

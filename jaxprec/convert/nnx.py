@@ -122,13 +122,9 @@ def _is_our_dense(module: nnx.Module) -> bool:
 def _kind(layer: nnx.Module) -> Kind:
     if isinstance(layer, nnx.MultiHeadAttention):
         return "attention"
-    return (
-        "dense"
-        if isinstance(layer, _DENSE)
-        else "norm"
-        if isinstance(layer, _NORMS)
-        else "unquantized"
-    )
+    if isinstance(layer, _DENSE):
+        return "dense"
+    return "norm" if isinstance(layer, _NORMS) else "unquantized"
 
 
 def _flax_base(module: nnx.Module) -> type | None:
@@ -182,7 +178,8 @@ def _find_exemptions(
             {at: x for at, x in dense.items() if inner.isdisjoint(at[:n] for n in range(len(at)))},
             {module.num_embeddings for module in modules.values() if isinstance(module, nnx.Embed)},
         )
-    ends = exemptions.require_ends(exemptions.find_ends(dense, policy, head, stacks, attentions))
+    if (ends := exemptions.find_ends(dense, policy, head, stacks, attentions)) is None:
+        raise InputError(exemptions.NO_LIST)
     return Exemptions(head, exemptions.find_wide(dense, policy), ends)
 
 

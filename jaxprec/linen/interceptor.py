@@ -118,13 +118,9 @@ def _places(module: linen.Module, place: Path) -> dict[Path, Path]:
 def kind(module: linen.Module) -> Kind:
     if isinstance(module, Attention):
         return "attention"
-    return (
-        "dense"
-        if isinstance(module, DENSE)
-        else "norm"
-        if isinstance(module, _NORMS)
-        else "unquantized"
-    )
+    if isinstance(module, DENSE):
+        return "dense"
+    return "norm" if isinstance(module, _NORMS) else "unquantized"
 
 
 def obstacle(module: Any) -> str | None:

@@ -78,8 +78,10 @@ def _repeats(kinds: list[int]) -> Iterator[tuple[int, ...]]:
 
 
 def _unrolled(entries: Iterable[nnx.Module]) -> list[nnx.Module]:
-    parts = [_unrolled(_parted(entry)) if isinstance(entry, Run) else [entry] for entry in entries]
-    return list(itertools.chain(*parts))
+    runs = [
+        _unrolled(_unstacked(entry)) if isinstance(entry, Run) else [entry] for entry in entries
+    ]
+    return list(itertools.chain(*runs))
 
 
 def _refill(stack: Stack, entries: list[nnx.Module]) -> None:
@@ -93,12 +95,12 @@ def _joined(repeats: Sequence[list[nnx.Module]]) -> Run:
     return Run(nnx.merge(nnx.graphdef(bodies[0]), stacked), len(repeats))
 
 
-def _parted(run: Run) -> list[nnx.Module]:
+def _unstacked(run: Run) -> list[nnx.Module]:
     graphdef, state = nnx.split(run.body)
     # XLA would bake a plain index into the kernels that read each layer, and share none.
     indices = [lax.optimization_barrier(np.uint32(index)) for index in range(run.length)]
-    parts = [jax.tree.map(lambda x, at=at: _pick(x, at), state) for at in indices]
-    return [entry for part in parts for entry in nnx.merge(graphdef, part)]
+    states = [jax.tree.map(lambda x, at=at: _pick(x, at), state) for at in indices]
+    return [entry for own in states for entry in nnx.merge(graphdef, own)]
 
 
 def _pick(stacked: Array, index: Array) -> Array:

@@ -13,7 +13,6 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from jaxprec.hardware import te
-from jaxprec.hardware.startup import has_cuda_plugin
 
 _DESCRIPTION = """
 platform_name: "CUDA"
@@ -85,10 +84,6 @@ TARGETS = {
         "Vera Rubin", (10, 3), 288e9, 19.2e12, 4000e12, 17500e12, 1500e9, 200e9, compiled_as="GB300"
     ),
 }
-
-
-def has_gpu_compiler() -> bool:
-    return has_cuda_plugin()
 
 
 @contextlib.contextmanager

@@ -16,9 +16,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxprec.formats.fp8_block import FP8_BLOCK
+from jaxprec.hardware.startup import has_cuda_plugin
 from jaxprec.matmul import matmul
 from jaxprec.matmul.grouped import grouped_matmul
-from jaxprec.plan.targets import TARGETS, has_gpu_compiler
+from jaxprec.plan.targets import TARGETS
 from jaxprec.programs.hlo import Program
 
 pytestmark = [
@@ -80,7 +81,7 @@ def describe(program):
     "case", [pytest.param(case, marks=marks) for case, marks in zip(CASES, MARKS, strict=True)]
 )
 def test_all_passes_compile_to_fp8_wgmma_within_the_registers(case, request, tmp_path):
-    if not has_gpu_compiler():
+    if not has_cuda_plugin():
         give_up = pytest.fail if "te" in request.config.getoption("--require") else pytest.skip
         give_up("JAX's CUDA plugin is not installed; it comes with the `te` extra")
     dump = {f"MOSAIC_GPU_DUMP_{what}": "1" for what in ("PTX", "PTXAS")}

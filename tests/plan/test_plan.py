@@ -23,7 +23,7 @@ def megatrons_flops(rows, length):
 
 @pytest.mark.slow
 def test_a_plan_counts_memory_traffic_and_flops(monkeypatch):
-    monkeypatch.setattr("jaxprec.plan.targets.has_gpu_compiler", lambda: False)
+    monkeypatch.setattr("jaxprec.hardware.startup.has_cuda_plugin", lambda: False)
     arguments = ["plan", "quickstart", "mesh.data=1", "mesh.fsdp=2", "train.microbatches=2"]
     output = command(*arguments, "--json")
     plan = json.JSONDecoder().raw_decode(output, output.index("{"))[0]
@@ -53,7 +53,7 @@ def test_a_plan_counts_memory_traffic_and_flops(monkeypatch):
 @pytest.mark.parametrize("preset", ["fp8", "fp8-block"])
 @pytest.mark.slow
 def test_a_plan_counts_one_layout_of_bytes_for_an_fp8_weight(preset, monkeypatch):
-    monkeypatch.setattr("jaxprec.plan.targets.has_gpu_compiler", lambda: False)
+    monkeypatch.setattr("jaxprec.hardware.startup.has_cuda_plugin", lambda: False)
     options = [f"precision.preset={preset}", "mesh.data=1", "mesh.fsdp=2"]
     output = command("plan", "quickstart", *options, "--json")
     plan = json.JSONDecoder().raw_decode(output, output.index("{"))[0]

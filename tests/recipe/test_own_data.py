@@ -96,7 +96,7 @@ def test_audit_sees_its_step():
 
 
 def test_plan_goes_by_its_first_batch(monkeypatch):
-    monkeypatch.setattr("jaxprec.plan.targets.has_gpu_compiler", lambda: False)
+    monkeypatch.setattr("jaxprec.hardware.startup.has_cuda_plugin", lambda: False)
     plan = printed_json("plan", *EXAMPLE)
     assert (plan["parameters"], plan["tokens_per_step"]) == (3 * 32 + 32 + 32 + 1, 48)
     assert plan["model_flops_per_step"] == 3 * 2 * 48 * (3 * 32 + 32)
