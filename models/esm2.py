@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 import jaxprec as jp
@@ -16,7 +16,6 @@ from jaxprec.models.layers import Attention, Block, check_positive, embedding, l
 from jaxprec.models.mlp import Mlp, gelu
 from jaxprec.models.sequence_model import Hidden, Ids, SequenceConfig, SequenceModel, Tokens
 from jaxprec.ops.packing import document_counts
-from jaxprec.ops.shapes import with_rank
 
 # Training selects 15% of the residues, and masks 80% of those.
 _UNMASKED_IN_TRAINING = 1 - 0.15 * 0.8
@@ -77,7 +76,7 @@ class Head(nnx.Module):
         logits = (
             embed.attend(x, preferred_element_type=jnp.float32) if self.tied else self.decoder(x)
         )
-        return logits + with_rank(self.bias[...].astype(jnp.float32), logits.ndim)
+        return logits + lax.broadcast_to_rank(self.bias[...].astype(jnp.float32), logits.ndim)
 
 
 class Esm2(SequenceModel):

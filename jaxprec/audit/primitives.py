@@ -37,14 +37,8 @@ CONTRACTIONS = {"dot_general", "conv_general_dilated", "ragged_dot_general", "sc
 SCATTER_SUMS = {"scatter-add", "scatter_add", "scatter-sub", "scatter_sub"}
 DEVICE_SUMS = {"psum", "psum2", "psum_invariant", "reduce_scatter", "unreduced_psum"}
 
-_HARMLESS = {
-    "platform_index",
-    "empty",
-    "empty2",
-    "debug_callback",
-    "debug_print",
-    "one_minus_square",
-}
+_DEBUGGING = {"debug_callback", "debug_print"}
+_HARMLESS = _DEBUGGING | {"platform_index", "empty", "empty2", "one_minus_square"}
 _CLOSED = {"custom_linear_solve", "pallas_call", "ffi_call", "pure_callback", "io_callback"}
 
 

@@ -21,13 +21,6 @@ from jaxprec.matmul.format import standing_in
 from jaxprec.ops.kernels import use_kernels
 
 _STOOD_IN = "jaxprec_stood_in"
-_SCATTERS = {
-    "add": lax.scatter_add,
-    "sub": lax.scatter_sub,
-    "mul": lax.scatter_mul,
-    "min": lax.scatter_min,
-    "max": lax.scatter_max,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +141,8 @@ class _Widener:
             return _bind(equation, inputs, params)
         if op.startswith("scatter") and params["update_jaxpr"] is not None:
             names = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
-            return [_SCATTERS[op[-3:]](*inputs, **{name: params[name] for name in names})]
+            scatter = getattr(lax, op.replace("-", "_"))
+            return [scatter(*inputs, **{name: params[name] for name in names})]
         if op == "bitcast_convert_type" or is_opaque(op) or any(core.jaxprs_in_params(params)):
             # These depend on the narrow bits, or hold code of their own for them.
             if op != "bitcast_convert_type":

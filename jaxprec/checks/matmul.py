@@ -29,27 +29,11 @@ _ROWS, _INNER, _WIDTHS = 296, 264, (128, 136)
 _GROUPS = np.array([0, 150, 0, 128, 7], np.int32)
 
 
-def quantizer_check(harness: Harness, format: Format, backend: Backend) -> Check:
-    return _check("quantizer", _compare_bytes, harness, format, backend)
-
-
-def dense_check(harness: Harness, format: Format, backend: Backend) -> Check:
-    return _check("dense", _compare_dense, harness, format, backend)
-
-
-def experts_check(harness: Harness, format: Format, backend: Backend) -> Check:
-    return _check("experts", _compare_experts, harness, format, backend)
-
-
-def backend_remedy(backend: Backend) -> str:
-    return "precision.preset=bf16" if backend.name == TWIN else f"precision.backend={TWIN}"
-
-
 def _check(kind: str, test: Callable, harness: Harness, format: Format, backend: Backend) -> Check:
     return Check(
         f"format/{format.name}/{backend.name}/{kind}",
         functools.partial(test, harness, format, backend),
-        remedy=backend_remedy(backend),
+        remedy="precision.preset=bf16" if backend.name == TWIN else f"precision.backend={TWIN}",
         obstacle=backend.obstacle(harness.device),
     )
 
@@ -190,3 +174,8 @@ def _kernels_of(program: Any, backend: Backend, is_forced: bool) -> str:
         raise Failed(
             f"{slow}. Its numbers are right: precision.backend={backend.name} trains on it anyway"
         ) from None
+
+
+quantizer_check = functools.partial(_check, "quantizer", _compare_bytes)
+dense_check = functools.partial(_check, "dense", _compare_dense)
+experts_check = functools.partial(_check, "experts", _compare_experts)

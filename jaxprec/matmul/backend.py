@@ -66,12 +66,14 @@ class Backend:
         columns: bool = True,
         stored: bool = False,
         axes: Axes = (),
+        statistic: Any = None,
     ) -> tuple[Operand, Operand]:
         """`x` in blocks along its rows, and along its columns. One not asked for may be None.
 
         Args:
           stored: The result will be kept or sent, so it should be compact.
           axes: The mesh or `vmap` axes over which `x` is a shard of a larger tensor.
+          statistic: If `x` is some of a group's rows, that group's entry of `group_statistics`.
         """
         raise NotImplementedError
 
@@ -109,12 +111,6 @@ class Backend:
         """What quantizing some of a group's rows needs to know of them all, for each group."""
         return None
 
-    def quantize_tile(
-        self, tile: Array, role: Role, statistic: Any, *, rows: bool = True, columns: bool = True
-    ) -> tuple[Operand, Operand]:
-        """`quantize` for some of the rows of the group that `statistic` describes."""
-        return self.quantize(tile, role, rows=rows, columns=columns)
-
     def grouped(self, x: Array, kernels: Array, starts: Array, ends: Array) -> Array | None:
         """The experts' product, with its gradients, if the back end has one function for it all."""
         return None
@@ -134,14 +130,9 @@ class GroupedKernels(Protocol):
         """y, and what the backward pass needs of `x`."""
 
     def grouped_backward(
-        self,
-        residual: Any,
-        w: Operand,
-        dy: Array,
-        groups: Groups,
-        dx_dtype: DTypeLike,
-        dw_dtype: DTypeLike,
-    ) -> tuple[Array, Array]: ...
+        self, residual: Any, w: Operand, dy: Array, groups: Groups, dtypes: Sequence[DTypeLike]
+    ) -> tuple[Array, Array]:
+        """dx and dw, in `dtypes`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,10 +150,18 @@ class Native(Backend):
 
 @dataclasses.dataclass(frozen=True)
 class Quantizing(Backend):
-    """A back end of a format, whose operands are bit patterns."""
+    """A back end of a format, whose operands are bit patterns.
+
+    Its `gemm` emulates: operands that are not yet arrays are dequantized to BF16. Where that is
+    exact, only the order of the additions differs from native hardware.
+    """
 
     def pad(self, x: Array, shard: Shard | None = None) -> Array:
         return super().pad(_first_order(x), shard)
+
+    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
+        a, b = (x if isinstance(x, Array) else x.dequantize(jnp.bfloat16) for x in (a, b))
+        return Native().gemm(a, b, contract, dtype)
 
 
 @jax.custom_jvp

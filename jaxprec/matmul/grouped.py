@@ -80,7 +80,7 @@ def _backward(
         kept = lax.optimization_barrier(kept)
     dw_dtype = shard.grad_dtype if shard else call.w_dtype
     dx, dw = call.kernels.grouped_backward(
-        residual, call.gather(kept), call.backend.pad(dy), groups, call.x_dtype, dw_dtype
+        residual, call.gather(kept), call.backend.pad(dy), groups, (call.x_dtype, dw_dtype)
     )
     dw = dw[:, :k, :n]
     return dx[: len(dy), :k], shard.reduce(dw, call.w_dtype) if shard else dw, None, None

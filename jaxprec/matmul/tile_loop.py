@@ -8,7 +8,7 @@ their group's first row, so no block of a quantized operand mixes two groups.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxprec.dtypes import wide_dtype
-from jaxprec.matmul.backend import Backend, Groups, Native
+from jaxprec.matmul.backend import Backend, Groups, Native, Role
 from jaxprec.matmul.twins import with_derivatives_of
 from jaxprec.matmul.weight import Operand
 
@@ -48,15 +48,9 @@ class TileLoop:
         return self._run(forward, rows, residual, w, groups), residual
 
     def grouped_backward(
-        self,
-        residual: Any,
-        w: Operand,
-        dy: Array,
-        groups: Groups,
-        dx_dtype: DTypeLike,
-        dw_dtype: DTypeLike,
+        self, residual: Any, w: Operand, dy: Array, groups: Groups, dtypes: Sequence[DTypeLike]
     ) -> tuple[Array, Array]:
-        backward = functools.partial(TileLoop._backward, dx_dtype=dx_dtype, dw_dtype=dw_dtype)
+        backward = functools.partial(TileLoop._backward, dtypes=dtypes)
         return self._run(backward, len(dy), residual, w, dy, groups)
 
     def _run(self, one_pass: Callable, rows: int, residual: Any, *operands: Any) -> Any:
@@ -80,9 +74,7 @@ class TileLoop:
             w_columns = self._expert(kernel, along_rows=False)
 
             def tile(start: Array, y: Array) -> Array:
-                x_rows, _ = backend.quantize_tile(
-                    self._read(x, start, end), "x", of_x, columns=False
-                )
+                x_rows, _ = self._quantize(x, start, end, "x", statistic=of_x, columns=False)
                 return self._write(y, backend.gemm(x_rows, w_columns, (1, 0), dtype), start, end)
 
             return self._fold(tile, y, first, end), None
@@ -91,17 +83,12 @@ class TileLoop:
         return lax.scan(group, zeros, (w, groups, statistics))[0][:rows]
 
     def _backward(
-        self,
-        residual: Any,
-        w: Operand,
-        dy: Array,
-        groups: Groups,
-        dx_dtype: DTypeLike,
-        dw_dtype: DTypeLike,
+        self, residual: Any, w: Operand, dy: Array, groups: Groups, dtypes: Sequence[DTypeLike]
     ) -> tuple[Array, Array]:
         backend, rows, (x, x_statistics) = self.backend, len(dy), residual
         dy, dy_statistics = self._padded(dy), backend.group_statistics(dy, groups)
-        wide, (_, k, n) = wide_dtype(dw_dtype), jax.tree.leaves(w)[0].shape
+        (dx_dtype, dw_dtype), (_, k, n) = dtypes, jax.tree.leaves(w)[0].shape
+        wide = wide_dtype(dw_dtype)
 
         def group(dx: Array, operands: tuple[Operand, Groups, Any, Any]) -> tuple[Array, Array]:
             kernel, (first, end), of_x, of_dy = operands
@@ -109,10 +96,8 @@ class TileLoop:
 
             def tile(start: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 dx, dw = carry
-                _, x_columns = backend.quantize_tile(
-                    self._read(x, start, end), "x", of_x, rows=False
-                )
-                dy_rows, dy_columns = backend.quantize_tile(self._read(dy, start, end), "dy", of_dy)
+                _, x_columns = self._quantize(x, start, end, "x", statistic=of_x, rows=False)
+                dy_rows, dy_columns = self._quantize(dy, start, end, "dy", statistic=of_dy)
                 dx = self._write(dx, backend.gemm(dy_rows, w_rows, (1, 1), dx_dtype), start, end)
                 return dx, dw + backend.gemm(x_columns, dy_columns, (0, 0), wide)[:k, :n]
 
@@ -133,8 +118,9 @@ class TileLoop:
     def _padded(self, x: Array) -> Array:
         return jnp.pad(x, ((0, self.size), (0, 0)))
 
-    def _read(self, x: Array, start: Array, end: Array) -> Array:
-        return _masked(lax.dynamic_slice_in_dim(x, start, self.size), end - start)
+    def _quantize(self, x: Array, start: Array, end: Array, role: Role, **options: Any) -> Any:
+        tile = _masked(lax.dynamic_slice_in_dim(x, start, self.size), end - start)
+        return self.backend.quantize(tile, role, **options)
 
     def _write(self, y: Array, tile: Array, start: Array, end: Array) -> Array:
         # Groups go in order, so the next one writes over the zeros past this one's end.

@@ -45,12 +45,8 @@ def grouped_dot(
             "grouped_dot takes shapes [m, k], [groups, k, n] and [groups], with one group or more, "
             f"not {x.shape}, {kernels.shape} and {group_sizes.shape}."
         )
-    kinds = [
-        (x.dtype, jnp.floating),
-        (kernels.dtype, jnp.floating),
-        (group_sizes.dtype, jnp.integer),
-    ]
-    if not all(jnp.issubdtype(*pair) for pair in kinds):
+    are_floats = all(jnp.issubdtype(operand.dtype, jnp.floating) for operand in (x, kernels))
+    if not (are_floats and jnp.issubdtype(group_sizes.dtype, jnp.integer)):
         raise InputError(
             "grouped_dot takes float rows, float kernels and integer sizes, "
             f"not {x.dtype}, {kernels.dtype} and {group_sizes.dtype}."

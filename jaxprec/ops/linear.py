@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Float
@@ -17,7 +17,6 @@ from jaxprec.dtypes import wide_dtype
 from jaxprec.errors import InputError, check_choice
 from jaxprec.formats import FORMATS
 from jaxprec.ops.flops import note_flops
-from jaxprec.ops.shapes import with_rank
 from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 from jaxprec.policy import MATMULS, Matmul
 
@@ -96,6 +95,6 @@ def split_linear(
     wide = wide_dtype(out_dtype)
     biases = jnp.split(bias.astype(wide), ends) if ends else [bias.astype(wide)]
     return [
-        (y.astype(wide) + with_rank(own, y.ndim)).astype(out_dtype)
+        (y.astype(wide) + lax.broadcast_to_rank(own, y.ndim)).astype(out_dtype)
         for y, own in zip(segments, biases, strict=True)
     ]

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxprec.ops.recompute import recomputed
-from jaxprec.ops.shapes import with_rank
 
 
 def normalize(
@@ -41,9 +40,9 @@ def normalize(
         if scale is None:
             y = y * inverse
         else:
-            y = _product(y, inverse, with_rank(scale.astype(wide), y.ndim))
+            y = _product(y, inverse, lax.broadcast_to_rank(scale.astype(wide), y.ndim))
         if bias is not None:
-            y = y + with_rank(bias.astype(wide), y.ndim)
+            y = y + lax.broadcast_to_rank(bias.astype(wide), y.ndim)
         return y.astype(dtype)
 
     return run(x, scale, bias)

@@ -11,14 +11,13 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxprec.dtypes import wide_dtype
 from jaxprec.errors import InputError, PrecisionError
 from jaxprec.ops.indices import as_indices
-from jaxprec.ops.shapes import with_rank
 
 
 class RopeTable(NamedTuple):
@@ -41,7 +40,7 @@ class Llama3Scaling:
     def __post_init__(self) -> None:
         _check_scaling(self, "low_freq_factor", "high_freq_factor")
 
-    def _slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+    def _slowed_fraction(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         turns = self.original_max_positions * frequencies / (2 * math.pi)
         return np.interp(turns, (self.low_freq_factor, self.high_freq_factor), (1, 0))
 
@@ -71,7 +70,7 @@ class YarnScaling:
     def __post_init__(self) -> None:
         _check_scaling(self, "beta_slow", "beta_fast")
 
-    def _slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+    def _slowed_fraction(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
         pairs = len(frequencies)
         start, end = (
             pairs * math.log(self.original_max_positions / (2 * math.pi * turns), theta)
@@ -147,7 +146,7 @@ def rope_table(
             )
     amplitude = 1.0
     if scaling is not None:
-        slowed = scaling._slowed_share(steps, theta)
+        slowed = scaling._slowed_fraction(steps, theta)
         steps = steps * (1 - slowed + slowed / scaling.factor)
         amplitude = scaling._amplitude()
     angles = _angles(as_indices("positions", positions)[..., None], steps)
@@ -161,8 +160,8 @@ def _angles(positions: Array, frequencies: np.ndarray) -> Array:
     """
     tick = 2 * math.pi / 2**32
     ticks = np.round(frequencies / tick)
-    whole = with_rank(jnp.asarray(ticks.astype(np.int64).astype(np.int32)), positions.ndim)
-    rest = with_rank(jnp.asarray(frequencies - ticks * tick, jnp.float32), positions.ndim)
+    pair = ticks.astype(np.int64).astype(np.int32), (frequencies - ticks * tick).astype(np.float32)
+    whole, rest = (lax.broadcast_to_rank(x, positions.ndim) for x in pair)
     return (positions * whole).astype(jnp.float32) * tick + positions.astype(jnp.float32) * rest
 
 
@@ -193,7 +192,7 @@ def apply_rope(
             f"sin {sin.shape}."
         )
     wide, pairs = wide_dtype(x.dtype), cos.shape[-1]
-    cos, sin = (with_rank(part.astype(wide)[..., None, :], x.ndim) for part in (cos, sin))
+    cos, sin = (lax.broadcast_to_rank(t.astype(wide)[..., None, :], x.ndim) for t in (cos, sin))
     turned, rest = jnp.split(x.astype(wide), [2 * pairs], axis=-1)
     if interleaved:
         a, b = jnp.unstack(turned.reshape(*x.shape[:-1], pairs, 2), axis=-1)

@@ -115,19 +115,9 @@ def adamw(
       >>> state[0].mu["w"].dtype.name, state[0].nu["w"].dtype.name
       ('bfloat16', 'bfloat16')
     """
-    adam = scale_by_adam(
-        b1,
-        b2,
-        eps,
-        eps_root,
-        mu_dtype,
-        nesterov=nesterov,
-        moment_dtype=moment_dtype,
-        rounding=rounding,
-        seed=seed,
-    )
+    storage: dict[str, Any] = {"moment_dtype": moment_dtype, "rounding": rounding, "seed": seed}
     return optax.chain(
-        adam,
+        scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, **storage),
         optax.add_decayed_weights(weight_decay, mask),
         optax.scale_by_learning_rate(learning_rate),
     )
@@ -165,11 +155,7 @@ def _update_leaf(
             (mu, nu), cpu=lax.optimization_barrier, default=lambda moments: moments
         )
         m, v = mu.astype(wide), nu.astype(wide)
-    m = (
-        m * rates.debias1
-        if rates.nesterov is None
-        else rates.nesterov[0] * m + rates.nesterov[1] * g
-    )
+    m = rates.nesterov[0] * m + rates.nesterov[1] * g if rates.nesterov else m * rates.debias1
     return m / (jnp.sqrt(v * rates.debias2 + rates.eps_root) + rates.eps), mu, nu
 
 

@@ -57,9 +57,6 @@ class Portable(Quantizing):
     def quantize(self, x, role, **_):
         return quantize(x, 1), quantize(x, 0)
 
-    def gemm(self, a, b, contract, dtype):
-        return Native().gemm(a.dequantize(BF16), b.dequantize(BF16), contract, dtype)
-
 
 INT8 = Format(
     name="int8",

@@ -27,10 +27,8 @@ def find_softmax(graph: Graph) -> Iterator[Hit]:
             if not powers or not (narrow := first_narrow([*powers, total, operand])):
                 continue
             found.add(normaliser)
-            dtype, kind = (
-                narrow_dtype(narrow),
-                "softmax" if normaliser.op == "div" else "log-sum-exp",
-            )
+            dtype = narrow_dtype(narrow)
+            kind = "softmax" if normaliser.op == "div" else "log-sum-exp"
             problem = (
                 f"A {kind} over {total.inputs[0].size // max(total.size, 1):,} values is computed "
                 f"in {dtype}, whose steps are up to {spacing(dtype)} apart. Logits near 10 are off "

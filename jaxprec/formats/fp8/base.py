@@ -27,22 +27,16 @@ class Fp8Backend(Quantizing):
     def amax(self, x: Array, axes: Axes) -> Array:
         return largest_magnitude(x, axes=axes)
 
-    def quantize(
-        self, x: Array, role: Role, *, stored: bool = False, axes: Axes = (), **_: Any
-    ) -> tuple[Quantized, Quantized]:
-        operand = self._quantize(x, role, self.amax(x, axes), stored)
+    def quantize(self, x: Array, role: Role, **options: Any) -> tuple[Quantized, Quantized]:
+        if (amax := options.get("statistic")) is None:
+            amax = self.amax(x, options.get("axes", ()))
+        operand = self._quantize(x, role, amax, options.get("stored", False))
         return operand, operand
 
     def group_statistics(self, x: Array, groups: Groups) -> Array:
         row = jnp.arange(len(x), dtype=jnp.int32)[None]
         inside = (groups.starts[:, None] <= row) & (row < groups.ends[:, None])
         return jnp.where(inside, largest_magnitude(x, 1)[None], 0).max(1, initial=0)
-
-    def quantize_tile(
-        self, tile: Array, role: Role, statistic: Array, **_: Any
-    ) -> tuple[Quantized, Quantized]:
-        operand = self._quantize(tile, role, statistic, stored=False)
-        return operand, operand
 
     def quantize_weight(self, w: Array, shard: Shard | None) -> Prepared:
         w = self.pad(w, shard)

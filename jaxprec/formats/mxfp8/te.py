@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxprec.formats.elements import bits_of
 from jaxprec.formats.mxfp8.definition import BLOCK, Quantized
 from jaxprec.formats.mxfp8.kernel import quantize_segments
 from jaxprec.formats.mxfp8.te_grouped import grouped_product
@@ -55,24 +56,20 @@ class TransformerEngine(Quantizing):
     def rescale(self, operand: Quantized, factor: float) -> Quantized | None:
         # Its JAX binding ignores the GEMM's alpha in MXFP8, but the scales can take a power of two.
         fraction, exponent = math.frexp(factor)
-        return _times_power_of_two(operand, exponent - 1) if fraction == 0.5 else None
+        if fraction != 0.5:
+            return None
+        scale = bits_of(operand.scale).astype(jnp.int32)
+        scale = jnp.where(scale == NAN_EXPONENT, scale, jnp.maximum(scale + exponent - 1, 0))
+        return dataclasses.replace(operand, scale=scale.astype(jnp.uint8).view(operand.scale.dtype))
 
     def grouped(self, x: Array, kernels: Array, starts: Array, ends: Array) -> Array:
-        return grouped_product(load(), x, kernels, starts, ends)
-
-
-def _times_power_of_two(operand: Quantized, exponent: int) -> Quantized:
-    scale = lax.bitcast_convert_type(operand.scale, jnp.uint8).astype(jnp.int32)
-    scale = jnp.where(scale == NAN_EXPONENT, scale, jnp.maximum(scale + exponent, 0)).astype(
-        jnp.uint8
-    )
-    return dataclasses.replace(operand, scale=lax.bitcast_convert_type(scale, jnp.float8_e8m0fnu))
+        return grouped_product(x, kernels, starts, ends)
 
 
 def _from_te(tensor: Any) -> Quantized:
     # The kernel saturates an infinity to 448 x 2^127, which a small factor would make finite.
     # No finite BF16 block gets that scale, so it can be turned into NaN.
-    scale = lax.bitcast_convert_type(tensor.scale_inv, jnp.uint8)
+    scale = bits_of(tensor.scale_inv)
     scale = jnp.where(scale == _INFINITY_SCALE, NAN_EXPONENT, scale)
     scale = lax.bitcast_convert_type(scale, jnp.float8_e8m0fnu)
     return Quantized(tensor.data, scale, axis=-2 if tensor.is_colwise else -1)

@@ -9,12 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxprec.hardware.te import load
+
 ALIGNMENT = 128
 
 
-def grouped_product(te: Any, x: Array, kernels: Array, starts: Array, ends: Array) -> Array:
+def grouped_product(x: Array, kernels: Array, starts: Array, ends: Array) -> Array:
     """In BF16. Group g is rows `starts[g]` to `ends[g]`, and later rows give zeros."""
-    (rows, k), (groups, _, n) = x.shape, kernels.shape
+    te, (rows, k), (groups, _, n) = load(), x.shape, kernels.shape
     capacity = _aligned(rows + groups * (ALIGNMENT - 1))
     sizes = _aligned(ends - starts)
     padded_ends = jnp.cumsum(sizes)

@@ -1,7 +1,4 @@
-"""Blockwise FP8 on Hopper, through our own kernels.
-
-They are imported when first used, since Pallas is slow to import.
-"""
+"""Blockwise FP8 on Hopper, through our own kernels."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxprec.formats.fp8_block import hopper
 from jaxprec.formats.fp8_block.base import Fp8BlockBackend
 from jaxprec.formats.fp8_block.definition import Quantized
 from jaxprec.formats.fp8_block.hopper.layout import Blocks, row_blocks
@@ -42,24 +40,18 @@ class Mosaic(Fp8BlockBackend):
     def quantize(
         self, x: Array, role: Role, *, rows: bool = True, columns: bool = True, **_: Any
     ) -> tuple[Operand, Operand]:
-        from jaxprec.formats.fp8_block.hopper.quantizer import quantize
-
         if role == "w":
             return super().quantize(x, role)
-        return quantize([x], rows=rows, columns=columns, interpret=self.interpret)
+        return hopper.quantizer.quantize([x], rows=rows, columns=columns, interpret=self.interpret)
 
     def quantize_joined(self, segments: Sequence[Array]) -> tuple[Operand, Operand]:
-        from jaxprec.formats.fp8_block.hopper.quantizer import quantize
-
-        return quantize(list(segments), interpret=self.interpret)
+        return hopper.quantizer.quantize(list(segments), interpret=self.interpret)
 
     def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
-        from jaxprec.formats.fp8_block.hopper.gemms import gemm, gemm_dw
-
         if contract == (0, 0):
-            return gemm_dw(a, b, dtype, interpret=self.interpret)
+            return hopper.gemms.gemm_dw(a, b, dtype, interpret=self.interpret)
         w = _transposed(b) if contract == (1, 0) else (b.data, b.scale)
-        return gemm(a, *w, dtype, interpret=self.interpret)
+        return hopper.gemms.gemm(a, *w, dtype, interpret=self.interpret)
 
     def rescale(self, operand: Blocks, factor: float) -> Blocks:
         return operand._replace(scale=operand.scale * factor)
@@ -67,32 +59,19 @@ class Mosaic(Fp8BlockBackend):
     def grouped_forward(
         self, x: Array, w: Quantized, groups: Groups, dtype: DTypeLike
     ) -> tuple[Array, Blocks]:
-        from jaxprec.formats.fp8_block.hopper.gemms import grouped_gemm
-        from jaxprec.formats.fp8_block.hopper.quantizer import quantize
-
-        blocks = row_blocks(groups.ends, len(x))
-        x_rows, x_columns = quantize([x], blocks, interpret=self.interpret)
-        y = grouped_gemm(x_rows, *_transposed(w), blocks, len(x), dtype, interpret=self.interpret)
+        blocks, mode = row_blocks(groups.ends, len(x)), {"interpret": self.interpret}
+        x_rows, x_columns = hopper.quantizer.quantize([x], blocks, **mode)
+        y = hopper.gemms.grouped_gemm(x_rows, *_transposed(w), blocks, len(x), dtype, **mode)
         return y, x_columns
 
     def grouped_backward(
-        self,
-        residual: Blocks,
-        w: Quantized,
-        dy: Array,
-        groups: Groups,
-        dx_dtype: DTypeLike,
-        dw_dtype: DTypeLike,
+        self, residual: Blocks, w: Quantized, dy: Array, groups: Groups, dtypes: Sequence[DTypeLike]
     ) -> tuple[Array, Array]:
-        from jaxprec.formats.fp8_block.hopper.gemms import grouped_gemm, grouped_gemm_dw
-        from jaxprec.formats.fp8_block.hopper.quantizer import quantize
-
-        blocks, rows, interpret = row_blocks(groups.ends, len(dy)), len(dy), self.interpret
-        dy_rows, dy_columns = quantize([dy], blocks, interpret=interpret)
-        return (
-            grouped_gemm(dy_rows, w.data, w.scale, blocks, rows, dx_dtype, interpret=interpret),
-            grouped_gemm_dw(residual, dy_columns, blocks, rows, dw_dtype, interpret=interpret),
-        )
+        blocks, mode = row_blocks(groups.ends, len(dy)), {"interpret": self.interpret}
+        dy_rows, dy_columns = hopper.quantizer.quantize([dy], blocks, **mode)
+        dx = hopper.gemms.grouped_gemm(dy_rows, w.data, w.scale, blocks, len(dy), dtypes[0], **mode)
+        dw = hopper.gemms.grouped_gemm_dw(residual, dy_columns, blocks, len(dy), dtypes[1], **mode)
+        return dx, dw
 
 
 def _transposed(w: Quantized) -> tuple[Array, Array]:

@@ -30,38 +30,16 @@ def gemm(
     interpret: bool = False,
 ) -> Float[Array, "m n"]:
     """a w^T, for a weight in 128x128 blocks: y and dx."""
-    m, n, k = _sizes(a, w)
-    product = Product(
-        "jaxprec_fp8_block_gemm",
-        lambda _, __, block: Work(k // BLOCK, block * BLOCK),
-        (1, m, n),
-        dtype,
-        tiles.fitted(m, n),
-        2 * m * n * k,
-    )
+    product = _dense("jaxprec_fp8_block_gemm", a, w, dtype, tiles, column_scales=False)
     return product(a, w[None], w_scale[None], (), interpret)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "tiles", "interpret"))
 def gemm_dw(
-    a: Blocks,
-    b: Blocks,
-    dtype: DTypeLike,
-    *,
-    tiles: Tiles = DENSE,
-    interpret: bool = False,
+    a: Blocks, b: Blocks, dtype: DTypeLike, *, tiles: Tiles = DENSE, interpret: bool = False
 ) -> Float[Array, "m n"]:
     """a b^T, both in 1x128 blocks: dw."""
-    m, n, k = _sizes(a, b.data)
-    product = Product(
-        "jaxprec_fp8_block_gemm_dw",
-        lambda _, __, block: Work(k // BLOCK, block * BLOCK),
-        (1, m, n),
-        dtype,
-        tiles.fitted(m, n),
-        2 * m * n * k,
-        column_scales=True,
-    )
+    product = _dense("jaxprec_fp8_block_gemm_dw", a, b.data, dtype, tiles, column_scales=True)
     return product(a, b.data[None], b.scale, (), interpret)[0]
 
 
@@ -131,6 +109,18 @@ def grouped_gemm_dw(
         column_scales=True,
     )
     return product(a, b.data[None], b.scale, blocks.edges, interpret)
+
+
+def _dense(
+    name: str, a: Blocks, b: Array, dtype: DTypeLike, tiles: Tiles, *, column_scales: bool
+) -> Product:
+    m, n, k = _sizes(a, b)
+
+    def schedule(_: Ref, __: Array, block: Array) -> Work:
+        return Work(k // BLOCK, block * BLOCK)
+
+    tiles = tiles.fitted(m, n)
+    return Product(name, schedule, (1, m, n), dtype, tiles, 2 * m * n * k, column_scales)
 
 
 def _sizes(a: Blocks, b: Array) -> tuple[int, int, int]:
