@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from jaxprec import audit, testing
 from jaxprec.formats import FORMATS
-from support import AXIS_TYPES, BF16, F32, f64, normal, relative_error, user_mesh
+from support import AXIS_TYPES, BF16, F32, f64, normal, relative_error, slow_but, user_mesh
 from support.training import dna_batch, tiny_llama
 
 IDS = jnp.arange(2048) % 4
@@ -218,6 +218,7 @@ def test_an_update_in_place_is_seen():
     np.testing.assert_array_equal(f64(model.kernel[...]), before)
 
 
+@pytest.mark.slow
 def test_a_layer_whose_products_cancel_is_noisy_and_is_left_in_bf16():
     model = nnx.Sequential(*(nnx.Linear(64, 64, rngs=nnx.Rngs(n)) for n in range(2)))
     # A large offset, which the second layer's kernel subtracts away.
@@ -243,7 +244,7 @@ def test_a_layer_whose_products_cancel_is_noisy_and_is_left_in_bf16():
         testing.assert_survives_mxfp8(model, x)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", slow_but(FORMATS, 0))
 def test_the_noise_is_that_of_the_models_own_format_or_the_one_asked_for(name):
     x, dy = normal(0, (256, 128)), normal(1, (256, 128))
 

@@ -22,6 +22,7 @@ def fit(model, folder):
 
 
 @pytest.mark.parametrize("goes_on", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_wrong_kernel_stops_the_command_and_names_a_key_that_works(
     tmp_path, monkeypatch, goes_on
 ):
@@ -54,6 +55,7 @@ def test_wrong_attention_stops_fit(tmp_path, as_hopper, monkeypatch):
 
 
 @pytest.mark.whole_steps
+@pytest.mark.slow
 def test_on_a_gpu_every_kind_of_kernel_in_the_step_is_checked(as_hopper, monkeypatch):
     faults.cudnn_on_cpu(monkeypatch)
     model = tiny_deepseek("fp8", rotary_head_dim=8, value_head_dim=8, mtp_depth=0)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from jaxprec.formats import FORMATS
 from jaxprec.formats.fp8.scaling import factors
-from support import AXIS_TYPES, BF16, F32, GOLDEN, f64, normal, raw_bytes, user_mesh
+from support import AXIS_TYPES, BF16, F32, GOLDEN, f64, normal, raw_bytes, slow_but, user_mesh
 from support import mxfp8_reference as mx
 
 # An optimizer's rewrites are what could move a bit.
@@ -28,7 +28,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("transform", slow_but([lambda fn: fn, jax.jit], 1), ids=["eager", "jit"])
 @pytest.mark.parametrize("case", CASES)
 def test_transformer_engines_bytes_scales_and_values(case, transform):
     name, role = CASES[case]
@@ -75,6 +75,7 @@ def test_a_tensors_scale_is_correctly_rounded(largest):
 
 
 @pytest.mark.parametrize("role", ["x", "dy"])
+@pytest.mark.slow
 def test_every_way_to_fp8s_elements_agrees_on_every_bf16(role):
     magnitudes = np.arange(0x80, np.array(300, BF16).view(np.uint16) + 1, dtype=np.uint16).view(
         BF16

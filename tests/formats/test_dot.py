@@ -21,6 +21,7 @@ from support import (
     f64,
     normal,
     relative_error,
+    slow_but,
     user_mesh,
     with_gradients,
 )
@@ -63,7 +64,14 @@ def test_mxfp8_matches_transformer_engines_dense_layer():
         assert_within_bf16_step(result, DENSE[name])
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 133, 5), (250, 31, 257)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param((1, 1, 1), marks=pytest.mark.slow),
+        (7, 133, 5),
+        pytest.param((250, 31, 257), marks=pytest.mark.slow),
+    ],
+)
 def test_any_shape_matches_the_definition(format, product, shape):
     x, w, dy = map(uneven, operands(*shape))
     results = with_gradients(product, x, w, cotangent=dy)
@@ -120,6 +128,7 @@ def test_extreme_sizes_neither_vanish_nor_overflow(format, product, sizes):
         assert relative_error(result, expected) < 0.01
 
 
+@pytest.mark.slow
 def test_a_tensors_scale_spans_its_batch_dimensions():
     x, w = uneven(normal(0, (3, 8, 40))), uneven(normal(1, (3, 40, 5)))
     y = jax.jit(jp.fp8.dot_general, static_argnums=2)(x, w, (((2,), (1,)), ((0,), (0,))))
@@ -127,6 +136,7 @@ def test_a_tensors_scale_spans_its_batch_dimensions():
     assert relative_error(y, a @ b) < 1e-6
 
 
+@pytest.mark.slow
 def test_fits_the_dot_general_argument_of_flax_layers(format):
     x = normal(0, (6, 40), BF16)
     options = {"use_bias": False, "dtype": BF16, "dot_general": format.dot_general}
@@ -148,7 +158,9 @@ def per_shard_reference(format, x, w, dy, shards):
     return np.concatenate(y), np.concatenate(dx), sum(dw)
 
 
-@pytest.mark.parametrize(("rows", "shards", "check_vma"), [(200, 4, True), (8, 8, False)])
+@pytest.mark.parametrize(
+    ("rows", "shards", "check_vma"), slow_but([(200, 4, True), (8, 8, False)], 0)
+)
 def test_shards_that_are_not_whole_blocks_are_padded(format, product, rows, shards, check_vma):
     x, w, dy = operands(rows, 48, 40)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:shards]), ("rows",))
@@ -159,12 +171,12 @@ def test_shards_that_are_not_whole_blocks_are_padded(format, product, rows, shar
     chex.assert_trees_all_close(results, per_shard_reference(format, x, w, dy, shards), atol=1e-4)
 
 
-@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("axis_type", slow_but(AXIS_TYPES, 1))
 @pytest.mark.parametrize(
     "specs",
     [
-        (P("rows"), P("rows", None), P("rows")),
-        (P("rows"), P(None, "model"), P("rows", "model")),
+        pytest.param((P("rows"), P("rows", None), P("rows")), marks=pytest.mark.slow),
+        pytest.param((P("rows"), P(None, "model"), P("rows", "model")), marks=pytest.mark.slow),
         (P("rows", "model"), P("model"), P("rows")),
     ],
     ids=["fsdp", "columns", "contraction"],

@@ -160,6 +160,7 @@ def test_the_gemm_with_a_weight_is_exact(shape, tiles):
 
 
 @pytest.mark.parametrize(("shape", "tiles"), DENSE_CASES)
+@pytest.mark.slow
 def test_the_gemm_for_dw_is_exact(shape, tiles):
     m, n, k = shape
     (a, a_values), (b, b_values) = exact_blocks(0, m, k), exact_blocks(1, n, k)
@@ -177,6 +178,7 @@ GROUPED_CASES = [
 
 
 @pytest.mark.parametrize(("sizes", "rows", "n", "dtype"), GROUPED_CASES)
+@pytest.mark.slow
 def test_the_grouped_gemm_is_exact_and_reads_only_what_a_group_owns(sizes, rows, n, dtype):
     table, spans = laid_out(sizes, rows)
     a, a_values = exact_blocks(0, 128 * len(table.group), 256)
@@ -191,6 +193,7 @@ def test_the_grouped_gemm_is_exact_and_reads_only_what_a_group_owns(sizes, rows,
 
 
 @pytest.mark.parametrize(("sizes", "rows", "n", "dtype"), GROUPED_CASES)
+@pytest.mark.slow
 def test_the_grouped_gemm_for_dw_is_exact_and_zero_for_an_empty_group(sizes, rows, n, dtype):
     table, spans = laid_out(sizes, rows)
     depth = 128 * len(table.group)

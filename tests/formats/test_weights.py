@@ -9,7 +9,7 @@ import jaxprec as jp
 from jaxprec import matmul, train
 from jaxprec.formats import FORMATS
 from jaxprec.matmul.grouped import grouped_matmul
-from support import BF16, F32, equations, f64, normal
+from support import BF16, F32, equations, f64, normal, slow_but
 from support.formats import dense, grouped
 from support.training import dna_batch, make_steps, tiny_deepseek
 
@@ -20,15 +20,18 @@ SIZES = np.array([9, 0, 20, 3], np.int32)
 @pytest.mark.parametrize("name", ONE_LAYOUT)
 @pytest.mark.parametrize(
     ("shape", "dim", "spare", "block"),
-    [
-        ((298, 140), -2, 2, 128),
-        ((140, 200), -1, 0, 1),
-        ((4, 130, 40), -2, 2, 128),
-        ((4, 130, 40), -3, 0, 1),
-    ],
+    slow_but(
+        [
+            ((298, 140), -2, 2, 128),
+            ((140, 200), -1, 0, 1),
+            ((4, 130, 40), -2, 2, 128),
+            ((4, 130, 40), -3, 0, 1),
+        ],
+        0,
+    ),
 )
 @pytest.mark.whole_steps
-def test_shards_that_cut_through_blocks_give_the_whole_weights_products(
+def test_shards_that_split_blocks_give_the_whole_weights_products(
     name, shape, dim, spare, block, monkeypatch
 ):
     format, backend = FORMATS[name], FORMATS[name].backends["portable"]
@@ -66,6 +69,7 @@ def test_shards_that_cut_through_blocks_give_the_whole_weights_products(
 
 
 @pytest.mark.parametrize("name", ONE_LAYOUT)
+@pytest.mark.slow
 def test_in_a_step_every_kernel_travels_as_bytes_and_is_quantized_once(name):
     model = tiny_deepseek(jp.Policy.named(name, overrides={"head": name}), mtp_depth=0)
     steps = make_steps(model, BF16, fsdp=4, microbatches=3)

@@ -9,7 +9,16 @@ from jax.sharding import PartitionSpec as P
 
 from jaxprec.ops.attention import attention
 from jaxprec.ops.packing import document_positions
-from support import AXIS_TYPES, BF16, F32, normal, relative_error, user_mesh, with_gradients
+from support import (
+    AXIS_TYPES,
+    BF16,
+    F32,
+    normal,
+    relative_error,
+    slow_but,
+    user_mesh,
+    with_gradients,
+)
 
 SEGMENTS = np.array([[1] * 3 + [2] * 20 + [3] * 9 + [0] * 5, [1] * 18 + [2] * 19] * 2)
 
@@ -25,7 +34,7 @@ def stock(q, k, v, causal=True):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("tile", [5, 16, 512])
+@pytest.mark.parametrize("tile", slow_but([5, 16, 512], 0))
 def test_it_equals_jaxs_attention_with_gradients(causal, tile):
     *qkv, dy = inputs()
     ours = functools.partial(attention, segment_ids=SEGMENTS, causal=causal, tile=tile)

@@ -99,6 +99,7 @@ def second_derivative(fn, *args):
 
 
 @pytest.mark.parametrize("causal", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
 def test_attentions_second_derivative_across_tiles(causal):
     length = 129 if causal else 257
     ids = (np.arange(length)[None] >= 100).astype(np.int32)

@@ -10,7 +10,17 @@ from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
 from jaxprec.formats import FORMATS
-from support import AXIS_TYPES, BF16, F32, f64, normal, relative_error, user_mesh, with_gradients
+from support import (
+    AXIS_TYPES,
+    BF16,
+    F32,
+    f64,
+    normal,
+    relative_error,
+    slow_but,
+    user_mesh,
+    with_gradients,
+)
 from support.formats import grouped
 
 SIZES = np.array([0, 70, 1, 0, 32, 33, 0], np.int32)
@@ -49,7 +59,7 @@ def test_in_a_format_each_group_is_a_dense_layer_of_its_own(name):
         np.testing.assert_array_less(np.abs(f64(result) - exact), 2e-6 * bound + 1e-30)
 
 
-@pytest.mark.parametrize("matmul", ["native", *FORMATS])
+@pytest.mark.parametrize("matmul", slow_but(["native", *FORMATS], 0, 1))
 def test_empty_groups_and_spare_rows_give_exact_zeros_whatever_they_hold(matmul):
     x, kernels, dy = operands(BF16)
     used, empty = SIZES.sum(), SIZES == 0

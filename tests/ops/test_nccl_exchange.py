@@ -71,6 +71,7 @@ def mock(slots):
 
 
 @pytest.mark.whole_steps
+@pytest.mark.slow
 def test_results_and_gradients_are_those_of_applying_each_expert_in_place(monkeypatch):
     capacity = TOKENS * TOP_K
     slots = nccl_exchange.count_slots(capacity, OWN)

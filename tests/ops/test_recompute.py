@@ -12,7 +12,7 @@ import jaxprec as jp
 from jaxprec.models.mlp import Mlp, squared_relu
 from jaxprec.models.moe import MixtureOfExperts, Router
 from jaxprec.nn.stacking import stack_runs
-from support import normal, relative_error
+from support import normal, relative_error, slow_but
 
 WIDTH = 8
 
@@ -56,7 +56,7 @@ def gradients(choose, remat, layers, signs):
 
 @pytest.mark.parametrize(
     ("choose", "remat", "layers"),
-    [(by_router, "keep_matmuls", 2), (by_router, "full", 1), (by_argmax, "full", 2)],
+    slow_but([(by_router, "keep_matmuls", 2), (by_router, "full", 1), (by_argmax, "full", 2)], 1),
 )
 def test_the_gradient_is_that_of_the_forward_passes_choice(choose, remat, layers):
     signs = iter([1] * layers + [-1] * layers)

@@ -14,7 +14,7 @@ from jaxprec.ops.rounds import sum_over_rounds
 from jaxprec.ops.routing import routing_of
 from jaxprec.parallel.collectives import all_gather
 from jaxprec.parallel.exchange import Schedule, gather_loads, send_rows
-from support import BF16, F32, normal, relative_error, with_gradients
+from support import BF16, F32, normal, relative_error, slow_but, with_gradients
 from support.experts import crowded, in_place, rows_by_owner
 
 pytestmark = pytest.mark.whole_steps
@@ -43,7 +43,7 @@ def test_rows_arrive_by_expert_in_their_round_and_come_back_in_place():
         assert found[2].ravel().tolist() == [n * (n in back) for n in range(1, 25)]
 
 
-@pytest.mark.parametrize(("other", "expected"), [("data", [4, 1]), ("fsdp", [4, 4])])
+@pytest.mark.parametrize(("other", "expected"), slow_but([("data", [4, 1]), ("fsdp", [4, 4])], 1))
 def test_results_and_gradients_are_those_of_applying_each_expert_in_place(other, expected):
     """Two groups of four owners. Only if they gather each other's shards must they keep in step."""
     mesh, rows = train.make_mesh(**{"data": 1, other: 2}, expert=4), P((other, "expert"))

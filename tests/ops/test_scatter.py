@@ -39,6 +39,7 @@ def test_an_embeddings_gradient_counts_4096_repeats(dtype, param_dtype):
     np.testing.assert_array_equal(f64(gradient), np.outer([0, 0, 4096, 0, 0], np.ones(3)))
 
 
+@pytest.mark.slow
 def test_a_million_updates_into_ten_slots_are_rounded_once():
     data, ids = normal(0, (10**6,), BF16) + 1, np.random.default_rng(1).integers(0, 10, 10**6)
     expected = exact_sums(data, ids, 10)
@@ -49,6 +50,7 @@ def test_a_million_updates_into_ten_slots_are_rounded_once():
     np.testing.assert_allclose(f64(gradient), expected, rtol=2**-8 + 1e-4)
 
 
+@pytest.mark.slow
 def test_buckets_count_past_the_reach_of_fp32():
     count = 2**24 + 2**20
     ones, ids = jnp.ones(count, BF16), jnp.zeros(count, jnp.int8)

@@ -7,7 +7,7 @@ import pytest
 
 import jaxprec as jp
 from jaxprec.ops.state_space import causal_convolution, state_space_scan
-from support import BF16, F32, equations, f64, normal, relative_error, with_gradients
+from support import BF16, F32, equations, f64, normal, relative_error, slow_but, with_gradients
 
 # Documents that end inside a chunk and at its edge, that span several, and that reuse an id.
 SEGMENTS = np.array([np.repeat([1, 2, 3, 1, 0], [3, 5, 1, 24, 4]), np.ones(37)], np.int32)
@@ -36,7 +36,7 @@ def token_by_token(x, dt, a, b, c):
     return jax.lax.scan(step, jnp.zeros((2, 4, 3, 5)), tokens)[1].swapaxes(0, 1)
 
 
-@pytest.mark.parametrize("chunk_size", [1, 4, 8, 64])
+@pytest.mark.parametrize("chunk_size", slow_but([1, 4, 8, 64], 2))
 def test_chunks_give_the_recurrence_and_its_gradients(chunk_size):
     chunked = functools.partial(state_space_scan, segment_ids=SEGMENTS, chunk_size=chunk_size)
     cotangent = normal(5, (2, 37, 4, 3))
@@ -84,6 +84,7 @@ def test_a_narrow_time_step_or_rate_is_refused(narrowed):
         state_space_scan(*values, SEGMENTS, 8)
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_length():
     def temporaries(length):
         segments = jnp.ones((2, length), int)

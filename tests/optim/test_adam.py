@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
-from support import AXIS_TYPES, BF16, F32, f64, normal, relative_error, user_mesh
+from support import AXIS_TYPES, BF16, F32, f64, normal, relative_error, slow_but, user_mesh
 
 pytestmark = pytest.mark.optimized
 
@@ -74,7 +74,7 @@ def test_with_fp32_moments_it_is_optaxs_adamw(options):
     chex.assert_trees_all_close(ours, train_with_optax(optax.adamw(**options))[0], atol=2e-6)
 
 
-@pytest.mark.parametrize("grad_dtype", [F32, BF16])
+@pytest.mark.parametrize("grad_dtype", slow_but([F32, BF16], 1))
 @pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
 def test_both_moments_take_four_bytes_a_parameter(rounding, grad_dtype):
     params, state = train(
@@ -158,7 +158,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+@pytest.mark.parametrize("wrap", slow_but(WRAPPERS.values(), 0), ids=WRAPPERS)
 def test_it_stands_in_for_optaxs_under_optaxs_wrappers(wrap):
     (ours, state), (theirs, _) = (train_with_optax(wrap(lib)) for lib in (jp.optim, optax))
     assert any(x.dtype == BF16 for x in jax.tree.leaves(state))

@@ -26,6 +26,7 @@ def test_each_element_goes_to_a_neighbour_without_bias(fraction, sign):
     np.testing.assert_allclose(went_up.mean(0), fraction, atol=4.5 * deviation)
 
 
+@pytest.mark.slow
 def test_noise_is_uncorrelated_between_elements_leaves_and_steps():
     def draw(noise):
         first = [noise.bits((2, 3, 1025), (jax.tree_util.DictKey(name),)) for name in "ab"]

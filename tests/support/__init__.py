@@ -72,3 +72,14 @@ def with_gradients(fn, *args, cotangent):
 
 def user_mesh(axis_type):
     return jax.make_mesh((4, 2), ("rows", "model"), axis_types=(axis_type,) * 2)
+
+
+def slow_but(cases, *quick):
+    """`cases` for `parametrize`. Only those at the indices `quick` run without `--slow`."""
+    return [
+        pytest.param(
+            *(case if type(case) is tuple else [case]),
+            marks=[] if at in quick else pytest.mark.slow,
+        )
+        for at, case in enumerate(cases)
+    ]

@@ -6,7 +6,7 @@ import pytest
 
 import jaxprec as jp
 from jaxprec.formats.power_of_two import round_blocks
-from support import AXIS_TYPES, BF16, F32, f64, normal, raw_bytes, user_mesh
+from support import AXIS_TYPES, BF16, F32, f64, normal, raw_bytes, slow_but, user_mesh
 from support import mxfp8_reference as reference
 
 pytestmark = pytest.mark.optimized
@@ -37,7 +37,7 @@ CEILINGS = [e << 7 | m for e in (0, 1, 7, 8, 9, 14, 20, 127, 240, 253) for m in 
 
 @pytest.mark.parametrize("case", reference.CASES)
 @pytest.mark.parametrize(("layout", "axis"), [("row", 1), ("col", 0)])
-@pytest.mark.parametrize("fn", [jp.mxfp8.quantize, quantize], ids=["eager", "jit"])
+@pytest.mark.parametrize("fn", slow_but([jp.mxfp8.quantize, quantize], 1), ids=["eager", "jit"])
 def test_bytes_equal_transformer_engines(case, layout, axis, fn):
     q = fn(reference.TE[f"{case}/x"].view(BF16), axis=axis)
     chex.assert_type([q.data, q.scale], [jnp.float8_e4m3fn, jnp.float8_e8m0fnu])
@@ -54,7 +54,7 @@ def test_every_finite_maximum_gets_the_scale_that_rounds_up():
     assert_matches_definition(maxima[:, None], -1)
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", slow_but([0, 1], 1))
 def test_both_ways_to_the_values_agree_with_the_definition(axis):
     x = np.moveaxis(every_bf16_below(CEILINGS), 1, axis)
     expected = reference.quantize(x, axis)[2]
@@ -74,7 +74,7 @@ def test_values_near_the_top_neither_clip_nor_become_nan(largest, scale):
     np.testing.assert_allclose(q.dequantize(), [largest, -largest], rtol=2**-4)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F32, jnp.float16])
+@pytest.mark.parametrize("dtype", slow_but([BF16, F32, jnp.float16], 0))
 @pytest.mark.parametrize(
     ("shape", "axis"), [((5,), 0), ((3, 70), -1), ((33, 2, 3), 0), ((2, 64, 3), -2)]
 )
@@ -87,8 +87,8 @@ def test_any_shape_axis_and_dtype(shape, axis, dtype):
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
-@pytest.mark.parametrize("shape", [(128, 64), (72, 200)])
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("shape", [pytest.param((128, 64), marks=pytest.mark.slow), (72, 200)])
+@pytest.mark.parametrize("axis", slow_but([0, 1], 1))
 def test_the_bytes_do_not_depend_on_the_sharding(axis_type, shape, axis):
     x = normal(0, shape, BF16)
     with jax.set_mesh(user_mesh(axis_type)):

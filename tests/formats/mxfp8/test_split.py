@@ -56,6 +56,7 @@ def test_the_split_projections_gradients_are_the_plain_ones(backend, widths, fac
         assert_split_equals_plain(widths, factor, rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 def test_it_works_under_a_users_mesh(axis_type, monkeypatch):
     monkeypatch.setenv("JAXPREC_MXFP8_BACKEND", "portable")
