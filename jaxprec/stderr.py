@@ -6,12 +6,12 @@ import os
 import sys
 from typing import Any
 
-from tqdm import tqdm
-
 
 def say(message: str, *, every_process: bool = False) -> None:
     """Print each line after "jaxprec: ", above any progress bar. By default only process 0 does."""
     if message and (every_process or is_first_process()):
+        from tqdm import tqdm  # Not before there is something to say.
+
         text = "".join(f"jaxprec: {line}\n" for line in message.splitlines())
         tqdm.write(text, file=Stderr(), end="")
 
