@@ -124,7 +124,7 @@ class Array:
             at, left = at + size, left - size
         return np.frombuffer(b"".join(pieces), self.dtype)
 
-    def blocks(self, length: int = 1 << 16) -> Iterator[np.ndarray]:
+    def blocks(self, length: int = 1 << 18) -> Iterator[np.ndarray]:
         """All the items, `length` at a time."""
         return (self.read(start, length) for start in range(0, len(self), length))
 

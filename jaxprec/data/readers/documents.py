@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxprec.data.readers import text
 from jaxprec.data.readers.fasta import parse_fasta
 from jaxprec.data.readers.fastq import parse_fastq
@@ -134,7 +136,7 @@ def _parse_text(path: Path, chunks: Iterator[bytes], before: bytes) -> Iterator[
     for chunk in chunks:
         text.decode(path, chunk, line)
         yield Texts([chunk], continues=True, before=before)
-        line, before = line + chunk.count(b"\n"), b""
+        line, before = line + int(np.count_nonzero(np.frombuffer(chunk, "u1") == ord("\n"))), b""
 
 
 def _record(header: bytes, pieces: list[bytes]) -> Record:
