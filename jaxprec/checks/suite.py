@@ -34,7 +34,7 @@ _NORMS = NormCall(_BF16, 4096, centre=False), NormCall(_BF16, 1280, centre=True)
 
 def quick_checks() -> Iterator[Check]:
     """Of the back ends and the attention that would be used, on one device."""
-    harness = _one_device()
+    harness = Harness(make_mesh(data=1))
     for format in FORMATS.values():
         backend = format.backends[format.select("auto", harness.device).backend]
         yield matmul.quantizer_check(harness, format, backend)
@@ -61,7 +61,7 @@ def kernel_checks() -> Iterator[Check]:
 
 def timing_checks() -> Iterator[Check]:
     """On one device, but for the exchange."""
-    timer = Timer(harness := _one_device())
+    timer = Timer(harness := Harness(make_mesh(data=1)))
 
     def timed(check: Check, method: Any, *arguments: Any) -> Check:
         test = functools.partial(method, *arguments)
@@ -78,10 +78,6 @@ def timing_checks() -> Iterator[Check]:
         yield timed(attention_check(harness, call), timer.attention, call)
     yield timed(norm_check(harness, _NORMS[0]), timer.norm, _NORMS[0])
     yield timed(_exchange_check("nccl"), _time_exchange)
-
-
-def _one_device() -> Harness:
-    return Harness(make_mesh(data=1))
 
 
 def _exchange(kernel: str) -> tuple[Harness, ExchangeCall]:

@@ -68,21 +68,11 @@ def through_experts(
     return y.astype(routing.weights.dtype), routing
 
 
-def connect(
-    mesh: Mesh,
-    owners: Axes,
-    *,
-    tokens: int,
-    width: int,
-    top_k: int,
-    experts: int,
-    capacity: float | None,
-) -> None:
-    """Set up the exchange for calls of that size, before any is traced."""
+def connect(mesh: Mesh, owners: Axes, *, capacity: float | None, width: int, **sizes: int) -> None:
+    """Set up the exchange for a call's `tokens`, `top_k` and `experts`, before any is traced."""
     if owners and current_kernels().exchange == "nccl":
-        rows = _capacity_in_rows(tokens, top_k, experts, count_devices(mesh, owners), capacity)
-        sizes = {"tokens": tokens, "width": width, "top_k": top_k, "experts": experts}
-        nccl_exchange.connect(mesh, owners, **sizes, capacity=rows)
+        rows = _capacity_in_rows(**sizes, devices=count_devices(mesh, owners), capacity=capacity)
+        nccl_exchange.connect(mesh, owners, **sizes, width=width, capacity=rows)
 
 
 def _one_round(

@@ -8,9 +8,7 @@ from typing import Any
 
 import jax
 
-_tally: contextvars.ContextVar[dict[str, float] | None] = contextvars.ContextVar(
-    "tally", default=None
-)
+_tally = contextvars.ContextVar[dict[str, float] | None]("tally", default=None)
 _times = contextvars.ContextVar("times", default=1)
 
 
@@ -32,9 +30,6 @@ def repeated(times: int) -> Iterator[None]:
 def training_flops(forward: Callable, *args: Any) -> dict[str, float]:
     """By kind of matmul. It sees jaxprec's layers, once each time that Python calls one."""
     tally: dict[str, float] = collections.defaultdict(float)
-    token = _tally.set(tally)
-    try:
-        jax.eval_shape(lambda *args: forward(*args), *args)
-    finally:
-        _tally.reset(token)
+    (context := contextvars.copy_context()).run(_tally.set, tally)
+    context.run(jax.eval_shape, lambda *args: forward(*args), *args)
     return dict(tally)

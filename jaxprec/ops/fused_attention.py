@@ -72,7 +72,11 @@ def fused(
 
 def obstacle(call: AttentionCall, generation: int, rows: int, key_heads: int) -> str | None:
     """Why `call`'s kernel refuses it on a GPU of this generation, or None."""
-    reason = _input_obstacle(call) or width_obstacle(call.kernel, generation, *call.widths)
+    if call.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it takes 16-bit floats, not {call.dtype}"
+    if call.length % 2:
+        return f"rows must have an even length, not {call.length}"
+    reason = width_obstacle(call.kernel, generation, *call.widths)
     return reason or (_te_obstacle(call, rows, key_heads) if call.kernel == "te" else None)
 
 
@@ -109,12 +113,6 @@ def _choose(kernels: Kernels, call: AttentionCall, q: Array, k: Array) -> str:
     return fallback if reason else kernel
 
 
-def _input_obstacle(call: AttentionCall) -> str | None:
-    if call.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"it takes 16-bit floats, not {call.dtype}"
-    return f"rows must have an even length, not {call.length}" if call.length % 2 else None
-
-
 def _numbered(segment_ids: Array) -> Array:
     """Documents, and runs of padding too, numbered from 1."""
     return jnp.cumsum(document_positions(segment_ids) == 0, axis=1, dtype=jnp.int32)
@@ -136,18 +134,13 @@ def _with_cudnn(
     return out[..., :out_width]
 
 
-def _declare_no_sharding() -> None:
-    """Transformer Engine asks for its mesh axes as late as compilation, so this has no end."""
-    sharding = te.load("sharding")
+def _te_options(causal: bool) -> tuple[Any, dict[str, Any]]:
+    theirs, sharding = te.load("attention"), te.load("sharding")
     try:
         sharding.global_mesh_resource()
     except AssertionError:
+        # Transformer Engine asks for its mesh axes as late as compilation, so this has no end.
         _DECLARATIONS.enter_context(sharding.global_shard_guard(sharding.MeshResource()))
-
-
-def _te_options(causal: bool) -> tuple[Any, dict[str, Any]]:
-    _declare_no_sharding()
-    theirs = te.load("attention")
     masks = theirs.AttnMaskType
     return theirs, {
         "qkv_layout": theirs.QKVLayout.THD_THD_THD,

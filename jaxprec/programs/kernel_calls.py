@@ -15,20 +15,13 @@ class MatmulCall:
 
 @dataclasses.dataclass(frozen=True)
 class AttentionCall:
-    """Attributes:
-
-    group: The query heads that share a key head.
-    widths: Of a query head and of a value head.
-    documents: The most in a row, or None for rows that are not packed.
-    """
-
     kernel: str
     dtype: Any
     length: int
-    group: int
-    widths: tuple[int, int]
+    group: int  # The query heads for each key head.
+    widths: tuple[int, int]  # Of a query head and of a value head.
     causal: bool
-    documents: int | None
+    documents: int | None  # The most in a row, or None for rows that are not packed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,16 +33,10 @@ class NormCall:
 
 @dataclasses.dataclass(frozen=True)
 class ExchangeCall:
-    """Attributes:
-
-    owners: The mesh axes that the experts are sharded over.
-    tokens: Those of one device.
-    """
-
     kernel: str
-    owners: tuple[str, ...]
+    owners: tuple[str, ...]  # The mesh axes that the experts are sharded over.
     dtype: Any
-    tokens: int
+    tokens: int  # Those of one device.
     width: int
     top_k: int
     experts: int

@@ -25,10 +25,8 @@ def quantize_segments(segments: Sequence[Array]) -> tuple[Quantized, Quantized]:
     buffers: Sequence[Array] = ()
     for segment, offset in zip(segments, itertools.accumulate(widths, initial=0), strict=False):
         buffers = _write(segment, offset, whole, buffers)
-    data, scales = (
-        [lax.bitcast_convert_type(x, dtype) for x in pair]
-        for pair, dtype in [(buffers[::2], jnp.float8_e4m3fn), (buffers[1::2], jnp.float8_e8m0fnu)]
-    )
+    data = [x.view(jnp.float8_e4m3fn) for x in buffers[::2]]
+    scales = [x.view(jnp.float8_e8m0fnu) for x in buffers[1::2]]
     return Quantized(data[0], scales[0], axis=-1), Quantized(data[1], scales[1], axis=-2)
 
 
