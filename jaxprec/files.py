@@ -66,3 +66,7 @@ def confine(folder: Path, names: Iterable[str], also: Iterable[Path] = ()) -> No
             waiting += [path / name for name in folders + files]
         elif not os.path.isfile(target) and os.path.exists(target):
             raise InputError(f"{path} is a pipe or a device, not a file. Remove it.")
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxprec"

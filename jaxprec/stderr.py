@@ -16,6 +16,14 @@ def say(message: str, *, every_process: bool = False) -> None:
         tqdm.write(text, file=Stderr(), end="")
 
 
+def progress_bar(**options: Any) -> Any:
+    """tqdm's. A job's log keeps every line, so there it moves twice a minute."""
+    from tqdm import tqdm
+
+    pace = {"mininterval": 0.1 if Stderr().isatty() else 30, "miniters": 1}
+    return tqdm(file=Stderr(), unit_scale=True, ncols=80, **pace, **options)
+
+
 def is_first_process() -> bool:
     """The one that prints, and writes a run's small files. Asking does not import JAX."""
     jax = sys.modules.get("jax")

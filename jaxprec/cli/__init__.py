@@ -12,11 +12,10 @@ from jaxprec.cli.inference import export, score
 from jaxprec.cli.plan import plan
 from jaxprec.cli.train import prepare, train
 from jaxprec.errors import JaxprecError
+from jaxprec.stderr import say
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    from jaxprec.stderr import say  # Here, since --help should not wait for tqdm.
-
     say(f"warning: {message}", every_process=True)
 
 

@@ -91,10 +91,9 @@ class Dataset(abc.ABC):
         """Why this `split` cannot follow training under the `earlier` ones, or None if it can."""
         return None
 
-    def corrections(self, rows: int) -> dict[str, str]:
-        """How the first `rows` rows' "order" and "labels", and the "held_out" data, differ from
-        those of a run in format 1."""
-        return {}
+    def corrections(self, rows: int) -> list[str]:
+        """What differs from a run in format 1 within `rows` rows, as `runs.migrations` names it."""
+        return []
 
 
 def own_rows(rows: int, shard: Shard) -> slice:
@@ -109,8 +108,3 @@ def own_rows(rows: int, shard: Shard) -> slice:
 
 def stack(rows: list[Batch]) -> Batch:
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-
-
-def joined(*corrections: Mapping[str, str]) -> dict[str, str]:
-    kinds = dict.fromkeys(kind for own in corrections for kind in own)
-    return {kind: "; ".join(own[kind] for own in corrections if kind in own) for kind in kinds}

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from tqdm import tqdm
 
 from jaxprec.data.readers.documents import read_records
 from jaxprec.data.readers.paths import find_files
@@ -21,7 +20,7 @@ from jaxprec.models import from_pretrained
 from jaxprec.models.hf.training_keys import trained_length
 from jaxprec.policy import Policy
 from jaxprec.runs.run_folder import MANIFEST
-from jaxprec.stderr import Stderr, say
+from jaxprec.stderr import progress_bar, say
 
 _COLUMNS = ("id", "tokens", "scored", "windows", "log_likelihood", "mean_log_likelihood")
 _LONGEST_DEFAULT_WINDOW = 8192
@@ -59,7 +58,7 @@ def score_file(
 
         delimiter = "," if (output or "").lower().endswith(".csv") else "\t"
         print(*_COLUMNS, sep=delimiter, file=table)
-        for one in tqdm(scores, unit=" records", file=Stderr(), disable=None if table else True):
+        for one in progress_bar(iterable=scores, unit=" records", disable=None if table else True):
             mean = one.log_likelihood / max(one.scored, 1)
             counts = one.tokens, one.scored, one.windows
             cells = quoted(one.id if raw_ids else as_text(one.id)), *counts

@@ -6,8 +6,7 @@ from pathlib import Path
 import filelock
 import jax
 
-from jaxprec.data.cache.build import default_cache_dir
-from jaxprec.files import PathLike
+from jaxprec.files import PathLike, cache_home
 from jaxprec.stderr import say
 
 _MAX_BYTES = 4 * 10**9
@@ -20,7 +19,7 @@ def use_compilation_cache(run_dir: PathLike) -> None:
         return
     if not settings["jax_enable_compilation_cache"]:
         return
-    folder = (default_cache_dir().expanduser().parent / "programs").resolve()
+    folder = (cache_home() / "programs").resolve()
     # What is in the cache is run, and a run folder may be someone else's.
     if folder.is_relative_to(Path(run_dir).expanduser().resolve()):
         say(f"compiled programs are not kept, because {folder} is inside the run folder")

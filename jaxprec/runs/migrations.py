@@ -19,6 +19,24 @@ from jaxprec.runs.history import Phase
 
 CORRECTED = "this run began under an earlier release, and goes on under corrected rules: "
 
+_TRAINED_ON = "which the steps so far may have trained on, and the rows come in a new order"
+_HELD_OUT_CORRECTIONS = {
+    "capped": "the held-out data is cut down to data.eval_max_tokens and the rest of it is trained "
+    "on, so the rows come in a new order",
+    "capped_file": "only data.eval_max_tokens of data.eval_path are scored",
+    "few_labels": f"the held-out data had too few labels, so others are held out, {_TRAINED_ON}",
+    "isolated_atoms": f"isolated atoms are not held out, so other frames may be, {_TRAINED_ON}",
+    "isolated_in_file": "isolated atoms are trained on, and no longer held out",
+    "redrawn_masks": "the held-out masks are drawn anew, since they had no label",
+}
+_CORRECTIONS = {
+    "missed_row": "each epoch now has the one row that it used to miss",
+    "later_epochs": "the epochs after the first come in new orders",
+    "shared_kmers": "tokens that share a k-mer with the held-out data are left out of the loss, "
+    "though earlier steps may have trained on them",
+    "near_copies": f"training leaves out near copies of held-out frames, {_TRAINED_ON}",
+    **_HELD_OUT_CORRECTIONS,
+}
 _SPLIT_KEYS = {"eval_path", "eval_fraction", "alphabet", "group_by"}
 _SCORING_KEYS = ("data.", "eval.batches", "task.name")
 _LOCATION_KEYS = {"data.path", "data.cache_dir"}
@@ -26,6 +44,11 @@ _LOCATION_KEYS = {"data.path", "data.cache_dir"}
 
 def is_old_run(folder: Path) -> bool:
     return run_folder.read_manifest(folder).get("format") == 1
+
+
+def explain(corrections: Collection[str]) -> str:
+    """Those that `Dataset.corrections` names."""
+    return CORRECTED + "; ".join(_CORRECTIONS[name] for name in corrections)
 
 
 def was_misread(folder: Path, old: Phase, path: Any) -> bool:
@@ -51,9 +74,8 @@ def completed_phase(
     split = {key: section[key] for key in section.keys() & _SPLIT_KEYS} or data.split
     scoring = _SCORING_KEYS + ("train.batch_size",) * bool(old.settings.get("eval.batches"))
     rescored = {key for key in changed if key.startswith(scoring)} - _LOCATION_KEYS
-    held_out = (
-        new.held_out if old.settings and not (rescored or "held_out" in corrections) else None
-    )
+    rescored |= _HELD_OUT_CORRECTIONS.keys() & corrections
+    held_out = new.held_out if old.settings and not rescored else None
     # The old digest differs if the same files were misread. Left so, it would pass for that of
     # other data, whose split is not checked against today's.
     return old.model_copy(update={"data": new.data, "split": split, "held_out": held_out})

@@ -45,7 +45,7 @@ class RunRecord:
             to_come = (phase.settings["train.steps"] - step) * phase.settings["train.batch_size"]
             old, changed = earlier[-1], self.changes(step)
             if corrections := self._data.corrections(self._rows_read(old, step) + to_come):
-                self._news.append(migrations.CORRECTED + "; ".join(corrections.values()))
+                self._news.append(migrations.explain(corrections))
             earlier = [migrations.completed_phase(old, phase, self._data, changed, corrections)]
         if earlier:
             row = self._row(earlier[-1], phase, step)

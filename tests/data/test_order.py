@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxprec.data.order import Order
+from jaxprec.data.epochs import Order
 from jaxprec.data.sequences.packing import PackedRows, Packing, write_tables
 from jaxprec.data.tokenizers import ByteTokenizer
 from support.sequences import RESIDUES, letters, loader
@@ -62,8 +62,8 @@ def test_the_first_epoch_is_grains_shuffle_as_in_old_runs(load):
     for seed in (0, 7):
         data = load(seed=seed, batch_size=50)
         assert rows(data.train_batch(0)) == list(grain.MapDataset.source(RECORDS).shuffle(seed))
-        assert data.corrections(50) == {}
-        assert list(data.corrections(51)) == ["order"]
+        assert data.corrections(50) == []
+        assert data.corrections(51) == ["later_epochs"]
 
 
 @pytest.mark.parametrize("batch_size", [2, 13])
@@ -89,7 +89,7 @@ def test_what_an_evaluation_file_shares_moves_no_row_or_mask(load):
     (row,) = {*(one["labels"] != other["labels"]).nonzero()[0]}
     assert (other["labels"][row, :51] == -100).all()
     np.testing.assert_array_equal(one["labels"][row, 51:], other["labels"][row, 51:])
-    assert (apart.corrections(8), list(near.corrections(8))) == ({}, ["labels"])
+    assert (apart.corrections(8), near.corrections(8)) == ([], ["shared_kmers"])
 
 
 def test_rows_past_32_bits(tmp_path):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,15 +12,14 @@ import numpy as np
 from jaxprec.data.atoms.options import EV_PER_UNIT, AtomsOptions
 from jaxprec.data.cache import store
 from jaxprec.data.dataset import Batch, Shard, own_rows, stack
-from jaxprec.data.epochs import EpochDataset
-from jaxprec.data.order import Order
+from jaxprec.data.epochs import EpochDataset, Order
 from jaxprec.data.readers.paths import find_file
 from jaxprec.errors import InputError, require_extra
 
 require_extra("graph", "ase")
 
 from jaxprec.data.atoms.graphs import check_elements, pad_graphs, padded_size, to_graph  # noqa: E402
-from jaxprec.data.atoms.split import frame_digest, split_frames  # noqa: E402
+from jaxprec.data.atoms.split import fingerprint, split_frames  # noqa: E402
 from jaxprec.data.readers.extxyz import Frame, read_frames  # noqa: E402
 
 _SAMPLED_FRAMES = 500
@@ -57,14 +55,13 @@ class AtomsData(EpochDataset):
         self._options, self.batch_size, self._rows = options, batch_size, rows
         self._own = own_rows(rows, share)
         self._source = self._read(options.path)
-        self.fingerprint = _fingerprint(self._source)
+        self.fingerprint = fingerprint(self._source)
         others = None if options.eval_path is None else self._read(options.eval_path)
-        self._train, held_out, self._note, self._corrections = split_frames(
-            self._source, others, options
-        )
+        split = split_frames(self._source, others, options)
+        self._train, held_out, self._note, self._corrections = split
         self._frames = frames = self._source + held_out
         self._held_out = range(len(self._source), len(frames))
-        self.held_out_fingerprint = _fingerprint(held_out)
+        self.held_out_fingerprint = fingerprint(held_out)
         if not self._train:
             raise InputError(
                 f"Every frame of {options.path} is held out, or a copy of one that is. "
@@ -76,8 +73,7 @@ class AtomsData(EpochDataset):
         self._has_forces = any(frame.forces is not None for frame in frames)
         self._calibrate()
         self._check_elements(self._held_out)
-        self.epoch_rows = len(self._train)
-        self._order = Order(self.epoch_rows, seed)
+        self.epoch_rows, self._order = len(self._train), Order(len(self._train), seed)
         self.order = store.digest([self.fingerprint, self._train, seed])
         self.split = {
             **{key: getattr(options, key) for key in _SPLIT_KEYS},
@@ -124,8 +120,8 @@ class AtomsData(EpochDataset):
         is_as_then = split.get("train") in (None, store.digest(train))
         return len({*train} - {*self._train}) if is_as_then else None
 
-    def corrections(self, rows: int) -> dict[str, str]:
-        return self._order.corrections(rows) | self._corrections
+    def corrections(self, rows: int) -> list[str]:
+        return self._order.corrections(rows) + self._corrections
 
     def _train_batch(self, step: int, places: range) -> Batch:
         return self._batch([self._train[self._order[place]] for place in places])
@@ -133,7 +129,7 @@ class AtomsData(EpochDataset):
     def eval_batches(self, limit: int | None = None) -> Sequence[Batch]:
         """Every held-out frame once, or else `limit` batches spread evenly over them."""
         chosen = self._spread(self._held_out, limit)
-        # Dealt out in turn, so that a run of large frames does not fill one batch.
+        # Round robin, so that a run of large frames does not fill one batch.
         batches = -(-len(chosen) // self.batch_size)
         return grain.MapDataset.range(batches).map(lambda n: self._batch(chosen[n::batches]))
 
@@ -165,9 +161,7 @@ class AtomsData(EpochDataset):
         """Rounded, so that another machine's arithmetic gives the same model."""
         train = [self._frames[index] for index in self._train]
         self._elements = np.unique(np.concatenate([frame.atoms.numbers for frame in train]))
-        counts = np.array(
-            [(f.atoms.numbers[:, None] == self._elements[None]).sum(0) for f in train]
-        )
+        counts = [(f.atoms.numbers[:, None] == self._elements[None]).sum(0) for f in train]
         self._own_energy = np.zeros(self._elements.max() + 1)
         energies = np.array([frame.energy for frame in train])
         self._own_energy[self._elements] = np.linalg.lstsq(counts, energies)[0].round(6)
@@ -184,24 +178,18 @@ class AtomsData(EpochDataset):
         return frame.energy - float(self._own_energy[frame.atoms.numbers].sum())
 
     def _batch(self, indices: list[int]) -> Batch:
-        # Largest first, dealt out in turn, which makes the rows alike.
+        # Largest first, round robin, which makes the rows alike.
         indices = sorted(indices, key=lambda index: -len(self._graph(index).src))
         rows = [indices[row :: self._rows] for row in range(self._rows)]
         graphs = [[self._graph(index) for index in row] for row in rows]
         per_row = self.batch_size // self._rows
-        usual_atoms, usual_edges = (
-            per_row * max(n, 1) for n in (self._mean_atoms, self._mean_edges)
-        )
-        fullest = max(
-            max(
-                sum(len(g.numbers) for g in row) / usual_atoms,
-                sum(len(g.src) for g in row) / usual_edges,
-            )
-            for row in graphs
-        )
+        atoms, edges = (per_row * max(n, 1) for n in (self._mean_atoms, self._mean_edges))
+        most_atoms = max(sum(len(graph.numbers) for graph in row) for row in graphs)
+        most_edges = max(sum(len(graph.src) for graph in row) for row in graphs)
+        fullest = max(most_atoms / atoms, most_edges / edges)
         # One factor pads both atoms and edges, so there are few shapes to compile.
         capacity = padded_size(math.ceil(100 * fullest), 130) / 100
-        sizes = math.ceil(capacity * usual_atoms), math.ceil(capacity * usual_edges), per_row
+        sizes = math.ceil(capacity * atoms), math.ceil(capacity * edges), per_row
         padded = [
             self._with_labels(pad_graphs(own, *sizes), [self._frames[index] for index in row])
             for own, row in zip(graphs[self._own], rows[self._own], strict=True)
@@ -219,10 +207,6 @@ class AtomsData(EpochDataset):
                     own = row["frames"] == index
                     row["forces"][own], row["has_forces"][own] = frame.forces, True
         return row
-
-
-def _fingerprint(frames: list[Frame]) -> str:
-    return hashlib.sha256(b"".join(map(frame_digest, frames))).hexdigest()[:16]
 
 
 def _rms(values: Any) -> float:

@@ -66,9 +66,8 @@ def check_elements(numbers: np.ndarray, known: Collection[int], where: str) -> N
         )
 
 
-def padded_size(count: int, smallest: int) -> int:
-    """The first size that holds `count`, in a series that grows by 40% a step."""
-    size = smallest
+def padded_size(count: int, size: int) -> int:
+    """The first size that holds `count`, in a series that grows from `size` by 40% a step."""
     while size < count:
         size = math.ceil(size * _GROWTH)
     return size

@@ -12,7 +12,6 @@ from scipy.spatial import KDTree
 
 from jaxprec.data.atoms.graphs import to_graph
 from jaxprec.data.atoms.options import AtomsOptions
-from jaxprec.data.dataset import joined
 from jaxprec.data.readers.extxyz import Frame
 from jaxprec.errors import InputError, suggest
 
@@ -30,7 +29,7 @@ class FrameSplit(NamedTuple):
     train: list[int]
     held_out: list[Frame]
     description: str
-    corrections: dict[str, str]
+    corrections: list[str]
 
 
 def split_frames(
@@ -40,20 +39,17 @@ def split_frames(
 
     An isolated atom is never held out: it is the only frame that gives its element's own energy.
     """
-    source, corrections = others or frames, dict[str, str]()
+    source, corrections = others or frames, list[str]()
     isolated = {index for index, frame in enumerate(source) if _is_isolated(frame, options.cutoff)}
     if others is None:
         groups, note = _hold_out(frames, options, isolated)
         if isolated and groups != _hold_out(frames, options, (), strict=False)[0]:
-            corrections["held_out"] = (
-                "isolated atoms are no longer held out, so other frames may be, which the steps so "
-                "far may have trained on, and the frames come in a new order"
-            )
+            corrections.append("isolated_atoms")
     else:
         by_digest = sorted(range(len(others)), key=lambda index: frame_digest(others[index]))
         groups, note = [[index] for index in by_digest if index not in isolated], "data.eval_path"
         if isolated:
-            corrections["held_out"] = "isolated atoms are trained on, and no longer held out"
+            corrections.append("isolated_in_file")
     if not groups:
         raise InputError(
             f"{options.eval_path or options.path} has only isolated atoms, which are never held "
@@ -62,21 +58,21 @@ def split_frames(
     scored, withheld = _first_atoms(source, groups, options.eval_max_tokens)
     if len(scored) < sum(map(len, groups)):
         note += ", cut down to data.eval_max_tokens"
-        capped = f"only data.eval_max_tokens ({options.eval_max_tokens:,}) atoms are held out"
-        corrections = joined(corrections, {"held_out": capped})
+        corrections.append("capped_file" if others else "capped")
     unseen = [source[index] for index in (itertools.chain(*groups) if others else withheld)]
     copies = _find_copies(frames, unseen).union(() if others else withheld)
     exact = set(map(frame_digest, unseen))
-    if near := sum(frame_digest(frames[index]) not in exact for index in copies):
-        corrections["labels"] = (
-            f"{near:,} frame(s) that equal held-out ones within rounding are left out of training, "
-            "though the steps so far may have trained on them, so the frames come in a new order"
-        )
+    if any(frame_digest(frames[index]) not in exact for index in copies):
+        corrections.append("near_copies")
     train = [index for index in range(len(frames)) if index not in copies]
     if shared := len(copies) - (0 if others else len(withheld)):
         lost = shared / (shared + len(train))
         note += f"; {shared:,} copies of them, {lost:.2%} of the rest, are left out of training"
     return FrameSplit(train, [source[index] for index in sorted(scored)], note, corrections)
+
+
+def fingerprint(frames: list[Frame]) -> str:
+    return hashlib.sha256(b"".join(map(frame_digest, frames))).hexdigest()[:16]
 
 
 def frame_digest(frame: Frame) -> bytes:

@@ -20,18 +20,15 @@ from jaxprec.data.cache.workers import map_tasks
 from jaxprec.data.readers import text
 from jaxprec.data.readers.paths import find_files
 from jaxprec.errors import InputError
+from jaxprec.files import cache_home
 
 Names = str | Sequence[str]
 Stamp = tuple[str, str, int, int, int]
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxprec" / "tokens"
-
-
 def open_corpus(name: Names, reading: Reading, cache: str | None, workers: int | None) -> Corpus:
     """Open the cache of what `name` names, building what is missing of it first."""
-    cache_dir = Path(os.path.expanduser(cache or default_cache_dir()))
+    cache_dir = Path(os.path.expanduser(cache or cache_home() / "tokens"))
     stamps = {path: _stamp(path) for path in find_files(name, leave_out=cache_dir)}
     names = [name] if isinstance(name, str | os.PathLike) else name
     place = os.pathsep.join(os.path.realpath(os.path.expanduser(one)) for one in names)

@@ -36,17 +36,15 @@ class Corpus:
         def array(kind: str, dtype: np.dtype) -> Array:
             return Array([Extent(folder / name, *at) for name, *at in summary[kind]], dtype)
 
-        self._tokens, self._index = array("tokens", dtype), array("index", INDEX)
-        self.folder, self.total, self.count = folder, len(self._tokens), len(self._index)
+        tokens, self._index = array("tokens", dtype), array("index", INDEX)
+        self.folder, self.total, self.count = folder, len(tokens), len(self._index)
+        self.tokens = tokens.read
         self.dtype, self.histogram = dtype, np.array(summary["histogram"], np.int64)
         self.fingerprint: str = summary["fingerprint"]
 
     def stem(self, label: str, key: object) -> Path:
         """For what is worked out from these documents. Files named from it go when they go."""
         return self.folder / name_for(f"{label}-{self.fingerprint}", key)
-
-    def tokens(self, start: int, length: int) -> np.ndarray:
-        return self._tokens.read(start, length)
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> Iterator[bytes]:
         """The tokens of each of some sorted ranges. Near neighbours are read together."""

@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import loky
-from tqdm import tqdm
 
 from jaxprec.data.readers.text import Advance, unwatched
 from jaxprec.errors import JaxprecError
-from jaxprec.stderr import Stderr
+from jaxprec.stderr import progress_bar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -35,18 +34,8 @@ def map_tasks(
     Each task comes with its size, by which the bar moves; in this process, `advance` moves it as
     the task runs. With no `workers`, no process starts, and the bar shows only for long work.
     """
-    with tqdm(
-        desc=description,
-        total=sum(size for _, size in tasks),
-        unit=unit,
-        unit_scale=True,
-        delay=0 if workers and tasks else 3,
-        # A job's log keeps every line.
-        mininterval=0.1 if os.isatty(2) else 30,
-        miniters=1,
-        file=Stderr(),
-        ncols=80,
-    ) as bar:
+    total, delay = sum(size for _, size in tasks), 0 if workers and tasks else 3
+    with progress_bar(desc=description, total=total, unit=unit, delay=delay) as bar:
         if (processes := min(workers or 1, len(tasks))) > 1:
             results = _in_pool(function, [task for task, _ in tasks], processes)
         else:

@@ -9,9 +9,8 @@ import grain
 import numpy as np
 
 from jaxprec.data.cache import store
-from jaxprec.data.dataset import Batch, Shard, joined, own_rows, stack
-from jaxprec.data.epochs import EpochDataset
-from jaxprec.data.order import Order
+from jaxprec.data.dataset import Batch, Shard, own_rows, stack
+from jaxprec.data.epochs import EpochDataset, Order
 from jaxprec.data.sequences.masking import Masker
 from jaxprec.data.sequences.mock import RandomTokens
 from jaxprec.data.sequences.options import SequenceOptions
@@ -56,9 +55,9 @@ class SequenceData(EpochDataset):
             raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
         self.batch_size, self._options, self._seed = batch_size, options, seed
         self._shard, self._own = share, own_rows(batch_size, share)
-        self._tokenizer = tokenizer or default_tokenizer(options.alphabet)
-        self._mask = Masker(self._tokenizer, options.mask_fraction) if masked else None
-        self._prepared = prepared = Prepared(options, self._tokenizer)
+        self._tokenizer = tokenizer = tokenizer or default_tokenizer(options.alphabet)
+        self._mask = Masker(tokenizer, options.mask_fraction) if masked else None
+        self._prepared = prepared = Prepared(options, tokenizer)
         self._train, self._held_out = prepared.rows(masked)
         self.vocab_size, self.epoch_rows = self._tokenizer.vocab_size, len(self._train)
         self.fingerprint, self.split = prepared.corpus.fingerprint, prepared.record()
@@ -67,9 +66,8 @@ class SequenceData(EpochDataset):
         self.order = store.digest([self.fingerprint, summary["train_digest"], packing, seed])
         dna = options.alphabet == "dna" and [options.mask_ambiguous, options.uppercase_labels]
         tokens, shape = summary["held_out_digest"], (packing.seq_len, packing.fill)
-        self.held_out_fingerprint = store.digest(
-            [self._tokenizer.name, tokens, shape, dna, masked and options.mask_fraction]
-        )
+        masks = masked and options.mask_fraction
+        self.held_out_fingerprint = store.digest([tokenizer.name, tokens, shape, dna, masks])
 
     @classmethod
     def mock(
@@ -130,10 +128,10 @@ class SequenceData(EpochDataset):
         before = self._prepared.withheld_under(split)
         return None if before is None else self._prepared.withheld.count_outside(before)
 
-    def corrections(self, rows: int) -> dict[str, str]:
-        redrawn = {"held_out": "the held-out masks are drawn anew, since they had no label"}
-        own = self._order.corrections(rows), self._prepared.corrections()
-        return joined(*own, redrawn if self._draw else {})
+    def corrections(self, rows: int) -> list[str]:
+        summary, order = self._prepared.summary, self._order.corrections(rows)
+        found = summary["shared"] and "shared_kmers", self._draw and "redrawn_masks"
+        return [name for name in (*order, summary["correction"], *found) if name]
 
     def _train_batch(self, step: int, places: range) -> Batch:
         batch = self._train.batch([self._order[place] for place in places[self._own]])

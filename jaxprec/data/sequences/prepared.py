@@ -101,34 +101,25 @@ class Prepared:
     def describe(self) -> str:
         summary, histogram = self.summary, self.corpus.histogram
         lines = ["{train:,} tokens to train on; {held_out:,} held out ({split})".format(**summary)]
+        if self._kmers is not None:
+            shared = summary["shared"]
+            lines.append(
+                f"{shared / summary['train']:.2%} of the training tokens ({shared:,}) share a "
+                f"{self._kmers.k}-mer with the held-out data and are left out of the loss"
+            )
         if self._options.alphabet == "dna":
             ambiguous = 1 - histogram[self._known].sum() / histogram.sum()
             fate = "left out of" if self._options.mask_ambiguous else "kept in"
             loss = summary["markov_loss"]
             lines += [
-                self._overlap(),
                 f"{ambiguous:.2%} of bases are ambiguous and are {fate} the loss",
                 f"an order-2 Markov model scores {loss:.4f} on the held-out bases",
             ]
         if self._options.alphabet == "protein":
             frequencies = histogram[histogram > 0] / histogram.sum()
             loss = -(frequencies * np.log(frequencies)).sum()
-            lines += [self._overlap(), f"residue frequencies alone score {loss:.4f}"]
+            lines.append(f"residue frequencies alone score {loss:.4f}")
         return "\n".join(lines)
-
-    def corrections(self) -> dict[str, str]:
-        clauses = {"held_out": self.summary["correction"]} if self.summary["correction"] else {}
-        if self.summary["shared"]:
-            clauses["labels"] = f"{self._overlap()}, though earlier steps may have trained on them"
-        return clauses
-
-    def _overlap(self) -> str:
-        assert self._kmers is not None
-        shared, train = self.summary["shared"], self.summary["train"]
-        return (
-            f"{shared / train:.2%} of the training tokens ({shared:,}) share a {self._kmers.k}-mer "
-            "with the held-out data and are left out of the loss"
-        )
 
     @functools.cached_property
     def _split(self) -> Split:

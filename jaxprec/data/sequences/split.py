@@ -66,11 +66,7 @@ def split_corpus(corpus: Corpus, fraction: float, most: int, known: np.ndarray) 
     """
     split = _split_by_size(corpus, fraction)
     if split.held_out.size() > most:
-        correction = (
-            f"the held-out data is cut down to data.eval_max_tokens ({most:,}) and the rest of it "
-            "is trained on, so the rows come in a new order"
-        )
-        split = _sample(split.held_out, most, known)._replace(correction=correction)
+        split = _sample(split.held_out, most, known)._replace(correction="capped")
     labels = int(corpus.histogram[known].sum())
     if known.all() or not labels:
         return split
@@ -80,11 +76,7 @@ def split_corpus(corpus: Corpus, fraction: float, most: int, known: np.ndarray) 
     expected = wanted if split.correction else split.held_out.size() * labels / corpus.total
     if 2 * found >= expected:
         return split
-    correction = (
-        "the held-out data had too few labels, so other tokens are held out, which the steps so "
-        "far may have trained on, and the rows come in a new order"
-    )
-    return _sample(Spans(corpus), wanted, known)._replace(correction=correction)
+    return _sample(Spans(corpus), wanted, known)._replace(correction="few_labels")
 
 
 def _split_by_size(corpus: Corpus, fraction: float) -> Split:
@@ -153,12 +145,8 @@ def split_by_file(corpus: Corpus, held_out: Corpus, most: int, known: np.ndarray
         note = f"; {shared:,} record(s) in both files are left out of training, {lost:.2%} of it"
     if held_out.total <= most:
         return Split(train, Spans(held_out), f"data.eval_path{note}")
-    return Split(
-        train,
-        _sample(Spans(held_out), most, known).held_out,
-        f"of the {held_out.total:,} in data.eval_path, by data.eval_max_tokens{note}",
-        f"only data.eval_max_tokens ({most:,}) of the tokens in data.eval_path are scored",
-    )
+    note = f"of the {held_out.total:,} in data.eval_path, by data.eval_max_tokens{note}"
+    return Split(train, _sample(Spans(held_out), most, known).held_out, note, "capped_file")
 
 
 def _sample(among: Spans, wanted: int, known: np.ndarray) -> Split:

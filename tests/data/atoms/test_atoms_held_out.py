@@ -10,6 +10,7 @@ import pytest
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from jaxprec.data import AtomsData, AtomsOptions
+from jaxprec.runs.migrations import explain
 
 ELEMENTS = ["H", "C", "N", "O", "F", "S"]
 DIMERS = [
@@ -67,7 +68,7 @@ def test_an_isolated_atom_is_never_held_out(load, options):
     assert len(held) > 15
     assert min(held) >= 6
     assert trained(data, frames) == set(range(69)) - set(held)
-    assert "isolated atoms" in data.corrections(1)["held_out"]
+    assert "isolated atoms" in explain(data.corrections(1))
 
 
 def test_nor_as_one_of_the_last_frames_or_of_an_evaluation_file(load):
@@ -82,7 +83,7 @@ def test_nor_as_one_of_the_last_frames_or_of_an_evaluation_file(load):
 def test_a_crystal_of_one_atom_may_be_held_out(load):
     crystals = [ase.Atoms("Cu", cell=[2.3 + n / 10] * 3, pbc=True) for n in range(10)]
     data = load(crystals)
-    assert (places(data.eval_batches()), data.corrections(9)) == ([9], {})
+    assert (places(data.eval_batches()), data.corrections(9)) == ([9], [])
 
 
 def changed(atoms, positions=0.0, order=slice(None), cell=0.0):
@@ -108,7 +109,7 @@ def test_frames_equal_within_rounding_are_left_out(load, by_file):
     data = load(frames, [held]) if by_file else load([*frames, held])
     assert trained(data, frames) == {5, 6, 7}
     assert "5 copies of them, 62.50% of the rest, are left out" in data.describe()
-    assert data.corrections(3)["labels"].startswith("5 frame(s)")
+    assert "near copies of held-out frames" in explain(data.corrections(3))
 
 
 def test_a_frame_that_is_nowhere_is_named(load):

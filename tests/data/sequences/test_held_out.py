@@ -11,6 +11,7 @@ import pytest
 
 from jaxprec.data import SequenceData, SequenceOptions, read_fasta
 from jaxprec.data.sequences import overlap
+from jaxprec.runs.migrations import explain
 from support.cli import command
 from support.sequences import RESIDUES, letters, loader, reverse_complement
 
@@ -205,7 +206,7 @@ def test_bases_are_held_out_and_not_a_gap(load, records):
     held = sorted(held_out(data), key=records[0].rindex)
     assert "".join(held) == re.sub("[Nn]", "", records[0])[-1800 // len(records) :]
     assert scored(epoch(data)) == 16_200
-    assert "may have trained on" in data.corrections(1)["held_out"]
+    assert "may have trained on" in explain(data.corrections(1))
 
 
 @pytest.mark.parametrize(("alphabet", "unknown"), [("dna", "N"), ("protein", "X")])
@@ -247,7 +248,7 @@ def test_the_held_out_data_is_capped_and_the_rest_is_trained_on(
     assert not any(text in "".join(trained) for text in held)
     assert all(text in "".join(held_out(whole)) for text in held)
     assert data.check_held_out([whole.split]) is None
-    assert "eval_max_tokens" in data.corrections(1)["held_out"]
+    assert "eval_max_tokens" in explain(data.corrections(1))
 
 
 @pytest.mark.parametrize("by_file", [False, pytest.param(True, marks=pytest.mark.slow)])
