@@ -156,7 +156,7 @@ def _staged_if_crowded(
     staged: Callable, direct: Callable, x: Array, ids: Array, segments: int, rows: Array
 ) -> Array:
     """`staged(x, ids)`, which equals `direct(x, ids)` unless a segment has too many `rows`."""
-    if not _is_large_on_cpu(rows):
+    if len(ids) > segments * _LONGEST_RUN or not _is_large_on_cpu(rows):
         return staged(x, ids)
     # A branch costs a CPU nothing, and most large sums have no crowded segment.
     is_crowded = jax.ops.segment_sum(jnp.ones_like(ids), ids, segments).max() > _LONGEST_RUN

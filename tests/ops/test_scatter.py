@@ -122,3 +122,12 @@ def test_a_large_sum_equals_numpys_and_so_does_its_gradient():
     np.testing.assert_array_equal(total, expected.astype(BF16))
     rows = np.where(kept[:, None, None], np.asarray(total, float)[ids.clip(0, 6)], 0)
     np.testing.assert_array_equal(pullback(total)[0], rows.astype(BF16))
+
+
+def test_a_large_lookups_gradient_is_accurate_whether_or_not_a_row_is_crowded():
+    count, table = 2**17, jnp.zeros((2**10, 8))
+    gradient = jax.jit(jax.grad(lambda table, ids: jp.gather(table, ids).sum() * 0.1))
+    for ids in (np.arange(count) % len(table), np.zeros(count, int)):
+        # One running FP32 sum of all these tenths would be 1e-3 off.
+        expected = np.bincount(ids, minlength=len(table)) / 10
+        np.testing.assert_allclose(gradient(table, ids)[:, 0], expected, rtol=1e-5)
