@@ -20,8 +20,8 @@ def progress_bar(**options: Any) -> Any:
     """tqdm's. A job's log keeps every line, so there it moves twice a minute."""
     from tqdm import tqdm
 
-    pace = {"mininterval": 0.1 if Stderr().isatty() else 30, "miniters": 1}
-    return tqdm(file=Stderr(), unit_scale=True, ncols=80, **pace, **options)
+    options |= {"mininterval": 0.1 if Stderr().isatty() else 30, "miniters": 1}
+    return tqdm(file=Stderr(), unit_scale=True, ncols=80, **options)
 
 
 def is_first_process() -> bool:

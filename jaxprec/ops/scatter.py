@@ -1,8 +1,8 @@
 """Scatters and lookups that add in FP32 and in stages, forward and backward.
 
 A running BF16 sum of ones stops at 256, so each function here widens, adds, and narrows once. A
-running FP32 sum drifts too, by 9% over ten million tenths. So a crowded segment's rows are dealt to
-several partial sums, which are then the rows of the next stage.
+running FP32 sum drifts too, by 9% over ten million tenths. So a crowded segment's rows are spread
+over several partial sums, which are then the rows of the next stage.
 """
 
 import functools

@@ -209,7 +209,7 @@ class Checkpoint:
             + " (to use both, set tie_word_embeddings to false)" * (name in tied)
             for name, original in copies.items()
             if name in entries
-            and not np.array_equal(*(entries[x].read(np.float32) for x in (name, original)))
+            and not np.array_equal(entries[name].read("f4"), entries[original].read("f4"))
         ]
         if problems:
             raise self._misfit(problems)

@@ -13,7 +13,7 @@ class Progress(tqdm):
     """A bar on a terminal. In a log file, the same line once for each logged step."""
 
     def __init__(self, start: int, steps: int):
-        is_hidden = not (Stderr().isatty() and is_first_process())
+        self._steps, is_hidden = steps, not (Stderr().isatty() and is_first_process())
         style: dict = {"bar_format": _BAR, "dynamic_ncols": True, "smoothing": 0.05}
         super().__init__(initial=start, total=steps, file=Stderr(), disable=is_hidden, **style)
 
@@ -22,7 +22,7 @@ class Progress(tqdm):
         if record["skipped_steps"]:
             status += f", {record['skipped_steps']} skipped"
         if self.disable:
-            left = self.format_interval((self.total - record["step"]) * record["seconds_per_step"])
+            left = self.format_interval((self._steps - record["step"]) * record["seconds_per_step"])
             say(f"step {record['step']}/{self.total}, {status}, {left} left")
         self.set_postfix_str(status)
         self.show_held_out(record)
