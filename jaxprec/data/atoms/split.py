@@ -20,11 +20,7 @@ _ROUNDING = 6e-4
 
 
 class FrameSplit(NamedTuple):
-    """Attributes:
-
-    train: Places in the training file.
-    corrections: How it differs from the split of a run in format 1.
-    """
+    """`train` has places in the training file, and `corrections` are as a `Dataset`'s."""
 
     train: list[int]
     held_out: list[Frame]

@@ -88,7 +88,7 @@ class Writer:
 
     def _write_blocks(self, blocks: list[bytearray | memoryview]) -> None:
         checksums = map(xxhash.xxh3_64_digest, blocks, itertools.count(self._seed))
-        self._file.writelines(itertools.chain(*zip(blocks, checksums, strict=True)))
+        self._file.write(b"".join(itertools.chain(*zip(blocks, checksums, strict=True))))
         self._seed += len(blocks)
 
 

@@ -55,20 +55,22 @@ def parse_parquet(
                 continue
             rows = min(about.num_rows * _PARQUET_BATCH // max(about.total_byte_size, 1) + 1, 4096)
             for batch in table.iter_batches(rows, [group], [field], use_threads=False):
-                values = batch.column(batch.schema.names.index(field)).to_pylist()
-                texts = [value.encode() if type(value) is str else _utf8(value) for value in values]
-                if None in texts:
-                    problem = _problem(field, names, values[at := texts.index(None)])
+                column = batch.column(batch.schema.names.index(field))
+                if None in (texts := _as_utf8(column)):
+                    problem = _problem(field, names, column[at := texts.index(None)].as_py())
                     raise InputError(f"{path}, row {above + at + 1}: {problem}")
                 above += len(texts)
                 yield Texts(texts)
             advance(size // groups)
 
 
-def _utf8(value: object) -> Any:
-    """Hive and Impala write strings as plain bytes. Anything else gives None."""
-    is_text = isinstance(value, bytes) and value.decode(errors="ignore").encode() == value
-    return value if is_text else None
+def _as_utf8(column: Any) -> list:
+    """None where a value is no text. Hive and Impala write strings as plain bytes."""
+    if column.type in ("string", "large_string"):
+        column.validate(full=True)
+        return column.cast("large_binary").to_pylist()
+    xs = (x.encode() if type(x) is str else x for x in column.to_pylist())
+    return [x if type(x) is bytes and x.decode(errors="ignore").encode() == x else None for x in xs]
 
 
 def _objects(path: Path, chunks: Iterator[bytes]) -> Iterator[Iterator[tuple[int, dict]]]:
