@@ -90,7 +90,7 @@ def _write_range(
 
     def check() -> None:
         """A protein file among genomes would be lost in their total. A gap alone tells nothing."""
-        if done - histogram[np.unique(tokenizer.encode("Nn-."))].sum() >= _ENOUGH_TO_TELL:
+        if done - histogram[list({*tokenizer.encode("Nn-.")})].sum() >= _ENOUGH_TO_TELL:
             reading.check(histogram, source.path)
 
     blocks = tokenizer.encode_blocks(read_range(source, reading.field, advance, tokenizer.is_seam))

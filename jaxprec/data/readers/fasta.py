@@ -115,7 +115,9 @@ def _parse(path: Path, text: bytes, first_line: int) -> tuple[Texts, int, bool]:
     if codes.max(initial=0) <= ord("Z") and ord("A") <= codes.min(initial=255):
         suspect = False
     elif _are_residues(block.joined):
-        suspect = any(map(block.joined.__contains__, _OF_WORDS))
+        width = text.find(b"\n", 1)  # Where all lines are that wide, none is a word.
+        is_even = width > _WIDE and text[::width] == b"\n" * (last_line - first_line)
+        suspect = not is_even and any(map(block.joined.__contains__, _OF_WORDS))
     else:
         # Every line keeps its number.
         text = _INDENT.sub(b"\n", text)

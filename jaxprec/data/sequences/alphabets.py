@@ -36,7 +36,7 @@ def check_letters(alphabet: str, tokenizer: Tokenizer, histogram: np.ndarray, pa
     """Raises unless these counts of each token id are the alphabet's. DNA's are of capitals."""
 
     def count(letters: str) -> int:
-        return int(histogram[np.unique(tokenizer.encode(letters))].sum())
+        return int(histogram[list({*tokenizer.encode(letters)})].sum())
 
     total, bases = histogram.sum(), count("ACGT")
     if alphabet == "dna" and count("U") > max(0.1 * bases, count("T")):

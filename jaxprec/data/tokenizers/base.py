@@ -130,7 +130,7 @@ class Tokenizer(abc.ABC):
 
 def _long_texts_alone(blocks: Iterable[Texts]) -> Iterator[Texts]:
     for block in filter(lambda block: block.texts, blocks):
-        if len(block.texts) == 1 or max(map(len, block.texts)) <= _LONGEST_PIECE:
+        if len(block.texts) == 1 or block.lengths.max() <= _LONGEST_PIECE:
             yield block
         else:
             yield from (Texts([t], block.continues and not n) for n, t in enumerate(block.texts))
