@@ -12,7 +12,8 @@ import io
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 from unittest import mock
 
 import jax
@@ -21,7 +22,7 @@ from timing import describe_machine, report_ratio
 from jaxprec.recipe.allocator import keep_freed_memory
 from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
-from jaxprec.train import fit, loop, make_mesh
+from jaxprec.train import fit, loop, make_mesh, trainer
 
 
 def main(
@@ -50,35 +51,27 @@ def main(
 
     def fitted(save: bool) -> float:
         """From the first batch that is read ahead, until the last checkpoint is on the disk."""
-        marks = []
+        seconds, take_steps = [], trainer.Trainer._take_steps
 
-        def marking(function: Callable) -> Callable:
-            return lambda *given: marks.append(clock()) or function(*given)
+        def timed(*arguments: Any) -> int:
+            start = clock()
+            step = take_steps(*arguments)
+            seconds.append(clock() - start)
+            return step
 
         with (
             tempfile.TemporaryDirectory() as folder,
             contextlib.redirect_stderr(io.StringIO()),
             # The very same program as the bare steps, and compiled once.
             mock.patch.object(loop, "Steps", return_value=compiled),
-            mock.patch.object(loop, "_prefetch", marking(loop._prefetch)),
-            mock.patch.object(loop, "save_plot", marking(str)),
+            mock.patch.object(trainer.Trainer, "_take_steps", timed),
+            mock.patch.object(trainer, "save_plot", str),
         ):
-            options = {
-                "run_dir": folder,
-                "mesh": mesh,
-                "schedule": experiment.schedule,
-                "save": save,
-            }
-            options |= {"log_every": recipe.log.every, "checkpoint_every": 0}
-            fit(
-                model,
-                experiment.task,
-                experiment.optimizer,
-                data.train_batch,
-                steps=steps,
-                **options,
-            )
-        return marks[1] - marks[0]
+            options = {"steps": steps, "run_dir": folder, "mesh": mesh, "save": save}
+            options |= {"log_every": recipe.log.every, "schedule": experiment.schedule}
+            task, optimizer = experiment.task, experiment.optimizer
+            fit(model, task, optimizer, data.train_batch, checkpoint_every=0, **options)
+        return seconds[0]
 
     rivals = {
         "bare steps": bare,
@@ -94,8 +87,8 @@ def main(
     for rival, seconds in times.items():
         print(f"  {rival:<34}{statistics.median(seconds) * 1e3:8.1f} ms")
     alone, logged, saved = times.values()
-    share = steps / recipe.checkpoint.every
-    whole = [a + (b - a) * share for a, b in zip(logged, saved, strict=True)]
+    fraction = steps / recipe.checkpoint.every
+    whole = [a + (b - a) * fraction for a, b in zip(logged, saved, strict=True)]
     label = f"{name}, time with input, logging and checkpoints over bare steps'"
     report_ratio(label, whole, alone, "under 1.03")
 
