@@ -25,7 +25,11 @@ CONFIG = NemotronHConfig(
 @functools.partial(jax.jit, static_argnums=0)
 def forward_and_backward(graphdef, state, x):
     segments = jnp.ones(x.shape[:2], jnp.int32)
-    y, pullback = jax.vjp(lambda state, x: nnx.merge(graphdef, state)(x, segments), state, x)
+
+    def without_the_norm(state, x):
+        return nnx.merge(graphdef, state)(x, lambda x: x, segments)
+
+    y, pullback = jax.vjp(without_the_norm, state, x)
     return y, pullback(y)
 
 
