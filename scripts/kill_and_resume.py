@@ -73,9 +73,9 @@ def arm(aim: Aim) -> None:
     def fire(path: str) -> None:
         if aim.delay is None:
             # The system cuts the write short, and signals when the rest is tried.
-            room = (os.path.getsize(path) if os.path.exists(path) else 0) + 10
+            limit = (os.path.getsize(path) if os.path.exists(path) else 0) + 10
             signal.signal(signal.SIGXFSZ, die)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         elif aim.delay == 0:
             die()
         else:
@@ -185,13 +185,15 @@ def kill_and_resume(folder: Path, kills: int, seed: int) -> None:
     runs, longest, finished = 0, 0.0, True
     while not finished or places.total() < kills:
         runs += finished
+        if runs > 5 * (places.total() + 1):
+            sys.exit(f"Kill {places.total() + 1} never lands. No start writes its aim's file.")
         run, aim = f"run-{runs}", None
         if places.total() < kills:
             aim = choose_aim(places.total(), rng, longest)
             if aim.path == "/tokens/":
                 shutil.rmtree(cache / "tokens", ignore_errors=True)
             if aim.path == "-cache":
-                for path in cache.glob("programs/jit_on_device-*"):
+                for path in cache.glob("programs/jit__lambda-*"):
                     path.unlink()
         began = time.monotonic()
         finished = start(folder, run, aim)
