@@ -3,7 +3,6 @@
 import jax
 
 from jaxprec import train
-from jaxprec.train.step import Steps
 from step_rivals.works import Work
 
 
@@ -11,13 +10,7 @@ class Step:
     def __init__(self, work: Work, preset: str):
         experiment, device = work.experiment(preset), jax.devices()[0]
         model, mesh = experiment.build_model(), train.make_mesh(devices=[device])
-        steps = Steps(
-            model,
-            experiment.task,
-            experiment.optimizer,
-            mesh,
-            grad_dtype=experiment.policy.grad_dtype,
-        )
+        steps = experiment.steps(mesh)
         self._state, self._batch = steps.start(model), steps.place(work.batch())
         with experiment.kernels(device):
             self.program = steps.trace(self._state, self._batch).lower().compile()

@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+from jaxprec.stderr import say
+
 
 @click.command()
 @click.argument("run_dir")
@@ -24,7 +26,6 @@ import click
 def export(run_dir: str, folder: str, step: str, dtype: str) -> None:
     """Write a step of RUN_DIR to the new FOLDER, as a Hugging Face model with its tokenizer."""
     from jaxprec.inference.export import SavedLanguageModel
-    from jaxprec.stderr import say
 
     saved = SavedLanguageModel(run_dir, step)
     saved.export(folder, dtype)

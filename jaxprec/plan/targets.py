@@ -101,7 +101,7 @@ def without_a_driver(mesh: Mesh) -> Iterator[None]:
             for module, name, answer in _answers(capability):
                 stack.enter_context(mock.patch.object(module, name, lambda *_, _a=answer, **__: _a))
             # The communicator that a trace sets up here is not a real one.
-            stack.enter_context(mock.patch.object(_extension("ep"), "_ep_config", None))
+            stack.enter_context(mock.patch.object(te.load("cpp_extensions.ep"), "_ep_config", None))
         yield
 
 
@@ -123,11 +123,7 @@ def _answers(capability: int) -> Iterator[tuple[Any, str, Any]]:
         "ep_handle_mem_size": 1,
     }
     kernels = ("attention", "ep", "gemm", "misc", "normalization", "quantization")
-    for module in (native, *map(_extension, kernels)):
+    for module in (native, *(te.load(f"cpp_extensions.{kernel}") for kernel in kernels)):
         yield from (
             (module, name, answer) for name, answer in answers.items() if name in vars(module)
         )
-
-
-def _extension(name: str) -> Any:
-    return importlib.import_module(f"transformer_engine.jax.cpp_extensions.{name}")

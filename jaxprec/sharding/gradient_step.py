@@ -75,9 +75,9 @@ class GradientStep:
           step: Seeds the stochastic rounding of the micro-batches' sum.
         """
 
-        def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, *rest: Any) -> tuple:
+        def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, shared: Any) -> tuple:
             options: Any = {"grad_dtype": self._grad_dtype, "microbatches": self._microbatches}
-            return device_gradients(model, loss, rows, *rest, layout=layout, **options)
+            return device_gradients(model, loss, rows, *shared, layout=layout, **options)
 
         def forward(model: nnx.Module, rows: Batch, counts: Any) -> tuple:
             value, side = loss(model, rows, counts)
@@ -86,7 +86,7 @@ class GradientStep:
         counts = jax.tree.map(jnp.asarray, counts)
         mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
         specs = (self._layout.specs(params), P(), P(), P(), P())
-        return self._on_mesh(on_device, mixing, specs, params, batch, variables, counts, step)
+        return self._on_mesh(on_device, mixing, specs, params, batch, variables, (counts, step))
 
     def totals(
         self,
@@ -144,12 +144,21 @@ class GradientStep:
         return mixing
 
     def _on_mesh(
-        self, fn: Callable, mixing: Mixing | None, specs: Any, params: Tree, *rest: Any
+        self,
+        fn: Callable,
+        mixing: Mixing | None,
+        out_specs: Any,
+        params: Tree,
+        batch: Batch,
+        variables: Tree,
+        shared: Any,
     ) -> Any:
-        """`fn(layout, model, rows, *others)`, where `rest` is the batch, variables and others."""
+        """`fn(layout, model, rows, shared)` on each device, which gets all of `shared`."""
 
-        def with_model(layout: Layout | None, params: Tree, rows: Batch, *rest: Any) -> Any:
-            return fn(layout, self.model(params, rest[0]), rows, *rest[1:])
+        def with_model(
+            layout: Layout | None, params: Tree, rows: Batch, variables: Tree, shared: Any
+        ) -> Any:
+            return fn(layout, self.model(params, variables), rows, shared)
 
         layout, mesh = self._layout, self._layout.mesh
         if mixing and mesh.size > 1:
@@ -157,13 +166,13 @@ class GradientStep:
                 self._said.add(mixing.what)
                 say(f"XLA will split this model and task over the devices, since {mixing}")
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                return layout.pad(with_model(None, layout.trim(params), *rest))
+                return layout.pad(with_model(None, layout.trim(params), batch, variables, shared))
         tokens = P(layout.row_axes or None, *layout.sequence_axes)
         # Transformer Engine's primitives cannot carry the types that `check_vma` adds.
         return jax.shard_map(
             functools.partial(with_model, layout),
             mesh=mesh,
-            in_specs=(layout.specs(params), tokens, *(P() for _ in rest[1:])),
-            out_specs=specs,
+            in_specs=(layout.specs(params), tokens, P(), P()),
+            out_specs=out_specs,
             check_vma=False,
-        )(params, *rest)
+        )(params, batch, variables, shared)

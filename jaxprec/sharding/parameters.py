@@ -16,6 +16,7 @@ from jaxprec.errors import InputError
 from jaxprec.formats import FORMATS
 from jaxprec.parallel.collectives import Axes
 from jaxprec.parallel.declarations import expert_axes
+from jaxprec.parallel.explicit import to_spec
 from jaxprec.parallel.mesh import Role, axes_with, count_devices, nearest_divisor
 
 Path = tuple[str, ...]
@@ -87,7 +88,7 @@ class ParamSharding:
     def spec(self) -> P:
         dims: list[Any] = [self.expert_axes] + [()] * (len(self.shape) - 1)
         dims[self.dim] += self.axes
-        return P(*(axes or None for axes in dims)) if any(dims) else P()
+        return to_spec(dims) if any(dims) else P()
 
     def pad(self, x: Array) -> Array:
         widths = [(0, 0)] * x.ndim

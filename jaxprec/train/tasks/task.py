@@ -7,8 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-Batch = Any
-"""A pytree of arrays whose first dimension is the batch."""
+from jaxprec.sharding.gradients import Batch as Batch
 
 
 class Task(abc.ABC):
