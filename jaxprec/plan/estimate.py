@@ -13,16 +13,26 @@ from jaxprec.formats import FORMATS
 from jaxprec.hardware import te
 from jaxprec.hardware.host import pinned_pool_bytes
 from jaxprec.parallel.mesh import Role, make_mesh, nvlink_domain, size_of
+from jaxprec.plan.bound import Bound, bound_of
+from jaxprec.plan.links import Fabric
 from jaxprec.plan.memory import device_bytes, step_bytes
+from jaxprec.plan.published import published_rate
 from jaxprec.plan.targets import Target, without_a_driver
 from jaxprec.plan.traffic import bytes_sent
+from jaxprec.programs.hlo import Program
 from jaxprec.recipe.build import Experiment, abstract_batch
 from jaxprec.recipe.schema import KernelsSection, Recipe
 from jaxprec.runs.checkpoint_budget import Budget
 
 USABLE_MEMORY = 0.9
-# With no GPU to time on, this pass would compile each kernel only to keep its first choice.
-QUICK_KERNELS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+QUICK_KERNELS = {
+    # With no GPU to time on, this pass would compile each kernel only to keep its first choice.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # These act only on the machine code inside a kernel, which nothing here reads.
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_gpu_disable_gpuasm_optimizations": True,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +50,10 @@ class Plan:
       fits_host: Whether both fit a host's memory for all its GPUs, and the offloaded bytes fit
         XLA's pinned pool. None if the CPU compiler stood in for a step that offloads.
       wire_bytes: Sent in a step, by the mesh axes that they cross.
-      step_seconds_at_least: An estimate: the longer of arithmetic at peak rate and of traffic.
+      bound: From the compiled kernels and their schedule. None if the CPU compiler stood in.
+      kernel_seconds_at_least: The bound's kernels; without one, the model's FLOPs at peak rate.
+      step_seconds_at_least: With exposed communication, and no less than a link's traffic takes.
+      published_tokens_per_second_per_device: What NVIDIA measures for this model, GPU and format.
     """
 
     hardware: str
@@ -61,7 +74,11 @@ class Plan:
     fits_host: bool | None
     wire_bytes: dict[str, int]
     model_flops_per_step: float
+    bound: Bound | None
+    kernel_seconds_at_least: float
     step_seconds_at_least: float
+    tokens_per_second_per_device_at_most: float | None
+    published_tokens_per_second_per_device: int | None
     caveats: list[str]
     remarks: list[str]
 
@@ -98,8 +115,9 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             flops = experiment.flops_per_batch(data)
         traced = steps.trace(state, batch)
-        usage: Any = traced.lower().compile(QUICK_KERNELS if for_gpu else {}).memory_analysis()
+        compiled = traced.lower().compile(QUICK_KERNELS if for_gpu else {})
 
+    usage: Any = compiled.memory_analysis()
     held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
     peak = held + usage.temp_size_in_bytes
     sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_axes)
@@ -109,6 +127,12 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
     links = {target.nvlink: 0.0, target.network: 0.0}
     for crossed, size in sent.items():
         links[target.nvlink if _within_domain(mesh, crossed, target) else target.network] += size
+    fabric = Fabric.of(mesh, steps.layout.expert_axes)
+    bound = bound_of(Program(compiled), target, fabric) if for_gpu else None
+    kernels = bound.kernel_seconds if bound else arithmetic / mesh.size
+    seconds = max(bound.seconds if bound else kernels, *(n / rate for rate, n in links.items()))
+    parameters = sum(x.size for x in jax.tree.leaves(state.params)) - steps.layout.padding
+    sizes = getattr(recipe.model, "vocab_size", None), getattr(recipe.data, "seq_len", None)
     offloaded, pool = usage.host_temp_size_in_bytes, pinned_pool_bytes(recipe.runtime.environment)
     per_host = min(target.per_host, mesh.size)
     host_memory = int(target.host_memory) // per_host
@@ -120,7 +144,7 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
         compiler=f"jax {jax.__version__}, XLA:{'GPU' if for_gpu else 'CPU'}",
         devices=mesh.size,
         mesh=dict(mesh.shape),
-        parameters=sum(x.size for x in jax.tree.leaves(state.params)) - steps.layout.padding,
+        parameters=parameters,
         tokens_per_step=tokens,
         memory={
             "parameters": device_bytes(state.params),
@@ -145,7 +169,14 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
         fits_host=fits_host if for_gpu or not _offloads(model) else None,
         wire_bytes={"+".join(crossed): int(size) for crossed, size in sent.items()},
         model_flops_per_step=sum(flops.values()),
-        step_seconds_at_least=max(arithmetic / mesh.size, *(n / rate for rate, n in links.items())),
+        bound=bound,
+        kernel_seconds_at_least=kernels,
+        step_seconds_at_least=seconds,
+        # Without a bound, FLOPs are counted only in jaxprec's layers.
+        tokens_per_second_per_device_at_most=tokens / mesh.size / seconds if seconds else None,
+        published_tokens_per_second_per_device=published_rate(
+            parameters, *sizes, target.name, recipe.precision.preset
+        ),
         caveats=caveats,
         remarks=list(steps.layout.remarks()),
     )

@@ -38,6 +38,8 @@ class Target:
     """One GPU, in bytes and in seconds. Links are counted one way.
 
     Attributes:
+      fp32_flops: Off the tensor cores.
+      host_link: To the host's memory, with every GPU of the host using it.
       domain: The GPUs that NVLink joins.
       per_host: The GPUs of one node or tray.
       host_memory: That of one node or tray.
@@ -50,12 +52,20 @@ class Target:
     bandwidth: float
     bf16_flops: float
     fp8_flops: float
+    fp32_flops: float
     nvlink: float
     network: float
+    host_link: float
     domain: int = 72
     per_host: int = 4
     host_memory: float = 960e9
     compiled_as: str | None = None
+
+    @property
+    def peaks(self) -> dict[str, float]:
+        """FLOPs a second, by `programs.declared.Unit`."""
+        tensor_cores = {"fp8": self.fp8_flops, "bf16": self.bf16_flops, "tf32": self.bf16_flops / 2}
+        return tensor_cores | {"fp32": self.fp32_flops}
 
     def devices(self, count: int, group: int = 1) -> list[Any]:
         """At least `count` compile-only devices: the whole groups of each NVLink domain."""
@@ -77,11 +87,14 @@ class Target:
 
 
 TARGETS = {
-    "h100": Target("H100", (9, 0), 80e9, 3.35e12, 989e12, 1979e12, 450e9, 50e9, 8, 8, 2e12),
-    "gb200": Target("GB200", (10, 0), 186e9, 8e12, 2500e12, 5000e12, 900e9, 50e9),
-    "gb300": Target("GB300", (10, 3), 279e9, 8e12, 2500e12, 5000e12, 900e9, 100e9),
+    "h100": Target(
+        "H100", (9, 0), 80e9, 3.35e12, 989e12, 1979e12, 67e12, 450e9, 50e9, 64e9, 8, 8, 2e12
+    ),
+    "gb200": Target("GB200", (10, 0), 186e9, 8e12, 2500e12, 5000e12, 80e12, 900e9, 50e9, 225e9),
+    "gb300": Target("GB300", (10, 3), 279e9, 8e12, 2500e12, 5000e12, 80e12, 900e9, 100e9, 225e9),
     "vrnvl72": Target(
-        "Vera Rubin", (10, 3), 288e9, 19.2e12, 4000e12, 17500e12, 1500e9, 200e9, compiled_as="GB300"
+        *("Vera Rubin", (10, 3), 288e9, 19.2e12, 4000e12, 17500e12, 130e12, 1500e9, 200e9, 450e9),
+        compiled_as="GB300",
     ),
 }
 

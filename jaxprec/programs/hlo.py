@@ -10,22 +10,29 @@ import jax
 
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*?)\)(,.*|)$")
-_ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
+_ARRAY = re.compile(r"(\w+)\[([\d,]*)\](\{[^}]*S\(5\))?")
+_CALLED = re.compile(r"(?:calls|body|to_apply|_computations?)=(\{.*?\}|\S+)")
 
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
     dtype: str
     dims: tuple[int, ...]
+    on_host: bool = False
 
     @property
     def size(self) -> int:
         return math.prod(self.dims)
 
     @property
+    def bits(self) -> int:
+        """Of an element."""
+        found = re.search(r"\d+", self.dtype)
+        return int(found[0]) if found else 8
+
+    @property
     def bytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)
-        return self.size * (int(bits[0]) if bits else 8) // 8
+        return self.size * self.bits // 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +46,8 @@ class Instruction:
     @functools.cached_property
     def shapes(self) -> list[Shape]:
         return [
-            Shape(dtype, tuple(int(n) for n in dims.split(",") if n))
-            for dtype, dims in _ARRAY.findall(self.result)
+            Shape(dtype, tuple(int(n) for n in dims.split(",") if n), bool(space))
+            for dtype, dims, space in _ARRAY.findall(self.result)
         ]
 
     @property
@@ -52,19 +59,39 @@ class Instruction:
         """A custom call's."""
         return self.find(r'custom_call_target="(.*?)"')
 
+    @property
+    def scope(self) -> str:
+        """JAX's name stack."""
+        return self.find(r'op_name="(.*?)"')
+
+    @property
+    def called(self) -> list[str]:
+        """The computations that it runs, but for a loop's condition."""
+        return re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(self.attributes)))
+
+    @property
+    def trips(self) -> int | None:
+        """A loop's, if the compiler knows them."""
+        found = self.find(r'known_trip_count":\{"n":"(\d+)')
+        return int(found) if found else None
+
     def find(self, pattern: str) -> str:
         found = re.search(pattern, self.attributes)
         return found[1] if found else ""
 
+    def numbers(self, pattern: str) -> list[int]:
+        return [int(n) for n in re.findall(r"\d+", self.find(pattern))]
+
 
 class Program:
-    def __init__(self, compiled: jax.stages.Compiled):
+    def __init__(self, compiled: jax.stages.Compiled | str):
+        text = compiled if isinstance(compiled, str) else compiled.as_text() or ""
         self.computations: dict[str, list[Instruction]] = {}
         self.named: dict[str, Instruction] = {}
         self._tables: dict[str, dict[int, str]] = {}
         body: list[Instruction] = []
         table: dict[int, str] = {}
-        for line in (compiled.as_text() or "").splitlines():
+        for line in text.splitlines():
             if line in ("FileNames", "FunctionNames", "FileLocations", "StackFrames"):
                 table = self._tables[line] = {}
             elif line[:1].isdecimal():
@@ -79,6 +106,16 @@ class Program:
                 operands = tuple(re.findall(r"%([\w.-]+)", operands))
                 self.named[name] = Instruction(name, opcode, result, operands, attributes)
                 body.append(self.named[name])
+
+    def operand_shapes(self, instruction: Instruction) -> list[Shape]:
+        return [shape for name in instruction.operands for shape in self.named[name].shapes]
+
+    def inside(self, instruction: Instruction) -> Iterator[Instruction]:
+        """`instruction` and all that it calls, such as a fusion's parts."""
+        yield instruction
+        for name in instruction.called:
+            for inner in self.computations[name]:
+                yield from self.inside(inner)
 
     def frames(self, instruction: Instruction) -> Iterator[tuple[str, int, str]]:
         """The file, line and function of each call that led to it, innermost first."""
