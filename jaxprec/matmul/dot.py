@@ -1,13 +1,46 @@
-"""The dot under every matmul of ours: operands as they are, and a wide result."""
+"""The dot under every matmul of ours: operands as they are, and products added in FP32."""
 
 import functools
+import math
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxprec.dtypes import is_narrow, wide_dtype
+from jaxprec.parallel.mesh import split_axes
+
+_FILLS_A_GPU = 2**22
+"""For a result with fewer elements, the contraction may be split among idle cores."""
+
+
+def rounded_dot(a: Array, b: Array, dimensions: lax.DotDimensionNumbers, dtype: DTypeLike) -> Array:
+    """`wide_dot`, rounded once to `dtype`. On a GPU, a large GEMM does that as it writes."""
+
+    def afterwards(a: Array, b: Array) -> Array:
+        return wide_dot(a, b, dimensions).astype(dtype)
+
+    def as_it_writes(a: Array, b: Array) -> Array:
+        return lax.dot_general(a, b, dimensions, lax.Precision.DEFAULT, dtype)
+
+    (left, right), (_, batch) = dimensions
+    sizes = [size for dim, size in enumerate(a.shape) if dim not in left]
+    sizes += [size for dim, size in enumerate(b.shape) if dim not in (*right, *batch)]
+    if not (a.dtype == dtype == jnp.bfloat16) or may_be_added_up(math.prod(sizes)):
+        return afterwards(a, b)
+    return lax.platform_dependent(a, b, cuda=as_it_writes, default=afterwards)
+
+
+def may_be_added_up(elements: int) -> bool:
+    """Whether XLA may split a dot with so large a result, and add partial sums in its dtype."""
+    if elements <= _FILLS_A_GPU:
+        return True
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return jax.default_backend() == "gpu" and jax.device_count() > 1
+    return bool(split_axes(mesh, mesh.auto_axes))
 
 
 def wide_dot(a: Array, b: Array, dimensions: lax.DotDimensionNumbers) -> Array:

@@ -18,13 +18,11 @@ from jaxprec.formats.fp8.base import Fp8Backend
 from jaxprec.formats.fp8.definition import Quantized
 from jaxprec.hardware.gpus import needs_capability
 from jaxprec.matmul.backend import Contract, Role
-from jaxprec.parallel.mesh import split_axes
+from jaxprec.matmul.dot import may_be_added_up
 
 # Naming the algorithm sends the dot to cuBLASLt with no XLA flag: left to choose, XLA may widen the
 # operands to 16 bits. This one also moves partial sums to FP32, which the fast one does not.
 _ALGORITHM = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
-_FILLS_A_GPU = 2**22
-"""For a result with fewer elements, XLA may split the contraction among idle cores."""
 
 
 @jax.tree_util.register_dataclass
@@ -54,7 +52,7 @@ class Xla(Fp8Backend):
     def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
         # Or XLA would merge dots that share an operand, and scale their results afterwards.
         left, right = lax.optimization_barrier(tuple(map(_contracted_last, (a, b), contract)))
-        is_narrow = dtype == jnp.bfloat16 and not _may_be_added_up(left, right)
+        is_narrow = dtype == jnp.bfloat16 and not may_be_added_up(len(left) * len(right))
         result = jnp.bfloat16 if is_narrow else jnp.float32
         product = lax.dot_general(left, right, (((1,), (1,)), ((), ())), _ALGORITHM, result)
         # XLA takes a scalar of the product's dtype into the call, and never rounds it.
@@ -63,16 +61,6 @@ class Xla(Fp8Backend):
 
     def rescale(self, operand: Quantized, factor: float) -> Quantized:
         return dataclasses.replace(operand, scale=operand.scale * factor)
-
-
-def _may_be_added_up(left: Array, right: Array) -> bool:
-    """Whether XLA may split the contraction, and so add and scale partial sums in their dtype."""
-    if len(left) * len(right) <= _FILLS_A_GPU:
-        return True
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        return jax.default_backend() == "gpu" and jax.device_count() > 1
-    return bool(split_axes(mesh, mesh.auto_axes))
 
 
 def _contracted_last(operand: Quantized, contracted: int) -> Array:
