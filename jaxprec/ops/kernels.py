@@ -1,4 +1,4 @@
-"""Choosing the kernels for attention, norms and the experts' exchange."""
+"""Choosing the kernels for attention, norms, Mamba-2's scan, and experts and their exchange."""
 
 import contextlib
 import functools
@@ -10,14 +10,19 @@ import jax
 from jax import Array
 
 from jaxprec.errors import InputError, check_choice
-from jaxprec.hardware import nccl_ep, te
-from jaxprec.hardware.gpus import gpu_generation
+from jaxprec.hardware import cudnn_frontend, nccl_ep, te
+from jaxprec.hardware.gpus import describe_device, gpu_generation
 from jaxprec.parallel.mesh import split_axes
 from jaxprec.stderr import say
 
 Attention = Literal["auto", "te", "cudnn", "tiled"]
 Norm = Literal["xla", "cudnn"]
 Exchange = Literal["xla", "nccl"]
+Experts = Literal["auto", "te", "mosaic", "loop"]
+Scan = Literal["auto", "cudnn", "mosaic", "xla"]
+
+SCAN_GENERATIONS = {"cudnn": 10, "mosaic": 9}
+"""Each fused scan is written for one generation of GPU, and runs on no later one."""
 
 
 class Kernels(NamedTuple):
@@ -26,6 +31,8 @@ class Kernels(NamedTuple):
     norm: str
     max_documents: int
     exchange: str
+    experts: str
+    scan: str
     platform: str
     generation: int
 
@@ -41,6 +48,8 @@ def use_kernels(
     norm: Norm = "xla",
     max_documents: int = 128,
     exchange: Exchange = "xla",
+    experts: Experts = "auto",
+    scan: Scan = "auto",
     device: Any = None,
 ) -> Iterator[None]:
     """Choose the kernels of the layers traced inside, or fail if they cannot run.
@@ -52,12 +61,18 @@ def use_kernels(
       attention: Transformer Engine's, cuDNN's through JAX, or ours in plain JAX. "auto" takes the
         first that fits the device and the call.
       norm: "cudnn" runs norms through Transformer Engine, which rounds their scales to BF16.
-      max_documents: The most in a row that "te" is compiled for. A fuller batch runs as "tiled".
+      max_documents: The most in a row that "te" attention and the "cudnn" scan are compiled for. A
+        fuller batch runs in plain JAX.
       exchange: How tokens reach experts on other devices: by XLA's ragged all-to-all, or by NCCL
         EP through Transformer Engine.
+      experts: The grouped GEMM of BF16 experts: Transformer Engine's, ours for Hopper, or a loop of
+        dense ones. "auto" takes the first that can run.
+      scan: Mamba-2's: cuDNN's on Blackwell, our Mosaic GPU kernel on Hopper, or ours in plain JAX.
+        "auto" takes the one that fits the device and the call.
       device: The device to choose for; JAX's first by default. It may be a compile-only one.
     """
-    kernels = _select(attention, norm, max_documents, exchange, device or jax.devices()[0])
+    device = device or jax.devices()[0]
+    kernels = _select(attention, norm, max_documents, exchange, experts, scan, device)
     variables = nccl_ep.toolchain() if exchange == "nccl" else {}
     with _chosen(kernels), _exported(variables | (te.CUDNN_NORMS if norm == "cudnn" else {})):
         yield
@@ -77,7 +92,7 @@ def _exported(variables: dict[str, str]) -> Iterator[None]:
 
 
 def current_kernels() -> Kernels:
-    return _chosen.value or _select("auto", "xla", 128, "xla", jax.devices()[0])
+    return _chosen.value or _select("auto", "xla", 128, "xla", "auto", "auto", jax.devices()[0])
 
 
 def obstacle(kernel: str, device: Any) -> str | None:
@@ -87,17 +102,38 @@ def obstacle(kernel: str, device: Any) -> str | None:
     return te.missing() if kernel == "te" else None
 
 
-def _select(attention: str, norm: str, max_documents: int, exchange: str, device: Any) -> Kernels:
+def scan_obstacle(kernel: str, device: Any) -> str | None:
+    """Why a scan kernel cannot run on `device`, or None if it can."""
+    if kernel not in SCAN_GENERATIONS:
+        return None
+    if gpu_generation(device) != (generation := SCAN_GENERATIONS[kernel]):
+        return f"it needs a GPU of compute capability {generation}.x, not {describe_device(device)}"
+    return cudnn_frontend.missing() if kernel == "cudnn" else None
+
+
+def _select(
+    attention: str,
+    norm: str,
+    max_documents: int,
+    exchange: str,
+    experts: str,
+    scan: str,
+    device: Any,
+) -> Kernels:
     check_choice("attention kernel", attention, get_args(Attention))
     check_choice("norm kernel", norm, get_args(Norm))
     check_choice("exchange", exchange, get_args(Exchange))
+    check_choice("experts kernel", experts, get_args(Experts))
+    check_choice("scan kernel", scan, get_args(Scan))
+    if reason := scan_obstacle(scan, device):
+        raise InputError(f'The scan kernel {scan!r} cannot run: {reason}. Choose "auto".')
     if exchange == "nccl" and (reason := nccl_ep.obstacle(device)):
         raise InputError(f'The exchange "nccl" cannot run: {reason}. Choose "xla" otherwise.')
     if max_documents < 1:
         raise InputError(f"max_documents must be 1 or more, not {max_documents}.")
     if norm == "cudnn" and (reason := obstacle("te", device)):
         raise InputError(f'The norm kernel "cudnn" cannot run: {reason}. Choose "xla".')
-    rest = norm, max_documents, exchange, device.platform, gpu_generation(device)
+    rest = norm, max_documents, exchange, experts, scan, device.platform, gpu_generation(device)
     if attention == "auto":
         best = next(name for name in get_args(Attention)[1:] if not obstacle(name, device))
         return Kernels(best, False, *rest)
@@ -107,7 +143,7 @@ def _select(attention: str, norm: str, max_documents: int, exchange: str, device
 
 
 def placement_obstacle(x: Array) -> str | None:
-    """Transformer Engine's kernels are safe only where they see one device's arrays."""
+    """Fused kernels are safe only where they see one device's arrays."""
     mesh = jax.sharding.get_abstract_mesh()
     if split_axes(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) or jax.typeof(x).mat.varying:
         return "under a mesh it must be inside shard_map(check_vma=False)"

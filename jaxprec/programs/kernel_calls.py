@@ -32,6 +32,15 @@ class NormCall:
 
 
 @dataclasses.dataclass(frozen=True)
+class ScanCall:
+    kernel: str
+    dtype: Any
+    group: int  # The heads that share a b and a c.
+    widths: tuple[int, int]  # Of a head and of the state.
+    documents: int  # The most in a row.
+
+
+@dataclasses.dataclass(frozen=True)
 class ExchangeCall:
     kernel: str
     owners: tuple[str, ...]  # The mesh axes that the experts are sharded over.
@@ -49,7 +58,7 @@ class ExchangeCall:
         return {name: getattr(self, name) for name in names}
 
 
-Call = MatmulCall | AttentionCall | NormCall | ExchangeCall
+Call = MatmulCall | AttentionCall | NormCall | ScanCall | ExchangeCall
 
 _calls: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("calls", default=None)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxprec.ops.kernels import Attention, Exchange, Norm
+from jaxprec.ops.kernels import Attention, Exchange, Experts, Norm, Scan
 from jaxprec.optim.adam import Rounding
 from jaxprec.parallel.mesh import AXES
 from jaxprec.policy import Matmul, Policy
@@ -85,6 +85,8 @@ class KernelsSection(_Section):
     max_documents: PositiveInt = 128
     norm: Norm = "xla"
     exchange: Exchange = "xla"
+    experts: Experts = "auto"
+    scan: Scan = "auto"
     cuda_graphs: tuple[str, ...] | None = None
 
 
