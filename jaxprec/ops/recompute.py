@@ -9,6 +9,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 Function = TypeVar("Function", bound=Callable)
 
+EXPERT_PRODUCT_NAME = "jaxprec_expert_matmul"
+"""Of a product with a row for each token and each of its experts, which is large to keep."""
 _CHOICE_NAME = "jaxprec_choice"
 _CHOOSING = {"top_k", "approx_top_k", "sort", "argmax", "argmin"}
 
