@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Int
 
 from jaxprec.errors import InputError
-from jaxprec.matmul.dot import wide_dot
+from jaxprec.matmul.dot import rounded_dot
 from jaxprec.matmul.weight import Operand, Prepared, Shard
 from jaxprec.parallel.collectives import Axes
 
@@ -145,7 +145,7 @@ class Native(Backend):
         return x, x
 
     def gemm(self, a: Array, b: Array, contract: Contract, dtype: DTypeLike) -> Array:
-        return wide_dot(a, b, (((contract[0],), (contract[1],)), ((), ()))).astype(dtype)
+        return rounded_dot(a, b, (((contract[0],), (contract[1],)), ((), ())), dtype)
 
 
 @dataclasses.dataclass(frozen=True)

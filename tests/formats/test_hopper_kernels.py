@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from jaxprec.errors import InputError
-from jaxprec.formats.fp8_block.hopper import gemms, launch, pipeline
+from jaxprec.formats.fp8_block.hopper import gemms, pipeline
 from jaxprec.formats.fp8_block.hopper.layout import Blocks, row_blocks
 from jaxprec.formats.fp8_block.hopper.quantizer import quantize
 from jaxprec.formats.fp8_block.hopper.tiles import Tiles
+from jaxprec.programs import mosaic
 from support import BF16, F32, GOLDEN, f64, raw_bytes
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
@@ -225,7 +226,7 @@ def test_no_ragged_edge_is_copied_past_the_last_column(monkeypatch):
 
 @slow
 def test_the_tiles_of_uneven_shares_go_to_several_clusters(monkeypatch):
-    monkeypatch.setattr(launch, "_INTERPRETED_SMS", 6)
+    monkeypatch.setattr(mosaic, "_INTERPRETED_SMS", 6)
     (a, a_values), (w, w_values) = exact_blocks(0, 512, 128), exact_weight(1, 512, 128)
     assert_rounds_to(gemms.gemm(a, *w, F32, interpret=True), a_values @ w_values.T, F32)
 

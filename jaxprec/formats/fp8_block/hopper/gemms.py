@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jaxprec.errors import InputError
-from jaxprec.formats.fp8_block.hopper.launch import Ref
 from jaxprec.formats.fp8_block.hopper.layout import BLOCK, Blocks, RowBlocks
 from jaxprec.formats.fp8_block.hopper.pipeline import Product, Work
 from jaxprec.formats.fp8_block.hopper.tiles import Tiles
+from jaxprec.programs.mosaic import Ref
 
 DENSE = Tiles()
 GROUPED = Tiles(pair="columns")

@@ -18,9 +18,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxprec.formats.fp8_block.hopper.launch import Ref, launch, sm_count, store, swizzled
 from jaxprec.formats.fp8_block.hopper.layout import BLOCK, Blocks
-from jaxprec.formats.fp8_block.hopper.tiles import CONSUMER_ROWS, CONSUMERS, LINE, Tiles
+from jaxprec.formats.fp8_block.hopper.tiles import CONSUMER_ROWS, CONSUMERS, Tiles
+from jaxprec.programs.declared import declared_cost
+from jaxprec.programs.mosaic import LINE, Ref, launch, sm_count, store, swizzled
 
 Index = Array | int
 
@@ -80,22 +81,23 @@ class Product:
         tiles, cluster = self.tiles, math.prod(self.tiles.cluster)
         count = self.shape[0] * math.prod(self.grid(len(a.data)))
         clusters = max(min(sm_count(interpret) // cluster, count), 1)
-        return launch(
-            lambda operands, outputs, **scratch: _Kernel(
-                self, clusters, *operands, *outputs, **scratch
-            ).run(),
-            (*a, b, b_scale, tables),
-            [jax.ShapeDtypeStruct(self.shape, self.dtype)],
-            name=self.name,
-            flops=self.flops,
-            interpret=interpret,
-            grid=(clusters,),
-            grid_names=("cluster",),
-            num_threads=CONSUMERS + 1,
-            thread_name="warpgroup",
-            scratch_types=self._scratch(b.dtype),
-            **({"cluster": (cluster,), "cluster_names": ("pair",)} if tiles.pair else {}),
-        )[0]
+        with declared_cost(self.name, fp8=self.flops):
+            return launch(
+                lambda operands, outputs, **scratch: _Kernel(
+                    self, clusters, *operands, *outputs, **scratch
+                ).run(),
+                (*a, b, b_scale, tables),
+                [jax.ShapeDtypeStruct(self.shape, self.dtype)],
+                name=self.name,
+                flops=self.flops,
+                interpret=interpret,
+                grid=(clusters,),
+                grid_names=("cluster",),
+                num_threads=CONSUMERS + 1,
+                thread_name="warpgroup",
+                scratch_types=self._scratch(b.dtype),
+                **({"cluster": (cluster,), "cluster_names": ("pair",)} if tiles.pair else {}),
+            )[0]
 
     def grid(self, rows: int) -> tuple[int, int]:
         """The clusters' tiles in one product."""

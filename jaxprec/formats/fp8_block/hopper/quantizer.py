@@ -14,8 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxprec.errors import InputError
-from jaxprec.formats.fp8_block.hopper.launch import Ref, launch, store, swizzled
 from jaxprec.formats.fp8_block.hopper.layout import BLOCK, Blocks, RowBlocks
+from jaxprec.programs.declared import declared_cost
+from jaxprec.programs.mosaic import Ref, launch, store, swizzled
 
 NAME = "jaxprec_fp8_block_quantize"
 
@@ -51,8 +52,8 @@ def quantize(
             jax.ShapeDtypeStruct((free, contracted), _E4M3),
             jax.ShapeDtypeStruct((contracted // BLOCK, free), jnp.float32),
         ]
-    results = iter(
-        launch(
+    with declared_cost(NAME):
+        written = launch(
             functools.partial(_kernel, transposes),
             (segments, blocks),
             outputs,
@@ -68,7 +69,7 @@ def quantize(
                 "loaded": plgpu.Barrier(num_arrivals=2),
             },
         )
-    )
+    results = iter(written)
     by_rows = Blocks(next(results), next(results)) if rows else None
     return by_rows, Blocks(*results) if columns else None
 

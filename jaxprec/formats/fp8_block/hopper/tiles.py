@@ -5,12 +5,11 @@ from typing import Literal
 
 from jaxprec.errors import InputError
 from jaxprec.formats.fp8_block.hopper.layout import BLOCK
+from jaxprec.programs.mosaic import LINE
 
 CONSUMERS = 2
 """The warpgroups that multiply. Each has 64 of a tile's 128 rows."""
 CONSUMER_ROWS = BLOCK // CONSUMERS
-LINE = 128
-"""Bytes: the width of the swizzle, and of each piece of the output that is stored."""
 
 # Of the 227 KiB that a block may have, 1 KiB goes to barriers and 1 KiB to alignment.
 _SHARED_BYTES = 225 * 1024

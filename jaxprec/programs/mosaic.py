@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxprec.formats.fp8_block.hopper.tiles import LINE
-
 Ref = Any
+LINE = 128
+"""Bytes: the width of the swizzle."""
 
 # Older ones have no `store`, and take no cost estimate.
 _IS_RECENT = jax.__version_info__ >= (0, 12, 1)
@@ -36,7 +36,8 @@ def swizzled(shape: tuple[int, ...], dtype: Any, *, tiled: bool) -> Any:
 
     `wgmma` needs it `tiled`, but then a TMA copy can only start at every eighth row.
     """
-    tiling = [plgpu.TilingTransform((8, shape[-1]))] if tiled else []  # type: ignore[abstract]
+    tile = 8, LINE // jnp.dtype(dtype).itemsize
+    tiling = [plgpu.TilingTransform(tile)] if tiled else []  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(LINE)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(*tiling, swizzle))
 
@@ -75,7 +76,9 @@ def launch(
         kernel_name=name,
         # Layouts are ours to choose, not inferred: the register budget depends on them.
         compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            reduction_scratch_bytes=0,
+            approx_math=True,
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         **options,
