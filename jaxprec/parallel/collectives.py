@@ -14,6 +14,8 @@ from jax import Array, lax
 from jaxprec.dtypes import is_narrow, wide_dtype
 
 Axes = tuple[str, ...]
+Groups = list[list[int]] | None
+"""The positions along some axes that communicate among themselves. None is all of them."""
 
 
 def _send(collective: Callable[[Array], Array], x: Array) -> Array:
@@ -30,9 +32,10 @@ def all_gather(shard: Array, axes: Axes, dim: int) -> Array:
     return _send(lambda x: lax.all_gather(x, axes, axis=dim % shard.ndim, tiled=True), shard)
 
 
-def all_to_all(x: Array, axes: Axes, split: int, join: int) -> Array:
+def all_to_all(x: Array, axes: Axes, split: int, join: int, groups: Groups = None) -> Array:
     """Send each device a shard of dimension `split`, and join what arrives along `join`."""
-    return _send(lambda x: lax.all_to_all(x, axes, split % x.ndim, join % x.ndim, tiled=True), x)
+    dims = split % x.ndim, join % x.ndim
+    return _send(lambda x: lax.all_to_all(x, axes, *dims, axis_index_groups=groups, tiled=True), x)
 
 
 def reduce_scatter(x: Array, axes: Axes, dim: int) -> Array:

@@ -1,10 +1,11 @@
 """The training mesh, and the roles of its axes."""
 
 import collections
+import contextlib
 import enum
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +37,8 @@ AXES = {
 """Outermost first: the later an axis, the faster the links that it needs."""
 _ANY_ROLE = ~Role(0)
 _RACK = 72
+# Part of jit's cache key. Inside `shard_map` a mesh is abstract, and has no devices to ask.
+_domains = jax.make_user_context(None)
 
 
 def make_mesh(
@@ -110,6 +113,29 @@ def nvlink_domain(device: Any) -> int:
     # Compile-only devices all claim slice 0, but have their domain, host and slot as `coords`.
     coords = list(getattr(device, "coords", ()))
     return getattr(device, "slice_index", 0) or (coords[0] if len(coords) == 3 else 0)
+
+
+@contextlib.contextmanager
+def knowing_domains(mesh: Mesh) -> Iterator[None]:
+    """Let `count_domains` answer for `mesh` in what is traced inside."""
+    domains = tuple(map(nvlink_domain, mesh.devices.flat))
+    with _domains((mesh.shape_tuple, domains) if len(set(domains)) > 1 else None):
+        yield
+
+
+def count_domains(axes: Sequence[str]) -> int:
+    """The NVLink domains that each group of devices on `axes` fills, equally and in order, or 1."""
+    if _domains.value is None:
+        return 1
+    shape, domains = _domains.value
+    names, sizes = zip(*shape, strict=True)
+    grid = np.moveaxis(np.reshape(domains, sizes), [*map(names.index, axes)], range(-len(axes), 0))
+    groups = grid.reshape(-1, math.prod(dict(shape)[axis] for axis in axes))
+    count = len(set(groups[0]))
+    if groups.shape[1] % count:
+        return 1
+    parts = groups.reshape(len(groups), count, -1)
+    return count if (parts == parts[..., :1]).all() else 1
 
 
 def _in_whole_groups(devices: Sequence[Any], *sizes: int) -> list[Any]:
