@@ -92,7 +92,7 @@ def train_model(name: str, overrides: Sequence[str], preset: str) -> str:
         steps = experiment.steps(mesh, xla_options=quick)
         start = _randomised(model) if of_tokens else Blueprint(model, experiment.initialise)
         state, placed = steps.start(start), steps.place(batch)
-        step, losses = steps.trace(state, placed).lower().compile(), []
+        step, losses = steps.trace(state, placed, general=True).lower().compile(), []
         for _ in range(_STEPS):
             before = jax.tree.map(np.array, (state.params, state.variables))
             state, metrics = step(state, placed)
@@ -138,7 +138,8 @@ def _plain_loss(experiment: Experiment, params: Any, variables: Any, batch: Any)
         nnx.update(model := nnx.clone(experiment.abstract_model), params, variables)
         return experiment.task.loss(model, batch, experiment.task.counts(batch))[0]
 
-    with use_backends(TWIN, jax.devices()[0], needed=FORMATS), use_kernels(attention="tiled"):
+    plain = use_kernels(attention="tiled", scan="xla", experts="loop")
+    with use_backends(TWIN, jax.devices()[0], needed=FORMATS), plain:
         return float(loss(params, variables, batch))
 
 

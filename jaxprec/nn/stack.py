@@ -12,16 +12,18 @@ from jax import Array, lax
 
 from jaxprec.errors import check_choice
 from jaxprec.matmul import Weight
+from jaxprec.ops.assumptions import assume, is_optimistic, noting_assumptions
 from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.offload import offloading
-from jaxprec.ops.recompute import choices_and
+from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME, choices_and
 
-Remat = Literal["none", "keep_matmuls", "full"]
+Remat = Literal["none", "keep_matmuls", "keep_dense", "full"]
 Call = Callable[[Any, Any], tuple[Any, Any]]
 _SAVED = {
     "none": jax.checkpoint_policies.everything_saveable,
-    "keep_matmuls": choices_and(PRODUCT_NAME),
+    "keep_matmuls": choices_and(PRODUCT_NAME, EXPERT_PRODUCT_NAME),
+    "keep_dense": choices_and(PRODUCT_NAME),
     "full": choices_and(),
 }
 
@@ -44,8 +46,9 @@ class Stack(nnx.List):
       scan: Whether the step scans. Layers that are scanned must keep x's shape and dtype. On a
         CPU, unrolled layers are up to 6% faster, and take up to 60% more temporaries.
       remat: What each layer computes again in the backward pass instead of keeping it: nothing
-        ("none"), all but its dense products ("keep_matmuls"), or everything ("full"). The result
-        of a top-k, a sort or an argmax is always kept.
+        ("none"), all but its matmuls' products ("keep_matmuls"), the routed experts' products too
+        ("keep_dense"), or everything ("full"). The result of a top-k, a sort or an argmax is
+        always kept.
       offload_above: A kept activation with more elements than this waits in host memory.
     """
 
@@ -128,14 +131,18 @@ def _purely(transforms: list[Callable], call: Call, layer: nnx.Module, x: Any) -
     if not transforms:
         return call(layer, x)
     graphdef, variables = nnx.graphdef(layer), nnx.state(layer, nnx.Param, ...)
+    optimistic = is_optimistic()
 
     def pure(x: Any, variables: tuple[nnx.State, ...]) -> tuple[Any, Any]:
         layer = nnx.merge(graphdef, *variables, copy=True)
-        x, side = call(layer, x)
-        return x, (side, nnx.state(layer, nnx.Not(nnx.Param)))
+        with noting_assumptions(optimistic) as assumed:
+            x, side = call(layer, x)
+        return x, (side, nnx.state(layer, nnx.Not(nnx.Param)), assumed.failed())
 
     transformed = functools.reduce(lambda fn, transform: transform(fn), transforms, pure)
-    x, (side, state) = transformed(x, variables)
+    x, (side, state, failed) = transformed(x, variables)
+    if failed is not None:
+        assume(~failed)
     nnx.update(layer, state)
     return x, side
 

@@ -2,7 +2,8 @@
 
 JAX cannot differentiate a loop of unknown length, and a loop of the worst case's length would keep
 residuals for every round. Here the first round is differentiated as any other code is. The rest
-keep nothing: the backward pass computes each again. For use inside `shard_map`.
+keep nothing: the backward pass computes each again. An optimistic program has only the first. For
+use inside `shard_map`.
 """
 
 import functools
@@ -17,6 +18,7 @@ from jax.extend import core
 from jaxtyping import Int
 
 from jaxprec.dtypes import wide_dtype
+from jaxprec.ops.assumptions import assume
 from jaxprec.ops.recompute import keep_choice
 from jaxprec.parallel.collectives import Axes
 
@@ -33,6 +35,8 @@ def sum_over_rounds(
       one_round: Gives zeros from index `needed` on. It may close over anything.
       agreed_over: The mesh axes along which `needed` is already the same on every device.
     """
+    if assume(needed <= 1):
+        return one_round(jnp.int32(0)), jnp.int32(1)
     program = jax.make_jaxpr(one_round)(jnp.int32(0))
     # A device that left the loop early would leave its peers waiting in a collective.
     # Only the mesh's axes count: a kernel names those of its own grid too.

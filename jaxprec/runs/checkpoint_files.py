@@ -31,12 +31,14 @@ class Summary(pydantic.BaseModel, frozen=True):
       skipped: The steps skipped so far.
       awaits_evaluation: Its evaluation was interrupted.
       stuck: The run failed, and must go on from an earlier checkpoint.
+      general_until: The last step that takes the general program, since one before it overflowed.
     """
 
     eval_loss: pydantic.FiniteFloat | None = None
     skipped: int = 0
     awaits_evaluation: bool = False
     stuck: bool = False
+    general_until: int = 0
     divergence: Divergence = Divergence()
 
 

@@ -15,7 +15,8 @@ from jax.typing import DTypeLike
 from jaxprec.errors import InputError
 from jaxprec.nn.stack import Stack
 from jaxprec.nn.stacking import stack_runs
-from jaxprec.parallel.mesh import AXES, Role, axes_with
+from jaxprec.ops.assumptions import noting_assumptions
+from jaxprec.parallel.mesh import AXES, Role, axes_with, knowing_domains
 from jaxprec.sharding.gradients import Batch, Loss, device_gradients, split_rows
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.row_mixing import NAMES_AN_AXIS, find_mixing
@@ -23,6 +24,9 @@ from jaxprec.sharding.row_rules import Mixing
 from jaxprec.sharding.trees import Tree, split_model
 from jaxprec.sharding.working_copy import WorkingCopy
 from jaxprec.stderr import say
+
+OVERFLOWED = "overflowed"
+"""The side output that counts where an assumption failed, if the model makes any."""
 
 
 class GradientStep:
@@ -66,18 +70,34 @@ class GradientStep:
         return model
 
     def gradients(
-        self, loss: Loss, params: Tree, variables: Tree, batch: Batch, counts: Any, step: Array
+        self,
+        loss: Loss,
+        params: Tree,
+        variables: Tree,
+        batch: Batch,
+        counts: Any,
+        step: Array,
+        optimistic: bool | None = None,
     ) -> tuple[Tree, Tree, Array, Any, Array]:
         """The gradients, the new variables, the loss, its side outputs and the gradients' norm.
 
         Args:
           counts: Totals of the whole batch, by which `loss` may divide.
           step: Seeds the stochastic rounding of the micro-batches' sum.
+          optimistic: Whether layers may `assume` their usual case. Then everything is wrong if the
+            side output `OVERFLOWED` is not zero. False only reports that, and None does not.
         """
+
+        def checked(model: nnx.Module, rows: Batch, counts: Any) -> tuple[Array, Mapping[str, Any]]:
+            with noting_assumptions(optimistic) as assumed:
+                value, side = loss(model, rows, counts)
+            if (failed := assumed.failed()) is None:
+                return value, side
+            return value, {**side, OVERFLOWED: failed.astype(jnp.float32)}
 
         def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, shared: Any) -> tuple:
             options: Any = {"grad_dtype": self._grad_dtype, "microbatches": self._microbatches}
-            return device_gradients(model, loss, rows, *shared, layout=layout, **options)
+            return device_gradients(model, checked, rows, *shared, layout=layout, **options)
 
         def forward(model: nnx.Module, rows: Batch, counts: Any) -> tuple:
             value, side = loss(model, rows, counts)
@@ -169,10 +189,12 @@ class GradientStep:
                 return layout.pad(with_model(None, layout.trim(params), batch, variables, shared))
         tokens = P(layout.row_axes or None, *layout.sequence_axes)
         # Transformer Engine's primitives cannot carry the types that `check_vma` adds.
-        return jax.shard_map(
+        on_devices = jax.shard_map(
             functools.partial(with_model, layout),
             mesh=mesh,
             in_specs=(layout.specs(params), tokens, P(), P()),
             out_specs=out_specs,
             check_vma=False,
-        )(params, batch, variables, shared)
+        )
+        with knowing_domains(mesh):
+            return on_devices(params, batch, variables, shared)

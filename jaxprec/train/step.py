@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
@@ -17,7 +18,7 @@ from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.programs.compiler import check_capturable, compiler_options
 from jaxprec.sharding.finite import stays_finite
-from jaxprec.sharding.gradient_step import GradientStep
+from jaxprec.sharding.gradient_step import OVERFLOWED, GradientStep
 from jaxprec.sharding.layout import Blueprint, Layout
 from jaxprec.sharding.trees import Tree, split_model
 from jaxprec.train.state import TrainState
@@ -31,7 +32,9 @@ class Steps:
     Attributes:
       abstract_state: The shape, dtype and sharding of everything in a `TrainState`.
       options: Those with which `train` is compiled.
-      train: `(state, batch) -> (state, metrics)`. It donates the state.
+      train: `(state, batch) -> (state, metrics)`. It donates the state. With
+        `optimistic=True` it has no branch on the data, and changes nothing if the metric
+        "overflowed" is true, or if a third argument is not the number of the state's next step.
       evaluate: `(state, batch, counts) -> scalars`, what the batch adds, given those counts.
     """
 
@@ -72,14 +75,20 @@ class Steps:
             self._train,
             out_shardings=(shardings, replicated),
             donate_argnums=0,
+            static_argnames="optimistic",
             compiler_options=self.options,
         )
         self.evaluate = jax.jit(self._evaluate)
 
-    def trace(self, state: TrainState, batch: Batch) -> jax.stages.Traced:
-        """`train`, for arrays or their shapes. Fails if the CUDA graphs cannot hold it."""
+    def trace(
+        self, state: TrainState, batch: Batch, *step: np.int32, general: bool = False
+    ) -> jax.stages.Traced:
+        """`train`, for arrays or their shapes. Fails if the CUDA graphs cannot hold it.
+
+        It is the optimistic program, which `fit` usually runs, unless `general` is set.
+        """
         self._step.prepare(batch, will_run=isinstance(state.step, Array))
-        traced = self.train.trace(state, batch)
+        traced = self.train.trace(state, batch, *step, optimistic=not general)
         check_capturable(self._cuda_graphs, traced.jaxpr)
         return traced
 
@@ -122,14 +131,26 @@ class Steps:
         counters = (jnp.zeros((), jnp.int32) for _ in range(3))
         return TrainState(params, variables, self._updater.init(params), *counters)
 
-    def gradients(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> tuple:
+    def gradients(
+        self,
+        state: TrainState,
+        batch: Batch,
+        counts: Mapping[str, Array],
+        optimistic: bool | None = None,
+    ) -> tuple:
         """See `GradientStep.gradients`."""
         arrays = state.params, state.variables
-        return self._step.gradients(self._task.loss, *arrays, batch, counts, state.step)
+        return self._step.gradients(self._task.loss, *arrays, batch, counts, state.step, optimistic)
 
-    def _train(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Any]]:
+    def _train(
+        self, state: TrainState, batch: Batch, step: Any = None, *, optimistic: bool = False
+    ) -> tuple[TrainState, dict[str, Any]]:
         counts = dict(self._task.counts(batch))
-        gradients, variables, loss, side, norm = self.gradients(state, batch, counts)
+        gradients, variables, loss, side, norm = self.gradients(state, batch, counts, optimistic)
+        overflowed = side.pop(OVERFLOWED) > 0 if OVERFLOWED in side else None
+        taken = jnp.array(True)
+        if optimistic and overflowed is not None:
+            taken = ~overflowed if step is None else ~overflowed & (state.step + 1 == step)
         # optax would take the norm, and clip, in the gradients' own dtype.
         gradients = jax.tree.map(lambda g: g.astype(wide_dtype(g.dtype)), gradients)
 
@@ -139,7 +160,7 @@ class Steps:
         _, variables = split_model(model)
 
         old = state.params, state.variables, state.optimizer
-        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        finite = taken & jnp.isfinite(loss) & jnp.isfinite(norm)
         if self._updater.is_bounded:
             finite &= stays_finite(variables, state.variables, self.layout)
         else:
@@ -153,14 +174,18 @@ class Steps:
         )
 
         unlabelled = lacks_labels(counts, loss)
-        skipped = jnp.where(finite, state.skipped, state.skipped + 1)
+        skipped = jnp.where(finite | ~taken, state.skipped, state.skipped + 1)
         in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
-        in_a_row = jnp.where(unlabelled & ~jnp.isfinite(loss), state.skipped_in_a_row, in_a_row)
+        uncounted = ~taken | (unlabelled & ~jnp.isfinite(loss))
+        in_a_row = jnp.where(uncounted, state.skipped_in_a_row, in_a_row)
         metrics = {name: x for name, x in logged.items() if getattr(x, "shape", None) == ()}
         metrics |= {"loss": loss, "grad_norm": norm, "tokens": counts.get("tokens", 0)}
         metrics |= {"skipped_steps": skipped, "skipped_in_a_row": in_a_row}
         metrics["unlabelled"] = unlabelled
-        return TrainState(params, variables, optimizer, state.step + 1, skipped, in_a_row), metrics
+        if overflowed is not None:
+            metrics[OVERFLOWED] = overflowed
+        seen = jnp.where(taken, state.step + 1, state.step)
+        return TrainState(params, variables, optimizer, seen, skipped, in_a_row), metrics
 
     def _evaluate(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> dict:
         return self._step.totals(self._task.evaluate, state.params, state.variables, batch, counts)

@@ -9,6 +9,7 @@ from typing import Any
 
 import grain
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxprec.checks.before_training import check_calls
@@ -16,7 +17,7 @@ from jaxprec.checks.harness import Harness
 from jaxprec.errors import TrainingError
 from jaxprec.parallel.hosts import failing_together, require_agreement
 from jaxprec.programs.constants import constants_digest
-from jaxprec.programs.kernel_calls import noting_calls
+from jaxprec.programs.kernel_calls import Call, noting_calls
 from jaxprec.runs import retention
 from jaxprec.runs.checkpoint_files import Summary
 from jaxprec.runs.checkpoints import Checkpoints
@@ -28,7 +29,9 @@ from jaxprec.train import failure
 from jaxprec.train.evaluation import Evaluator
 from jaxprec.train.metrics.logbook import Logbook, as_json
 from jaxprec.train.metrics.plot import save_plot
+from jaxprec.train.state import TrainState
 from jaxprec.train.step import Steps
+from jaxprec.train.stepper import Stepper
 from jaxprec.train.stopping import StopSignals
 from jaxprec.train.tasks.task import Batch, Task
 
@@ -57,6 +60,13 @@ class Trainer:
         # Of the current step: whether it may be saved, and how far its evaluation has come.
         self._savable, self._evaluating = False, False
         self._eval_loss: float | None = None
+        # Whether each program that is compiled is the general one, and the kernels that they call.
+        self._programs: set[bool] = set()
+        self._checked: list[Call] = []
+
+    @property
+    def _state(self) -> TrainState:
+        return self._stepper.state
 
     @contextlib.contextmanager
     def restored(self, folder: Path, model: nnx.Module | Blueprint) -> Iterator[None]:
@@ -67,7 +77,9 @@ class Trainer:
             with failing_together():
                 self._record.open(folder, checkpoints.newest)
             self._start, restored = checkpoints.restore(self._compiled.abstract_state)
-            self._checkpoints, self._state = checkpoints, restored or self._compiled.start(model)
+            self._checkpoints, state = checkpoints, restored or self._compiled.start(model)
+            until = checkpoints.summaries.get(self._start, Summary()).general_until
+            self._stepper = Stepper(self._compiled, state, until, self._prepare)
             yield
 
     def update(self, model: nnx.Module) -> None:
@@ -86,7 +98,7 @@ class Trainer:
             batches = self._record.resume(start, self._evaluate.fingerprint)
         say(f"resuming from step {start}" if start else f"starting a run in {self._folder}")
         if start < steps:
-            self._compile(first_batch)
+            self._compile(first_batch, general=start < self._stepper.general_until)
         if summary and self._record.has_the_same_loss(start):
             log.divergence = summary.divergence
         self._log = log
@@ -124,22 +136,32 @@ class Trainer:
             # The job was killed just after its last checkpoint.
             save_plot(self._folder)
 
-    def _compile(self, batch: Batch) -> None:
-        """First, so that it counts in no step's time."""
+    def _prepare(self, batch: Batch, general: bool) -> None:
+        if general not in self._programs:
+            with self._log.paused():
+                if general:
+                    say("a batch overflows the step's buffers; compiling the step that takes any")
+                self._compile(batch, general=general)
+
+    def _compile(self, batch: Batch, *, general: bool) -> None:
+        """Ahead of its first use, so that it counts in no step's time."""
         compiled = self._compiled
         with noting_calls() as calls:
-            traced = compiled.trace(self._state, batch)
+            traced = compiled.trace(self._state, batch, np.int32(0), general=general)
         if jax.process_count() > 1:
             digest = constants_digest(traced)
             require_agreement(
                 {"the hash of the step's constants, such as the learning rate,": digest}
             )
         harness = Harness(compiled.layout.mesh, tuple(compiled.options.items()))
-        for check in check_calls(harness, calls):
+        unchecked = [call for call in calls if call not in self._checked]
+        self._checked += unchecked
+        for check in check_calls(harness, unchecked):
             say(f"{check.status} {check.name}: {check.detail}")
         usage: Any = traced.lower().compile().memory_analysis()
-        if self._cadence.save:
+        if self._cadence.save and not self._programs:
             self._checkpoints.prepare(self._state, usage.host_temp_size_in_bytes if usage else 0)
+        self._programs.add(general)
 
     def _take_steps(self, batches: Batches) -> int:
         cadence, log, step = self._cadence, self._log, self._start
@@ -175,20 +197,23 @@ class Trainer:
     def _take_step(self, step: int, batch: Batch, batches: Batches) -> None:
         cadence, log = self._cadence, self._log
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
-            self._state, metrics = self._compiled.train(self._state, self._compiled.place(batch))
+            attempt = self._stepper.take(step, self._compiled.place(batch))
+        confirm = functools.partial(self._stepper.confirm, attempt)
         if step == self._start + 1:
-            jax.block_until_ready(metrics)
+            jax.block_until_ready(confirm())
             with log.paused():
                 self._begin()
         self._savable, self._eval_loss = cadence.save, None
         has_held_out = self._evaluate.fingerprint is not None
         self._evaluating = has_held_out and cadence.is_due(step, cadence.eval_every)
-        log.add(step, metrics, recorded=self._evaluating or cadence.is_due(step, cadence.log_every))
+        recorded = self._evaluating or cadence.is_due(step, cadence.log_every)
+        log.add(step, attempt.metrics, confirm, recorded=recorded)
         if log.skipped_in_a_row >= cadence.max_skipped_steps:
             raise failure.Stuck(log.skipped_in_a_row, log.latest)
         if self._evaluating:
-            evaluate = functools.partial(self._evaluate, self._state, self._signals.should_stop)
-            if "eval_loss" in (record := log.catch_up(evaluate)):
+            # The state is looked up late, since confirming the step may replace it.
+            record = log.catch_up(lambda: self._evaluate(self._state, self._signals.should_stop))
+            if "eval_loss" in record:
                 self._evaluating, self._eval_loss = False, as_json(record)["eval_loss"]
         if step == cadence.steps:
             log.catch_up()
@@ -216,6 +241,7 @@ class Trainer:
                 eval_loss=self._eval_loss,
                 skipped=int(self._state.skipped),
                 awaits_evaluation=self._evaluating,
+                general_until=self._stepper.general_until,
                 divergence=self._log.divergence,
             )
             self._checkpoints.save(int(self._state.step), self._state, summary)
@@ -230,7 +256,10 @@ class Trainer:
         """Whatever failed, the steps so far are worth keeping. Processes can only save together."""
         if jax.process_count() == 1:
             with contextlib.suppress(Exception):
-                self._save()
+                # A step that overflowed and then failed has left the state where it was.
+                self._log.catch_up()
+                if int(self._state.step) not in self._checkpoints.with_unfinished:
+                    self._save()
                 self._checkpoints.wait()
 
     def _give_up(self, error: TrainingError, batches: Batches) -> TrainingError:

@@ -23,6 +23,8 @@ from jaxprec.train.state import TrainState
 from jaxprec.train.tasks.task import Task
 
 Record = dict[str, float]
+Metrics = dict[str, Any]
+_Watch = tuple[Metrics, Future[float]] | None
 
 
 class Logbook:
@@ -42,7 +44,7 @@ class Logbook:
         self._rate = schedule and jax.jit(lambda n, skips: schedule(jnp.maximum(n - 1 - skips, 0)))
         self._unopened = [*(cls() for cls in TRACKERS), *trackers] if is_first_process() else []
         self._trackers: list[Tracker] = []
-        self._unread: tuple[int, dict[str, Any], Future[float] | None] | None = None
+        self._unread: tuple[int, Metrics, Callable[[], Metrics], _Watch] | None = None
         self.records: list[Record] = []
         self.latest: Record = {}
         self.skipped_in_a_row, self.divergence = 0, Divergence()
@@ -71,21 +73,30 @@ class Logbook:
         for tracker in self._trackers:
             tracker.amend(as_json(record))
 
-    def add(self, step: int, metrics: dict[str, Any], *, recorded: bool) -> None:
-        """Call it once the step is dispatched."""
-        # By the time that the step is read, the next one may be over too.
-        ended = self._watcher.submit(_time_when_ready, metrics["loss"]) if recorded else None
-        if recorded and self._rate:
-            metrics = metrics | {"learning_rate": self._rate(step, metrics["skipped_steps"])}
+    def add(
+        self, step: int, metrics: Metrics, confirm: Callable[[], Metrics], *, recorded: bool
+    ) -> None:
+        """Call it once the step is dispatched. `confirm` gives other metrics if it ran again."""
+        watch = self._watch(step, metrics) if recorded else None
         self.catch_up()
-        self._unread = step, metrics, ended
+        self._unread = step, metrics, confirm, watch
+
+    def _watch(self, step: int, metrics: Metrics) -> _Watch:
+        """What a record has besides the metrics, and when the step ends."""
+        # By the time that the step is read, the next one may be over too.
+        ended = self._watcher.submit(_time_when_ready, metrics["loss"])
+        rate = {"learning_rate": self._rate(step, metrics["skipped_steps"])} if self._rate else {}
+        return rate, ended
 
     def catch_up(self, evaluate: Callable[[], Record] = dict) -> Record:
         """Wait for the last step. If it is recorded, so is what `evaluate` gives."""
         if self._unread is None:
             return {}
-        (step, metrics, ended), self._unread = self._unread, None
-        self._read(step, metrics)
+        (step, first, confirm, watch), self._unread = self._unread, None
+        if (metrics := confirm()) is not first and watch:
+            watch = self._watch(step, metrics)
+        rate, ended = watch or ({}, None)
+        self._read(step, metrics | rate)
         self._progress.update()
         if ended is None:
             return {}
@@ -111,7 +122,7 @@ class Logbook:
         with self._meter.paused():
             yield
 
-    def _read(self, step: int, metrics: dict[str, Any]) -> None:
+    def _read(self, step: int, metrics: Metrics) -> None:
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         self._meter.add_step(values.pop("tokens"))
         self.skipped_in_a_row, loss = values.pop("skipped_in_a_row"), values.pop("loss")
