@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxprec.dtypes import require_wide
 from jaxprec.ops.recompute import keep_choice
+from jaxprec.ops.router_matmul import router_logits
 from jaxprec.parallel.explicit import dims_of, with_output
 from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 
@@ -50,8 +51,7 @@ def route(
     require_wide("A router's balancing bias", bias)
 
     def run(x: Array, kernel: Array, bias: Array, real: Array) -> Routing:
-        logits = jnp.matmul(x.astype(bias.dtype), kernel.astype(bias.dtype), precision="highest")
-        scores = jax.nn.sigmoid(logits)
+        scores = jax.nn.sigmoid(router_logits(x, kernel.astype(bias.dtype)))
         ranks = lax.stop_gradient(scores + bias[None, None])
         experts = lax.top_k(_drop_groups(ranks, groups, top_groups), top_k)[1]
         if force_balance:
@@ -61,7 +61,7 @@ def route(
         weights = jnp.take_along_axis(scores, experts, axis=-1)
         weights = scale * (_normalized(weights) if normalize else weights)
         experts = jnp.where(real[..., None], experts, len(bias))
-        row_load = jax.nn.one_hot(experts, len(bias), dtype=jnp.int32).sum((1, 2), jnp.int32)
+        row_load = _row_loads(experts, len(bias))
         balance_loss = _balance_loss(scores, keep_choice(tp_group.sum(row_load)), real)
         load = keep_choice(row_load.sum(0))
         return Routing(experts, weights, load, balance_loss, jnp.int32(0), jnp.int32(1))
@@ -73,8 +73,15 @@ def route(
 
 def routing_of(experts: Int[Array, "B T k"], weights: Float[Array, "B T k"], count: int) -> Routing:
     """For a choice among `count` experts that another router made."""
-    load = jax.nn.one_hot(experts, count, dtype=jnp.int32).sum((0, 1, 2), jnp.int32)
+    load = with_output(lambda experts: _row_loads(experts, count).sum(0, jnp.int32), [()], experts)
     return Routing(experts, weights, keep_choice(load), jnp.float32(0), jnp.int32(0), jnp.int32(1))
+
+
+def _row_loads(experts: Int[Array, "B T k"], count: int) -> Int[Array, "B experts"]:
+    def load(row: Array) -> Array:
+        return jnp.zeros(count, jnp.int32).at[row].add(1, mode="drop", wrap_negative_indices=False)
+
+    return jax.vmap(load)(experts)
 
 
 def _normalized(scores: Array) -> Array:
@@ -87,10 +94,19 @@ def _drop_groups(ranks: Array, groups: int, top_groups: int) -> Array:
     if top_groups == groups:
         return ranks
     grouped = ranks.reshape(*ranks.shape[:-1], groups, -1)
-    best = lax.top_k(lax.top_k(grouped, 2)[0].sum(-1), top_groups)[1]
-    kept = jax.nn.one_hot(best, groups, dtype=bool).any(-2)
+    # Each `top_k` would be a whole sort.
+    limits = jnp.array(-jnp.inf, ranks.dtype), jnp.array(-jnp.inf, ranks.dtype)
+    pairs = grouped, jnp.full_like(grouped, -jnp.inf)
+    best, second = lax.reduce(pairs, limits, _two_best, [grouped.ndim - 1])
+    own, other = (best + second)[..., :, None], (best + second)[..., None, :]
+    is_earlier = lax.broadcast_to_rank(jnp.tri(groups, k=-1, dtype=bool), grouped.ndim)
+    kept = jnp.where(is_earlier, other >= own, other > own).sum(-1) < top_groups
     # Not zero: a bias can make a kept expert's rank negative.
     return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(ranks.shape)
+
+
+def _two_best(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    return lax.max(a[0], b[0]), lax.max(lax.min(a[0], b[0]), lax.max(a[1], b[1]))
 
 
 def _balance_loss(scores: Array, row_load: Array, real: Array) -> Array:

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from jaxprec.ops import router_matmul
 from jaxprec.ops.dispatch import combine, dispatch, sort_by_expert
-from jaxprec.ops.routing import rebalanced, route
-from support import BF16, F32, equations, f64, normal, with_gradients
+from jaxprec.ops.routing import rebalanced, route, routing_of
+from support import BF16, F32, equations, f64, normal, relative_error, with_gradients
 
 PLAIN = {"top_k": 1, "groups": 1, "top_groups": 1, "normalize": True, "scale": 1.0}
 ONE = jnp.ones((1, 1, 1), BF16)
@@ -50,12 +51,46 @@ def test_logits_and_scores_that_tie_in_bf16_do_not_tie():
     assert choice([[4, 4], [0, 2**-8]], [0, 0], jnp.ones((1, 1, 2), BF16)) == [1]
 
 
-def test_the_routers_matmul_is_not_left_to_tf32():
-    args = ONE, jnp.ones((1, 2), BF16), jnp.zeros(2), jnp.ones((1, 1), bool)
+def test_the_matmul_of_fp32_activations_is_not_left_to_tf32():
+    args = ONE.astype(F32), jnp.ones((1, 2), BF16), jnp.zeros(2), jnp.ones((1, 1), bool)
     program = jax.make_jaxpr(lambda *args: route(*args, **PLAIN))(*args)
     (dot,) = (e for e in equations(program) if e.primitive.name == "dot_general")
     assert {v.aval.dtype for v in dot.invars} == {np.dtype(F32)}
     assert set(dot.params["precision"]) == {jax.lax.Precision.HIGHEST}
+
+
+@pytest.mark.parametrize("form", ["split", "plain"])
+def test_the_routers_matmul_has_fp32_accuracy_in_both_passes(form):
+    x, kernel, dy = normal(0, (2, 48, 128), BF16), normal(1, (128, 24)), normal(2, (2, 48, 24))
+    logits = jax.jit(getattr(router_matmul, f"{form}_logits"))(x, kernel)
+    dx, dw = jax.jit(getattr(router_matmul, f"{form}_gradients"))(x, kernel, dy)
+    # Two parts in place of three would be off by 2e-6.
+    assert relative_error(logits, f64(x) @ f64(kernel)) < 4e-7
+    assert relative_error(dw, np.einsum("bth,bte->he", f64(x), f64(dy))) < 4e-7
+    # dx is the exact one rounded, but for near-ties. One product would get 40% wrong.
+    assert dx.dtype == BF16
+    assert np.mean(f64(dx) != f64((f64(dy) @ f64(kernel).T).astype(BF16))) < 0.01
+
+
+def test_bf16_activations_give_the_gradients_of_their_fp32_values():
+    x, kernel, dy = normal(0, (2, 5, 16), BF16), normal(1, (16, 4)), normal(2, (2, 5, 4))
+    narrow, wide = (
+        with_gradients(router_matmul.router_logits, own, kernel, cotangent=dy)
+        for own in (x, x.astype(F32))
+    )
+    for found, right in zip(narrow, wide, strict=True):
+        assert relative_error(found, right) < jnp.finfo(found.dtype).eps * 2
+
+
+def test_groups_that_tie_are_taken_in_order_and_a_best_pair_may_tie():
+    options = {"top_k": 2, "groups": 3, "top_groups": 1}
+    assert choice([[0] * 6], [0, 0, 1, 1, 1, 1], **options) == [2, 3]
+    assert choice([[0] * 6], [3, 0, 0, 0, 2, 2], **options) == [4, 5]
+
+
+def test_an_index_that_names_no_expert_adds_to_no_load():
+    experts = jnp.array([[[0, 2], [3, -1]], [[2, 2], [7, 1]]])
+    assert routing_of(experts, jnp.ones(experts.shape), 3).load.tolist() == [1, 1, 3]
 
 
 def test_biases_that_tie_in_bf16_do_not_tie():
