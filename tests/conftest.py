@@ -1,13 +1,12 @@
-import functools
 import gc
 import os
 import sys
 
 import jax
 import pytest
-from jax.experimental import pallas
 
 from jaxprec.formats import FORMATS
+from jaxprec.formats.mxfp8 import fused
 from jaxprec.formats.mxfp8.xla import Xla
 
 # Every cast and every broadcast must be deliberate.
@@ -68,9 +67,8 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def xla_on_cpu(monkeypatch):
     """The `xla` back end, with its GPU kernel interpreted. Users are never offered that."""
-    monkeypatch.setattr(
-        pallas, "pallas_call", functools.partial(pallas.pallas_call, interpret=True)
-    )
+    launch = fused._Launch
+    monkeypatch.setattr(fused, "_Launch", lambda job, interpret: launch(job, interpret=True))
     monkeypatch.setattr(Xla, "obstacle", lambda self, device: None)
     yield
     jax.clear_caches()

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,30 +24,75 @@ from jaxprec.matmul.weight import Operand, Prepared, Shard, Weight
 from jaxprec.parallel.collectives import Axes, vary_together
 from jaxprec.programs.kernel_calls import MatmulCall, note_call
 
+Residuals = tuple[Operand, Operand]
+"""x along its columns, and what the backward pass makes the weight's rows from."""
+
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class Product:
+    """All that is static in one matmul, and its passes over operands that are already quantized."""
+
     backend: Backend
     shard: Shard | None
     w_shape: tuple[int, ...]
     x_dtype: DTypeLike
     w_dtype: DTypeLike
     y_dtype: DTypeLike
-    widths: tuple[int, ...]
-    mean_factor: float
-    axes: Axes
     layouts: int
     """How many quantized forms of the weight were made ahead."""
+    mean_factor: float = 1
+    axes: Axes = ()
 
-    def gather(self, operand: Operand) -> Operand:
+    @classmethod
+    def of(
+        cls, weight: Weight, backend: Backend, x_dtype: DTypeLike, y_dtype: DTypeLike, **rest: Any
+    ) -> "Product":
+        note_call(MatmulCall(backend, is_grouped=False))
+        dtypes, layouts = (x_dtype, weight.dtype, y_dtype), len(weight.prepared or ())
+        return cls(backend, weight.shard, weight.shape, *dtypes, layouts, **rest)
+
+    def quantize(self, x: Array, role: Role, *, columns: bool = True) -> tuple[Operand, Operand]:
+        return self.backend.quantize(self.backend.pad(x), role, columns=columns, axes=self.axes)
+
+    def forward(
+        self, x: tuple[Operand, Operand], w: Array, prepared: Prepared | None
+    ) -> tuple[Array, Residuals]:
+        """y, with the padding of its rows."""
+        if prepared:
+            kept, w_columns = prepared[0], self._gather(prepared[-1])
+        else:
+            w = w.astype(self.backend.dtype)
+            w_rows, w_columns = self.quantize(self._gather(w), "w")
+            # Keeping a gathered weight would undo the sharding; backward gathers it again.
+            kept = w if self.shard else w_rows
+        y = self.backend.gemm(x[0], w_columns, (1, 0), self.y_dtype)
+        return y[:, : self.w_shape[1]], (x[1], kept)
+
+    def backward(self, residuals: Residuals, dy: tuple[Operand, Operand]) -> tuple[Array, Array]:
+        """dx, with the padding of its rows, and this device's shard of dw."""
+        shard, (k, n), (x_columns, kept) = self.shard, self.w_shape, residuals
+        if shard and self.layouts < 2:
+            # Or XLA would see the forward pass's gather again, and keep its result until now.
+            kept = lax.optimization_barrier(kept)
+        w_rows = self._gather(kept)
+        if shard and not self.layouts:
+            w_rows, _ = self.quantize(w_rows, "w", columns=False)
+        dx = self.backend.gemm(dy[0], w_rows, (1, 1), self.x_dtype)[:, :k]
+        dw = self._weight_gradient(x_columns, dy[1], shard.grad_dtype if shard else self.w_dtype)
+        return dx, shard.reduce(dw[:k, :n], self.w_dtype) if shard else dw[:k, :n]
+
+    def _gather(self, operand: Operand) -> Operand:
         if not self.shard:
             return operand
         if self.layouts:
             return self.backend.gather_weight(operand, self.shard)
         return self.shard.gather(operand)
 
-    def quantize(self, x: Array, role: Role, *, columns: bool = True) -> tuple[Operand, Operand]:
-        return self.backend.quantize(self.backend.pad(x), role, columns=columns, axes=self.axes)
+    def _weight_gradient(self, x: Operand, dy: Operand, dtype: DTypeLike) -> Array:
+        backend, factor = self.backend, self.mean_factor
+        if (scaled := x if factor == 1 else backend.rescale(x, factor)) is not None:
+            return backend.gemm(scaled, dy, (0, 0), dtype)
+        return (backend.gemm(x, dy, (0, 0), wide_dtype(dtype)) * factor).astype(dtype)
 
 
 def matmul(
@@ -69,14 +115,9 @@ def split_matmul(
     axes: Axes = (),
 ) -> list[Array]:
     """`matmul`'s result in segments of columns. `mean_factor` multiplies `w`'s gradient only."""
-    note_call(MatmulCall(backend, is_grouped=False))
     weight = w if isinstance(w, Weight) else Weight(w)
-    x, value = vary_together(x, weight.value)
-    dtypes, layouts = (x.dtype, value.dtype, dtype), len(weight.prepared or ())
-    call = _Call(
-        backend, weight.shard, weight.shape, *dtypes, tuple(widths), mean_factor, axes, layouts
-    )
-    return _matmul(call, x, value, weight.prepared)
+    product = Product.of(weight, backend, x.dtype, dtype, mean_factor=mean_factor, axes=axes)
+    return _matmul(product, tuple(widths), *vary_together(x, weight.value), weight.prepared)
 
 
 def prepare(weight: Weight, backend: Backend) -> Weight:
@@ -84,60 +125,39 @@ def prepare(weight: Weight, backend: Backend) -> Weight:
     return dataclasses.replace(weight, prepared=backend.quantize_weight(weight.value, weight.shard))
 
 
-def _quantize_segments(call: _Call, segments: Sequence[Array]) -> tuple[Operand, Operand]:
-    backend = call.backend
+def _quantize_segments(product: Product, segments: Sequence[Array]) -> tuple[Operand, Operand]:
+    backend = product.backend
     if len(segments) > 1 and not any(x.shape[1] % backend.block for x in segments[:-1]):
         return backend.quantize_joined([backend.pad(x) for x in segments])
     # A block would straddle two segments.
-    return call.quantize(jnp.concatenate(segments, axis=1), "dy")
+    return product.quantize(jnp.concatenate(segments, axis=1), "dy")
 
 
 def _forward(
-    call: _Call, x: Array, w: Array, prepared: Prepared | None, for_backward: bool = True
-) -> tuple[list[Array], tuple[Operand, Operand]]:
-    backend = call.backend
-    if prepared:
-        kept, w_columns = prepared[0], call.gather(prepared[-1])
-    else:
-        w = w.astype(backend.dtype)
-        w_rows, w_columns = call.quantize(call.gather(w), "w")
-        # Keeping a gathered weight would undo the sharding; backward gathers it again.
-        kept = w if call.shard else w_rows
-    x_rows, x_columns = call.quantize(x, "x", columns=for_backward)
-    y = backend.gemm(x_rows, w_columns, (1, 0), call.y_dtype)
-    edges = itertools.pairwise(itertools.accumulate(call.widths, initial=0))
-    return [y[: len(x), start:end] for start, end in edges], (x_columns, kept)
-
-
-def _weight_gradient(
-    backend: Backend, x: Operand, dy: Operand, dtype: DTypeLike, factor: float
-) -> Array:
-    if (scaled := x if factor == 1 else backend.rescale(x, factor)) is not None:
-        return backend.gemm(scaled, dy, (0, 0), dtype)
-    return (backend.gemm(x, dy, (0, 0), wide_dtype(dtype)) * factor).astype(dtype)
+    product: Product,
+    widths: tuple[int, ...],
+    x: Array,
+    w: Array,
+    prepared: Prepared | None,
+    for_backward: bool = True,
+) -> tuple[list[Array], Residuals]:
+    y, residuals = product.forward(product.quantize(x, "x", columns=for_backward), w, prepared)
+    edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    return [y[: len(x), start:end] for start, end in edges], residuals
 
 
 def _backward(
-    call: _Call, residuals: tuple[Operand, Operand], dy: list[Array]
+    product: Product, _: tuple[int, ...], residuals: Residuals, dy: list[Array]
 ) -> tuple[Array, Array, None]:
-    backend, shard, (k, n) = call.backend, call.shard, call.w_shape
-    x_columns, kept = residuals
-    if shard and call.layouts < 2:
-        # Or XLA would see the forward pass's gather again, and keep its result until now.
-        kept = lax.optimization_barrier(kept)
-    w_rows = call.gather(kept)
-    if shard and not call.layouts:
-        w_rows, _ = call.quantize(w_rows, "w", columns=False)
-    dy_rows, dy_columns = _quantize_segments(call, dy)
-    dx = backend.gemm(dy_rows, w_rows, (1, 1), call.x_dtype)[: len(dy[0]), :k]
-    dw_dtype = shard.grad_dtype if shard else call.w_dtype
-    dw = _weight_gradient(backend, x_columns, dy_columns, dw_dtype, call.mean_factor)[:k, :n]
-    return dx, shard.reduce(dw, call.w_dtype) if shard else dw, None
+    dx, dw = product.backward(residuals, _quantize_segments(product, dy))
+    return dx[: len(dy[0])], dw, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(call: _Call, x: Array, w: Array, prepared: Prepared | None) -> list[Array]:
-    return _forward(call, x, w, prepared, for_backward=False)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _matmul(
+    product: Product, widths: tuple[int, ...], x: Array, w: Array, prepared: Prepared | None
+) -> list[Array]:
+    return _forward(product, widths, x, w, prepared, for_backward=False)[0]
 
 
 _matmul.defvjp(_forward, _backward)

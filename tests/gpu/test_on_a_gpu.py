@@ -12,6 +12,7 @@ from flax import nnx
 import jaxprec as jp
 from jaxprec import train
 from jaxprec.formats.mxfp8 import MXFP8
+from jaxprec.formats.mxfp8.native import plain
 from jaxprec.hardware.gpus import gpu_generation
 from jaxprec.ops import kernels
 from jaxprec.ops.fused_attention import width_obstacle
@@ -51,11 +52,14 @@ def test_bytes_are_the_golden_ones(backend, case):
     x = jnp.asarray(reference.TE[f"{case}/x"].view(BF16))
     results = [backend.quantize(x, "x", stored=True)]
     if backend.name != "portable":
-        results.append(backend.quantize_joined(jnp.split(x, x.shape[1] // 32, axis=1)))
+        padded = jnp.pad(x, [(0, -size % 128) for size in x.shape])
+        results.append(map(plain, backend.quantize_joined(jnp.split(padded, 2, axis=1))))
     for layouts in results:
         for q, name in zip(layouts, ("row", "col"), strict=True):
-            np.testing.assert_array_equal(raw_bytes(q.data), reference.TE[f"{case}/{name}_q"])
-            np.testing.assert_array_equal(raw_bytes(q.scale), reference.TE[f"{case}/{name}_scale"])
+            for found, part in [(q.data, "q"), (q.scale, "scale")]:
+                golden = reference.TE[f"{case}/{name}_{part}"]
+                found = raw_bytes(found)[: golden.shape[0], : golden.shape[1]]
+                np.testing.assert_array_equal(found, golden)
 
 
 def test_the_product_and_its_gradients_are_the_golden_ones(backend):

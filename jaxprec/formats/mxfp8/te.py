@@ -1,8 +1,10 @@
-"""Native MXFP8 on Blackwell, through Transformer Engine's quantize and GEMM kernels."""
+"""Native MXFP8 on Blackwell, through Transformer Engine's GEMM.
+
+Its quantizer takes the weights that are stored, and whatever ours cannot.
+"""
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -10,29 +12,32 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxprec.formats.elements import bits_of
-from jaxprec.formats.mxfp8.definition import BLOCK, Quantized
-from jaxprec.formats.mxfp8.kernel import quantize_segments
+from jaxprec.formats.mxfp8 import fused
+from jaxprec.formats.mxfp8.definition import Quantized
+from jaxprec.formats.mxfp8.native import Fusing, plain
 from jaxprec.formats.mxfp8.te_grouped import grouped_product
 from jaxprec.formats.power_of_two import NAN_EXPONENT
 from jaxprec.hardware.gpus import needs_blackwell
 from jaxprec.hardware.te import load, missing
-from jaxprec.matmul.backend import Contract, Quantizing, Role
+from jaxprec.matmul.backend import Contract, Role
+from jaxprec.matmul.weight import Operand
 
 _INFINITY_SCALE = 254
 
 
 @dataclasses.dataclass(frozen=True)
-class TransformerEngine(Quantizing):
+class TransformerEngine(Fusing):
     name: ClassVar[str] = "te"
-    block: ClassVar[int] = BLOCK
-    custom_calls: ClassVar[bool] = True
 
     def obstacle(self, device: Any) -> str | None:
         return needs_blackwell(device) or missing()
 
     def quantize(
-        self, x: Array, role: Role, *, columns: bool = True, **_: Any
-    ) -> tuple[Quantized, Quantized | None]:
+        self, x: Array, role: Role, *, columns: bool = True, stored: bool = False, **_: Any
+    ) -> tuple[Operand, Operand]:
+        # Swizzled scales cannot be gathered as the elements are.
+        if not stored and self.can_fuse(len(x), x.shape[1:]):
+            return fused.quantize_map(None, [x], columns=columns)[:2]
         te = load()
         layouts = te.quantize.QuantizeLayout
         quantizer = te.quantize.QuantizerFactory.create(
@@ -45,15 +50,11 @@ class TransformerEngine(Quantizing):
             return _from_te(tensor), None
         return _from_te(tensor.rowwise_tensor), _from_te(tensor.colwise_tensor)
 
-    def quantize_joined(self, segments: Sequence[Array]) -> tuple[Quantized, Quantized]:
-        # Transformer Engine's own kernel cannot write at an offset.
-        return quantize_segments(segments)
-
-    def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
+    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
         operands, dims = (_to_te(a, dtype), _to_te(b, dtype)), ((contract[0],), (contract[1],))
         return load().cpp_extensions.gemm(*operands, contracting_dims=dims)
 
-    def rescale(self, operand: Quantized, factor: float) -> Quantized | None:
+    def rescale(self, operand: Operand, factor: float) -> Operand | None:
         # Its JAX binding ignores the GEMM's alpha in MXFP8, but the scales can take a power of two.
         fraction, exponent = math.frexp(factor)
         if fraction != 0.5:
@@ -75,8 +76,9 @@ def _from_te(tensor: Any) -> Quantized:
     return Quantized(tensor.data, scale, axis=-2 if tensor.is_colwise else -1)
 
 
-def _to_te(operand: Quantized, product_dtype: DTypeLike) -> Any:
-    quantize = load().quantize
+def _to_te(operand: Operand, product_dtype: DTypeLike) -> Any:
+    # Its GEMM swizzles the scales in plain JAX, and XLA cancels that against this.
+    quantize, operand = load().quantize, plain(operand)
     return quantize.ScaledTensorFactory.create_1x(
         operand.data,
         operand.scale,

@@ -1,7 +1,6 @@
 """Native MXFP8 on Blackwell with JAX alone, through `lax.scaled_dot` or else cuDNN."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -9,17 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxprec.formats.mxfp8.definition import BLOCK, Quantized, quantize
-from jaxprec.formats.mxfp8.kernel import quantize_segments
+from jaxprec.formats.mxfp8.definition import Quantized, quantize
+from jaxprec.formats.mxfp8.native import Fusing, plain
 from jaxprec.hardware.gpus import needs_blackwell
-from jaxprec.matmul.backend import Contract, Quantizing, Role
+from jaxprec.matmul.backend import Contract, Role
+from jaxprec.matmul.weight import Operand
 
 
 @dataclasses.dataclass(frozen=True)
-class Xla(Quantizing):
+class Xla(Fusing):
     name: ClassVar[str] = "xla"
-    block: ClassVar[int] = BLOCK
-    custom_calls: ClassVar[bool] = True
     compiles_with_driver: ClassVar[bool] = True
 
     def obstacle(self, device: Any) -> str | None:
@@ -30,10 +28,8 @@ class Xla(Quantizing):
     ) -> tuple[Quantized | None, Quantized | None]:
         return quantize(x, 1) if rows else None, quantize(x, 0) if columns else None
 
-    def quantize_joined(self, segments: Sequence[Array]) -> tuple[Quantized, Quantized]:
-        return quantize_segments(segments)
-
-    def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
+    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
+        a, b = plain(a), plain(b)
         if _may_be_partitioned():
             return _with_cudnn(a, b, contract, dtype)
         dims = ((contract[0],), (contract[1],)), ((), ())

@@ -3,19 +3,15 @@
 import functools
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxprec as jp
-from jaxprec.formats.mxfp8.kernel import quantize_segments
 from support import (
     AXIS_TYPES,
     BF16,
     MATRIX_PRODUCT,
     assert_within_bf16_step,
     normal,
-    raw_bytes,
     relative_error,
     user_mesh,
     with_gradients,
@@ -24,15 +20,6 @@ from support import mxfp8_reference as reference
 from support.projection import assert_split_equals_plain, fused_gradients, make_layer
 
 pytestmark = pytest.mark.usefixtures("xla_on_cpu")
-
-
-@pytest.mark.parametrize("case", ["normal", "wide", "zeros", "boundary", "tiny", "huge"])
-def test_the_kernels_bytes_are_transformer_engines(case):
-    x = jnp.asarray(reference.TE[f"{case}/x"].view(BF16))
-    layouts = jax.jit(quantize_segments)([x[:, :32], x[:, 32:]] if x.shape[1] > 32 else [x])
-    for q, layout in zip(layouts, ("row", "col"), strict=True):
-        np.testing.assert_array_equal(raw_bytes(q.data), reference.TE[f"{case}/{layout}_q"])
-        np.testing.assert_array_equal(raw_bytes(q.scale), reference.TE[f"{case}/{layout}_scale"])
 
 
 def test_xlas_product_and_gradients_match_transformer_engines():
