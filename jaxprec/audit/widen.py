@@ -52,7 +52,10 @@ def measure_errors(traced: Traced) -> Measured:
     results = traced.stage.lower().compile()(*traced.inputs)
     # A format is made of integer arithmetic, which no change of dtypes would take out, and nothing
     # can widen a fused kernel.
-    with standing_in(_Exact(jnp.float32)), use_kernels(attention="tiled", scan="xla"):
+    with (
+        standing_in(_Exact(jnp.float32)),
+        use_kernels(attention="tiled", experts="loop", scan="xla"),
+    ):
         program = traced.trace().jaxpr
     widener = _Widener()
     references = jax.jit(functools.partial(widener.run, program))(*traced.inputs)

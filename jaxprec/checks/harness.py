@@ -9,6 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxprec.parallel.mesh import knowing_domains
+
 QUICK_MATMULS = {"xla_gpu_enable_triton_gemm": False}
 
 
@@ -52,7 +54,8 @@ class Harness:
             jax.ShapeDtypeStruct((self.mesh.size, *x.shape), x.dtype, sharding=self._sharding)
             for x in inputs
         ]
-        return jax.jit(program, compiler_options=dict(self.options)).lower(*shapes).compile()
+        with knowing_domains(self.mesh):
+            return jax.jit(program, compiler_options=dict(self.options)).lower(*shapes).compile()
 
     def place(self, inputs: Mapping[int, Sequence[np.ndarray]]) -> list[jax.Array]:
         """From the arrays of each local position."""
