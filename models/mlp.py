@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 import jaxprec as jp
+from jaxprec.matmul.activations import SQUARED_RELU, SWIGLU, Activation
 from jaxprec.models.layers import ROWS, linear
 from jaxprec.ops.recompute import recomputed
 
@@ -67,6 +68,10 @@ class SwiGLU(nnx.Module):
             gate, up = self.gate_up.split(x, [self.down.in_features] * 2)
         return self.down(_gated(gate, up), *group_sizes)
 
+    def mlp_parts(self) -> tuple[Any, Activation, Any]:
+        """What `__call__` computes, so that `RoutedExperts` can fuse it."""
+        return self.gate_up, SWIGLU, self.down
+
 
 class Mlp(nnx.Module):
     sequence_parallel = True
@@ -80,3 +85,6 @@ class Mlp(nnx.Module):
     @jax.named_scope("mlp")
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
         return self.down(self.activation(self.up(x, *group_sizes)), *group_sizes)
+
+    def mlp_parts(self) -> tuple[Any, Activation, Any] | None:
+        return (self.up, SQUARED_RELU, self.down) if self.activation is squared_relu else None

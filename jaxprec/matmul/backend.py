@@ -1,7 +1,7 @@
 """What a number format's back end supplies to the matmul, and the plain floating-point one."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Protocol, runtime_checkable
 
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Int
 
 from jaxprec.errors import InputError
 from jaxprec.matmul.dot import rounded_dot
+from jaxprec.matmul.slabs import Slabs
 from jaxprec.matmul.weight import Operand, Prepared, Shard
 from jaxprec.parallel.collectives import Axes
 
@@ -111,9 +112,37 @@ class Backend:
         """What quantizing some of a group's rows needs to know of them all, for each group."""
         return None
 
-    def grouped(self, x: Array, kernels: Array, starts: Array, ends: Array) -> Array | None:
-        """The experts' product, with its gradients, if the back end has one function for it all."""
+    def slab_kernels(self) -> "SlabKernels | None":
+        """Its grouped GEMM, if it has one that needs each group padded."""
         return None
+
+
+class SlabKernels(Protocol):
+    """A grouped GEMM and its quantizers. They see one device's arrays, in multiples of 128."""
+
+    def quantize(
+        self,
+        inputs: Sequence[Array],
+        slabs: Slabs,
+        fn: Callable[..., Sequence[Array]] | None = None,
+        row_values: Sequence[Array] = (),
+        **options: Any,
+    ) -> tuple[Operand, Operand, Array | None]:
+        """The one input along its rows and its columns, or else `fn`'s results, joined.
+
+        Args:
+          fn: Elementwise in FP32, of each input's segments and then of `row_values`.
+          options: The segments' `width`; `rows=False` or `columns=False`; and `summed=True` if
+            `fn`'s last result is instead added along each row, and returned third.
+        """
+
+    def quantize_stack(self, w: Array, **layouts: bool) -> Prepared:
+        """Likewise each matrix of a weight. The results keep its leading dimensions."""
+
+    def gemm(
+        self, a: Operand, b: Operand, contract: Contract, slabs: Slabs, dtype: DTypeLike
+    ) -> Array:
+        """Each slab of `a` times its matrix of the stack `b`, or for (0, 0) its slab of `b`."""
 
 
 @runtime_checkable

@@ -10,8 +10,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxprec.matmul.backend import Backend, GroupedKernels, Groups
+from jaxprec.matmul.backend import Backend, GroupedKernels, Groups, SlabKernels
+from jaxprec.matmul.core import prepare
 from jaxprec.matmul.general import splits_by_hand
+from jaxprec.matmul.slab_matmul import in_whole_slabs, slab_matmul
+from jaxprec.matmul.slabs import Slabs, count_slots, permute
 from jaxprec.matmul.tile_loop import TileLoop
 from jaxprec.matmul.weight import Operand, Prepared, Shard, Weight
 from jaxprec.parallel.collectives import vary_together
@@ -32,25 +35,48 @@ class _Call:
         return self.backend.gather_weight(w, self.shard) if self.shard else w
 
 
+def usable_slab_kernels(backend: Backend, *operands: Any) -> SlabKernels | None:
+    """The back end's, if it has them and `operands` are one device's arrays."""
+    if (kernels := backend.slab_kernels()) is None or splits_by_hand(backend):
+        return None
+    arrays = jax.tree.leaves(operands)
+    return kernels if all(x.size and not jax.typeof(x).mat.varying for x in arrays) else None
+
+
+def prepare_experts(weight: Weight, backend: Backend) -> Weight:
+    """As `prepare`, for a stack of experts, if the back end can use that."""
+    if (kernels := backend.slab_kernels()) is None:
+        return prepare(weight, backend) if backend.one_weight_layout else weight
+    if weight.shard:  # Scales in a GEMM's order cannot be gathered.
+        return weight
+    prepared = kernels.quantize_stack(in_whole_slabs(backend.pad(weight.value)))
+    return dataclasses.replace(weight, prepared=prepared)
+
+
 def grouped_matmul(
     x: Float[Array, "m k"],
     w: Float[Array, "groups k n"] | Weight,
     group_sizes: Int[Array, " groups"],
     backend: Backend,
     dtype: DTypeLike,
+    slabs: Slabs | None = None,
 ) -> Float[Array, "m n"]:
+    """`slabs` says that the rows already lie in them, and `group_sizes` are their sizes."""
     note_call(MatmulCall(backend, is_grouped=True))
-    weight = w if isinstance(w, Weight) else Weight(w)
-    if not weight.prepared:
-        weight = Weight(weight.whole(sent_as=x.dtype))
+    slab_kernels = usable_slab_kernels(backend, x, w, group_sizes)
+    if slab_kernels and slabs:
+        # XLA fuses each mask into the caller's own pass over the rows.
+        return slabs.masked(slab_matmul(slabs.masked(x), w, slabs, backend, slab_kernels, dtype))
     ends = jnp.minimum(jnp.cumsum(group_sizes.astype(jnp.int32).clip(0, len(x))), len(x))
     starts = jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])
-    # One function for all groups needs to see one device's arrays, and gives BF16.
-    is_plain = not splits_by_hand(backend) and not jax.typeof(x).mat.varying
-    if is_plain and dtype == jnp.bfloat16 and not weight.prepared:
-        product = backend.grouped(x, weight.value, starts, ends)
-        if product is not None:
-            return product
+    if slab_kernels:
+        slabs = Slabs(ends - starts, count_slots(len(x), len(ends)), len(x))
+        there, back = slabs.row_of_slot(), slabs.slot_of(jnp.arange(len(x), dtype=jnp.int32))
+        y = slab_matmul(permute(x, there, back), w, slabs, backend, slab_kernels, dtype)
+        return permute(y, back, there)
+    weight = w if isinstance(w, Weight) else Weight(w)
+    if not weight.prepared or backend.slab_kernels():
+        weight = Weight(weight.whole(sent_as=x.dtype))
     has_kernels = isinstance(backend, GroupedKernels)
     kernels: Any = backend if has_kernels else TileLoop.of(backend, len(x) // len(ends))
     call = _Call(backend, kernels, weight.shard, weight.shape, x.dtype, weight.dtype, dtype)

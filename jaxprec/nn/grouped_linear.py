@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from jaxprec.errors import check_choice
 from jaxprec.nn.flax_options import layer_dtype
 from jaxprec.ops.experts import grouped_dot
-from jaxprec.ops.linear import PRODUCT_NAME
+from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME
 from jaxprec.parallel.declarations import ExpertParallel
 from jaxprec.policy import MATMULS, Matmul
 
@@ -47,4 +47,4 @@ class GroupedLinear(nnx.Module):
         rows, kernel = jnp.asarray(rows), self.kernel.get_value()
         dtype = layer_dtype(self.dtype, rows, kernel)
         product = grouped_dot(rows.astype(dtype), kernel, group_sizes, self.matmul)
-        return checkpoint_name(product, PRODUCT_NAME)
+        return checkpoint_name(product, EXPERT_PRODUCT_NAME)

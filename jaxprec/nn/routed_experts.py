@@ -9,8 +9,11 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from jaxprec.errors import InputError
+from jaxprec.matmul.grouped import usable_slab_kernels
+from jaxprec.nn.flax_options import layer_dtype
 from jaxprec.nn.grouped_linear import GroupedLinear
 from jaxprec.ops.expert_parallel import connect, through_experts
+from jaxprec.ops.experts import SlabExperts, experts_backend, fused_mlp, weighted
 from jaxprec.ops.routing import Routing, routing_of
 from jaxprec.parallel.declarations import expert_axes
 
@@ -20,7 +23,8 @@ class RoutedExperts(nnx.Module):
 
     Args:
       experts: A module of `GroupedLinear(..., parallel=ExpertParallel())` layers. It is called with
-        the rows, sorted by expert, and each expert's number of them.
+        the rows, sorted by expert, and each expert's number of them. On a GPU, an expert's rows may
+        end in zeros, which count among them and whose results are not used.
       features: The width of a row, going in and coming out.
       top_k: How many experts a token goes to.
       capacity: The rows that a device takes in a round, as a multiple of an even load. The rest go
@@ -49,12 +53,8 @@ class RoutedExperts(nnx.Module):
         return self.apply_routing(x, routing_of(chosen, weights, self.num_experts))[0]
 
     def apply_routing(self, x: Array, routing: Routing) -> tuple[Array, Routing]:
-        def experts(rows: Array, sizes: Array) -> Array:
-            # Unsigned, so that `grouped_dot` spends no pass on marking a negative size.
-            return self.experts(rows, sizes.astype(jnp.uint32))
-
         axes = getattr(self._layers()[0].kernel.get_value(), "expert_axes", ())
-        return through_experts(x, routing, experts, axes, self.capacity)
+        return through_experts(x, routing, self.experts, axes, self.capacity, self._in_slabs(x))
 
     def prepare_step(self, mesh: Mesh, tokens: int) -> None:
         if self._layers()[0].parallel:
@@ -64,3 +64,26 @@ class RoutedExperts(nnx.Module):
 
     def _layers(self) -> list[GroupedLinear]:
         return [x for _, x in nnx.iter_modules(self.experts) if isinstance(x, GroupedLinear)]
+
+    def _in_slabs(self, x: Array) -> SlabExperts | None:
+        """The experts for rows in slabs, if every layer has a grouped GEMM that takes those."""
+        kinds = {
+            (layer.matmul, layer_dtype(layer.dtype, x, layer.kernel.get_value()))
+            for layer in self._layers()
+        }
+        if not all(usable_slab_kernels(experts_backend(*kind), x) for kind in kinds):
+            return None
+        (matmul, dtype), *others = kinds
+        if not others and dtype == jnp.bfloat16 and (parts := _mlp_parts(self.experts)):
+            up, activation, down = parts
+            if mlp := fused_mlp(up.kernel.get_value(), activation, down.kernel.get_value(), matmul):
+                return mlp
+        return weighted(self.experts)
+
+
+def _mlp_parts(experts: Any) -> tuple | None:
+    """The module's `mlp_parts()`, unless a subclass has changed what it or a layer computes."""
+    caller = next((cls for cls in type(experts).__mro__ if "__call__" in vars(cls)), object)
+    parts = experts.mlp_parts() if "mlp_parts" in vars(caller) else None
+    is_plain = parts and all(type(x).__call__ is GroupedLinear.__call__ for x in parts[::2])
+    return parts if is_plain else None

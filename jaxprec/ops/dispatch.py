@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxprec.dtypes import wide_dtype
+from jaxprec.matmul.slabs import NOWHERE, Slabs, permute, take
 from jaxprec.parallel.explicit import dims_of, with_output
 
 
@@ -43,6 +44,32 @@ def combine(
         return (_collect(rows, order).astype(weights.dtype) * weights[..., None]).sum(2)
 
     return with_output(run, [*dims_of(weights)[:2], ()], rows, weights, order)
+
+
+def in_slabs(order: Order, slabs: Slabs) -> Order:
+    """For the three functions below. Empty slots, and the pairs of padding, point nowhere."""
+    pairs = order.pair_of_row.at[slabs.row_of_slot()].get(mode="fill", fill_value=NOWHERE)
+    return Order(pairs, slabs.slot_of(order.row_of_pair))
+
+
+def weights_of_rows(weights: Float[Array, "B T k"], order: Order) -> Float[Array, " rows"]:
+    return permute(weights.ravel(), order.pair_of_row, order.row_of_pair.ravel())
+
+
+@jax.custom_vjp
+def spread(x: Float[Array, "B T width"], order: Order) -> Float[Array, "rows width"]:
+    """`dispatch`, with zeros for a row that is no pair's."""
+    return take(x.reshape(-1, x.shape[-1]), order.pair_of_row // order.row_of_pair.shape[-1])
+
+
+@jax.custom_vjp
+def add_up(rows: Float[Array, "rows width"], order: Order) -> Float[Array, "B T width"]:
+    """The sum of each token's rows, rounded once. It is `spread`'s transpose."""
+    return take(rows, order.row_of_pair).astype(wide_dtype(rows.dtype)).sum(2).astype(rows.dtype)
+
+
+spread.defvjp(lambda x, order: (spread(x, order), order), lambda order, d: (add_up(d, order), None))
+add_up.defvjp(lambda x, order: (add_up(x, order), order), lambda order, d: (spread(d, order), None))
 
 
 def _take(rows: Array, indices: Array) -> Array:

@@ -1,7 +1,6 @@
 """Each token's weighted sum of its experts' outputs, wherever those experts are."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,19 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jaxtyping import Float
 
+from jaxprec.matmul.slabs import SLAB, Slabs, count_slots
 from jaxprec.ops import nccl_exchange
-from jaxprec.ops.dispatch import Order, combine, dispatch, sort_by_expert
+from jaxprec.ops.dispatch import (
+    Order,
+    add_up,
+    combine,
+    dispatch,
+    in_slabs,
+    sort_by_expert,
+    spread,
+    weights_of_rows,
+)
+from jaxprec.ops.experts import Experts, SlabExperts, weighted
 from jaxprec.ops.kernels import current_kernels
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.recompute import keep_choice
@@ -19,11 +29,8 @@ from jaxprec.ops.rounds import sum_over_rounds
 from jaxprec.ops.routing import Routing
 from jaxprec.parallel.collectives import Axes
 from jaxprec.parallel.exchange import Schedule, gather_loads, send_rows
-from jaxprec.parallel.mesh import count_devices
+from jaxprec.parallel.mesh import count_devices, count_domains
 from jaxprec.programs.kernel_calls import ExchangeCall, note_call
-
-Experts = Callable[[Array, Array], Array]
-"""Called with rows, sorted by expert, and each expert's number of them."""
 
 
 def through_experts(
@@ -32,6 +39,7 @@ def through_experts(
     experts: Experts,
     owners: Axes = (),
     capacity: float | None = None,
+    slab_experts: SlabExperts | None = None,
 ) -> tuple[Float[Array, "B T width"], Routing]:
     """The FP32 sums, and `routing` with its overflow and its rounds. No row is dropped.
 
@@ -39,30 +47,42 @@ def through_experts(
       owners: The mesh axes that the experts are sharded over.
       capacity: The rows that a device takes in a round, as a multiple of an even load. None is
         the worst case, which one round always holds.
+      slab_experts: The same experts, if they are faster with their rows in slabs.
     """
     order = sort_by_expert(routing.experts)
-    if not owners:
-        rows = experts(dispatch(x, order), routing.load)
-        return combine(rows, routing.weights, order), routing
     tokens, top_k = math.prod(x.shape[:2]), routing.experts.shape[-1]
+    if not owners and slab_experts:
+        slabs = Slabs(routing.load, count_slots(tokens * top_k, len(routing.load)), tokens * top_k)
+        order = in_slabs(order, slabs)
+        rows = slab_experts(spread(x, order), weights_of_rows(routing.weights, order), slabs)
+        y = checkpoint_name(add_up(rows, order), PRODUCT_NAME)
+        return y.astype(routing.weights.dtype), routing
+    if not owners:
+        rows = experts(dispatch(x, order), _unsigned(routing.load))
+        return combine(rows, routing.weights, order), routing
     sizes = tokens, top_k, len(routing.load), lax.axis_size(owners)
     kernel = current_kernels().exchange
     note_call(ExchangeCall(kernel, owners, x.dtype, tokens, x.shape[-1], *sizes[1:3], capacity))
     by_nccl = kernel == "nccl"
-    exchange = nccl_exchange.one_round if by_nccl else _one_round
+    if by_nccl:
+        slab_experts = slab_experts or weighted(experts)
     with jax.named_scope("exchange"):
         loads = keep_choice(gather_loads(routing.load, owners))
-        schedule = Schedule(loads, owners, _capacity_in_rows(*sizes, capacity))
+        domains = 1 if by_nccl else count_domains(owners)
+        schedule = Schedule(loads, owners, _capacity_in_rows(*sizes, capacity), domains)
 
         def one_round(index: Array) -> Array:
-            return exchange(x, routing, order, experts, schedule, index)
+            if not slab_experts:
+                return _one_round(x, routing, order, experts, schedule, index)
+            exchange = nccl_exchange.one_round if by_nccl else _one_round_in_slabs
+            return exchange(x, routing, order, slab_experts, schedule, index)
 
         if schedule.capacity == _capacity_in_rows(*sizes, None):
             y, rounds = one_round(jnp.int32(0)), jnp.int32(1)
         else:
             y, rounds = sum_over_rounds(one_round, schedule.count_rounds(), agreed_over=owners)
-    if by_nccl:
-        # Its weighted sums are all that comes back, and keeping them saves sending them twice.
+    if slab_experts:
+        # Weighted sums are all that comes back, and keeping them saves sending them twice.
         y = checkpoint_name(y, PRODUCT_NAME)
     routing = routing._replace(overflow=schedule.count_overflow(), rounds=rounds)
     return y.astype(routing.weights.dtype), routing
@@ -81,10 +101,29 @@ def _one_round(
     """The sums over the rows of round `index`, which travel by XLA's ragged all-to-all."""
     rows, plan = dispatch(x, order), schedule.round(index)
     arrived = send_rows(rows, plan.out, plan.back, schedule.axes, len(rows), schedule.capacity)
-    done = experts(arrived, plan.group_sizes)
+    done = experts(arrived, _unsigned(plan.group_sizes))
     returned = send_rows(done, plan.back, plan.out, schedule.axes, schedule.capacity, len(rows))
     # Keeping these, not the last product before them, saves sending them twice.
     return combine(checkpoint_name(returned, PRODUCT_NAME), routing.weights, order)
+
+
+def _one_round_in_slabs(
+    x: Array, routing: Routing, order: Order, experts: SlabExperts, schedule: Schedule, index: Array
+) -> Array:
+    """Likewise, but rows land in their slabs, and their weights travel with them."""
+    plan, count = schedule.round(index, multiple=SLAB), len(order.pair_of_row)
+    slabs = Slabs(plan.group_sizes, count_slots(schedule.capacity, len(plan.group_sizes)), count)
+    rows, weights = (
+        send_rows(values, plan.out, plan.back, schedule.axes, count, slabs.slots)
+        for values in (dispatch(x, order), weights_of_rows(routing.weights, order)[:, None])
+    )
+    done = experts(rows, weights[:, 0], slabs)
+    return add_up(send_rows(done, plan.back, plan.out, schedule.axes, slabs.slots, count), order)
+
+
+def _unsigned(sizes: Array) -> Array:
+    """So that `grouped_dot` spends no pass on marking a negative size."""
+    return sizes.astype(jnp.uint32)
 
 
 def _capacity_in_rows(

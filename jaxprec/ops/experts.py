@@ -1,6 +1,8 @@
-"""The experts' matmul."""
+"""The experts' matmul, and experts on rows that lie in slabs."""
 
+import contextvars
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,13 +10,28 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxprec.errors import InputError
-from jaxprec.matmul import Weight
-from jaxprec.matmul.grouped import grouped_matmul
+from jaxprec.formats.bf16_grouped import BF16_EXPERTS
+from jaxprec.matmul import Backend, Weight
+from jaxprec.matmul.activations import Activation
+from jaxprec.matmul.grouped import grouped_matmul, usable_slab_kernels
+from jaxprec.matmul.slab_matmul import slab_mlp
+from jaxprec.matmul.slabs import SLAB, Slabs
 from jaxprec.ops.flops import note_flops
 from jaxprec.ops.indices import as_indices
+from jaxprec.ops.kernels import announce, current_kernels
 from jaxprec.ops.linear import backend_for
+from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME
 from jaxprec.parallel.explicit import dims_of, with_output
 from jaxprec.policy import Matmul
+from jaxprec.programs.kernel_calls import MatmulCall, note_call
+
+Experts = Callable[[Array, Array], Array]
+"""Called with rows, sorted by expert, and each expert's number of them."""
+SlabExperts = Callable[[Array, Array, Slabs], Array]
+"""Called with rows in slabs and each one's weight. It gives their weighted outputs."""
+
+# A user's module passes on only an array of sizes, so that very array stands for its slabs.
+_in_slabs = contextvars.ContextVar[tuple[Array, Slabs] | None]("in_slabs", default=None)
 
 
 def grouped_dot(
@@ -51,11 +68,67 @@ def grouped_dot(
             "grouped_dot takes float rows, float kernels and integer sizes, "
             f"not {x.dtype}, {kernels.dtype} and {group_sizes.dtype}."
         )
-    note_flops(2 * x.size * kernels.shape[2], matmul)
+    backend, known = experts_backend(matmul, x.dtype), _in_slabs.get()
+    slabs = known[1] if known and known[0] is given and known[1].slots == len(x) else None
+    note_flops(2 * (slabs.even_rows if slabs else len(x)) * x.shape[1] * kernels.shape[2], matmul)
+    if backend.slab_kernels() and x.size and not usable_slab_kernels(backend, x, group_sizes):
+        announce(
+            "The experts run as a loop of dense GEMMs: under a mesh, a grouped one must be inside "
+            "shard_map(check_vma=False)"
+        )
     dtype = x.dtype if preferred_element_type is None else preferred_element_type
-    product = functools.partial(grouped_matmul, backend=backend_for(matmul, x.dtype), dtype=dtype)
+    product = functools.partial(grouped_matmul, backend=backend, dtype=dtype, slabs=slabs)
     sizes = as_indices("group_sizes", given)
     y = with_output(product, [dims_of(x)[0], ()], x, kernels, sizes)
     if jnp.issubdtype(group_sizes.dtype, jnp.unsignedinteger):
         return y
     return y * jnp.where((sizes < 0).any(), jnp.nan, 1).astype(y.dtype)
+
+
+def experts_backend(matmul: Matmul, dtype: DTypeLike) -> Backend:
+    """The format's, or for BF16 the one that `use_kernels` chose."""
+    if matmul == "native" and dtype == jnp.bfloat16:
+        kernels = current_kernels()
+        for name, backend in BF16_EXPERTS.items():
+            if kernels.experts in (name, "auto"):
+                if not (reason := backend.obstacle_in(kernels.generation)):
+                    return backend
+                if kernels.experts == name:
+                    raise InputError(
+                        f"The experts' kernel {name!r} cannot run: {reason}. "
+                        'Set kernels.experts="auto".'
+                    )
+    return backend_for(matmul, dtype)
+
+
+def weighted(experts: Experts) -> SlabExperts:
+    """Any experts. They are given the slabs' sizes, and zeros in every slot that has no row."""
+
+    def run(rows: Array, weights: Array, slabs: Slabs) -> Array:
+        sizes = slabs.sizes.astype(jnp.uint32)
+        token = _in_slabs.set((sizes, slabs))
+        try:
+            done = slabs.masked(experts(slabs.masked(rows), sizes))
+        finally:
+            _in_slabs.reset(token)
+        return (done.astype(weights.dtype) * weights[:, None]).astype(done.dtype)
+
+    return run
+
+
+def fused_mlp(
+    up: Array | Weight, activation: Activation, down: Array | Weight, matmul: Matmul
+) -> SlabExperts | None:
+    """Experts of two BF16 or quantized layers, if they have a grouped GEMM and fit its tiles."""
+    backend = experts_backend(matmul, jnp.bfloat16)
+    kernels, widths = usable_slab_kernels(backend, up, down), (up.shape[1], *down.shape[1:])
+    if not kernels or any(width % SLAB for width in widths):
+        return None
+
+    def run(rows: Array, weights: Array, slabs: Slabs) -> Array:
+        note_call(MatmulCall(backend, is_grouped=True))
+        note_flops(2 * slabs.even_rows * sum(w.shape[1] * w.shape[2] for w in (up, down)), matmul)
+        operands = rows.astype(jnp.bfloat16), weights, up, activation, down
+        return slab_mlp(*operands, slabs, backend, kernels, EXPERT_PRODUCT_NAME)
+
+    return run

@@ -4,8 +4,6 @@ Its public functions take arrays of the whole mesh. A step runs on one device's 
 binds the primitives beneath them.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,15 +15,15 @@ from jax.sharding import Mesh
 
 from jaxprec.errors import InputError
 from jaxprec.hardware import te
+from jaxprec.matmul.slabs import SLAB, Slabs, count_slots, rounded_up
 from jaxprec.ops.dispatch import Order
+from jaxprec.ops.experts import SlabExperts
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.routing import Routing
 from jaxprec.parallel.collectives import Axes
 from jaxprec.parallel.exchange import Schedule
 from jaxprec.parallel.mesh import count_devices
 
-_SLAB = 128
-"""Each expert's rows arrive padded to a multiple of this."""
 _NO_EXPERT = -1
 """The kernels skip a negative id."""
 _MOST_TOKENS, _MOST_EXPERTS_PER_TOKEN = 8192, 32
@@ -49,7 +47,7 @@ def connect(
     size = count_devices(mesh, owners)
     wanted = {
         "num_experts": experts,
-        "max_tokens_per_rank": _rounded_up(tokens, 64),
+        "max_tokens_per_rank": rounded_up(tokens, 64),
         "recv_capacity_per_rank": count_slots(capacity, experts // size),
         "hidden_dim": width,
     }
@@ -67,16 +65,11 @@ def connect(
         public.ep_bootstrap(mesh.size, jax.process_index(), **wanted)
 
 
-def count_slots(capacity: int, own_experts: int) -> int:
-    """Enough for a round's rows, however they fall among a device's experts."""
-    return _rounded_up(capacity + own_experts * (_SLAB - 1), _SLAB)
-
-
 def one_round(
     x: Array,
     routing: Routing,
     order: Order,
-    experts: Callable[[Array, Array], Array],
+    experts: SlabExperts,
     schedule: Schedule,
     index: Array,
 ) -> Array:
@@ -91,60 +84,62 @@ def one_round(
         v.reshape(-1, top_k) for v in (routing.experts, routing.weights, order.row_of_pair)
     )
     due = (chosen < len(routing.load)) & (schedule.round_of(row, chosen) == index)
-    # The kernels need not write the results of other tokens and slots, forward or backward.
-    chosen, weights = jnp.where(due, chosen, _NO_EXPERT), jnp.where(due, weights, 0)
-    travels = due.any(1, keepdims=True)
-    tokens = jnp.where(travels, x.reshape(len(chosen), -1), 0)
-    arriving = schedule.round(index).group_sizes
-    slabs = _rounded_up(arriving, _SLAB)
-    starts, slot = jnp.cumsum(slabs) - slabs, jnp.arange(_slots(), dtype=slabs.dtype)[:, None]
-    used = ((starts[None] <= slot) & (slot < (starts + arriving)[None])).any(1, keepdims=True)
-
+    chosen = jnp.where(due, chosen, _NO_EXPERT)
+    slabs = Slabs(schedule.round(index).group_sizes, _slots(), chosen.size)
     # Kept whenever products are, so that rows which are sent again land in the same slots.
     handle = checkpoint_name(_call("Prepare", top_k, chosen, is_outer=False)[2], PRODUCT_NAME)
-    rows, row_weights, handle = _dispatch(chosen.shape, handle, chosen, tokens, weights)
-    done = experts(jnp.where(used, rows[0], 0), slabs)
-    weighted = done.astype(weights.dtype) * jnp.where(used, row_weights[0, :, None], 0)
-    y = _combine(chosen.shape, handle, jnp.where(used, weighted.astype(x.dtype), 0)[None])
-    return jnp.where(travels, y, 0).reshape(x.shape)
+    rows, weights, handle = _dispatch(handle, chosen, x.reshape(len(chosen), -1), weights)
+    done = experts(rows[0], slabs.masked(weights[0]), slabs)
+    return _combine(handle, chosen, done.astype(x.dtype)[None]).reshape(x.shape)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _dispatch(shape: tuple[int, int], *operands: Array) -> tuple[Array, ...]:
+# The kernels fill a slab's padding with zeros, both ways. They need not write the slots after the
+# last slab, nor anything for a token that goes to no expert.
+
+
+@jax.custom_vjp
+def _dispatch(handle: Array, chosen: Array, tokens: Array, weights: Array) -> tuple[Array, ...]:
     options = {"recv_capacity_per_rank": _slots(), "is_outer": False}
-    return tuple(_call("Dispatch", shape[1], *operands, **options))
+    return tuple(_call("Dispatch", chosen.shape[1], handle, chosen, tokens, weights, **options))
 
 
-def _dispatch_forward(shape: tuple[int, int], *operands: Array) -> tuple[tuple, Array]:
-    results = _dispatch(shape, *operands)
-    return results, results[2]
+def _dispatch_forward(handle: Array, chosen: Array, *operands: Array) -> tuple[tuple, tuple]:
+    rows, weights, handle = _dispatch(handle, chosen, *operands)
+    # Or the backward pass would send every row again only to get this.
+    handle = checkpoint_name(handle, PRODUCT_NAME)
+    return (rows, weights, handle), (handle, chosen)
 
 
-def _dispatch_backward(shape: tuple[int, int], handle: Array, gradients: tuple) -> tuple:
-    options = {"out_leading_shape": shape[:1], "out_partition_spec": None}
-    return None, None, *_call("DispatchBwd", shape[1], handle, *gradients[:2], **options)
+def _dispatch_backward(residuals: tuple[Array, Array], gradients: tuple) -> tuple:
+    handle, chosen = residuals
+    options = {"out_leading_shape": chosen.shape[:1], "out_partition_spec": None}
+    tokens, weights = _call("DispatchBwd", chosen.shape[1], handle, *gradients[:2], **options)
+    return None, None, _if_sent(tokens, chosen), jnp.where(chosen != _NO_EXPERT, weights, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _combine(shape: tuple[int, int], handle: Array, rows: Array) -> Array:
-    options = {"out_leading_shape": shape[:1], "out_partition_spec": None}
-    return _call("Combine", shape[1], handle, rows, **options)
+@jax.custom_vjp
+def _combine(handle: Array, chosen: Array, rows: Array) -> Array:
+    options = {"out_leading_shape": chosen.shape[:1], "out_partition_spec": None}
+    return _if_sent(_call("Combine", chosen.shape[1], handle, rows, **options), chosen)
 
 
-def _combine_backward(shape: tuple[int, int], handle: Array, gradient: Array) -> tuple:
+def _combine_backward(residuals: tuple[Array, Array], gradient: Array) -> tuple:
+    handle, chosen = residuals
     options = {"recv_capacity_per_rank": _slots(), "is_outer": False}
-    return None, _call("CombineBwd", shape[1], handle, gradient, **options)
+    return None, None, _call("CombineBwd", chosen.shape[1], handle, gradient, **options)
 
 
 _dispatch.defvjp(_dispatch_forward, _dispatch_backward)
-_combine.defvjp(
-    lambda shape, handle, rows: (_combine(shape, handle, rows), handle), _combine_backward
-)
+_combine.defvjp(lambda *operands: (_combine(*operands), operands[:2]), _combine_backward)
+
+
+def _if_sent(tokens: Array, chosen: Array) -> Array:
+    return jnp.where((chosen != _NO_EXPERT).any(1, keepdims=True), tokens, 0)
 
 
 def _call(name: str, top_k: int, *operands: Array, **options: Any) -> Any:
     theirs = te.load("cpp_extensions.ep")
-    layer = vars(theirs.EpLayerConfig(top_k, _SLAB))
+    layer = vars(theirs.EpLayerConfig(top_k, SLAB))
     primitive = getattr(theirs, f"Ep{name}Primitive").inner_primitive
     # On XLA's stream for collectives, or two devices could wait for each other in different ones.
     bind = theirs._on_collective_stream(primitive.bind)
@@ -153,7 +148,3 @@ def _call(name: str, top_k: int, *operands: Array, **options: Any) -> Any:
 
 def _slots() -> int:
     return te.load("cpp_extensions.ep").get_ep_config().recv_capacity_per_rank
-
-
-def _rounded_up(size: Any, unit: int) -> Any:
-    return (size + unit - 1) // unit * unit

@@ -9,27 +9,31 @@ from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
 from jaxprec import train
+from jaxprec.matmul.slabs import count_slots
 from jaxprec.ops import expert_parallel, nccl_exchange
 from jaxprec.ops.kernels import current_kernels
 from jaxprec.ops.routing import routing_of
 from support import BF16, F32, normal, relative_error, with_gradients
 from support.experts import crowded, in_place, rows_by_owner
+from support.slabs import use_slabs
 
 DEVICES, OWN, TOKENS, TOP_K, WIDTH = 3, 3, 100, 2, 8
+UNWRITTEN = -2
 
 
 def mock(slots):
-    """A handle says which token and expert each slot holds. What no row reaches is never written.
+    """A handle says which token and expert each slot holds. A slab's padding gets zeros.
 
-    Rows beyond the slots are lost, where NCCL EP would trap.
+    Nothing else that no row reaches is written. Rows beyond the slots are lost, where NCCL EP
+    would trap.
     """
 
     def everyones(x):
         return lax.all_gather(x, "expert", tiled=True)
 
     def pick(pairs, handle):
-        is_empty = handle.reshape(-1, *[1] * (pairs.ndim - 1)) < 0
-        return jnp.where(is_empty, jnp.nan, pairs[handle])[None]
+        slot = handle.reshape(-1, *[1] * (pairs.ndim - 1))
+        return jnp.where(slot == UNWRITTEN, jnp.nan, jnp.where(slot < 0, 0, pairs[handle]))[None]
 
     def put_back(values, handle):
         pairs = jnp.zeros((DEVICES * TOKENS * TOP_K, *values.shape[2:]), F32)
@@ -47,7 +51,7 @@ def mock(slots):
             places = jnp.where(mine, start + jnp.cumsum(mine) - 1, slots)
             handle = handle.at[places].set(jnp.arange(len(wanted)), mode="drop")
             start += -(-mine.sum() // 128) * 128
-        return None, None, handle
+        return None, None, jnp.where(jnp.arange(slots) < start, handle, UNWRITTEN)
 
     def spread(handle, tokens):
         return pick(jnp.repeat(everyones(tokens), TOP_K, 0), handle)
@@ -72,9 +76,12 @@ def mock(slots):
 
 @pytest.mark.whole_steps
 @pytest.mark.slow
-def test_results_and_gradients_are_those_of_applying_each_expert_in_place(monkeypatch):
+@pytest.mark.parametrize("grouped_gemm", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_results_and_gradients_are_those_of_each_expert_in_place(grouped_gemm, monkeypatch):
+    if grouped_gemm:
+        use_slabs(monkeypatch)
     capacity = TOKENS * TOP_K
-    slots = nccl_exchange.count_slots(capacity, OWN)
+    slots = count_slots(capacity, OWN)
     monkeypatch.setattr(nccl_exchange, "_call", mock(slots))
     monkeypatch.setattr(nccl_exchange, "_slots", lambda: slots)
     by_nccl = current_kernels()._replace(exchange="nccl")

@@ -1,0 +1,129 @@
+"""The experts' fused MLP, with its grouped GEMMs, against each expert's own in NumPy."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxprec.checks.compare import Arrays, normal, require_close
+from jaxprec.checks.harness import Harness, both_passes
+from jaxprec.checks.outcome import Check
+from jaxprec.formats import FORMATS
+from jaxprec.formats.bf16_grouped import BF16_EXPERTS
+from jaxprec.matmul import Backend, Format, Weight
+from jaxprec.matmul.activations import SQUARED_RELU, SWIGLU, Activation
+from jaxprec.matmul.backend import Role
+from jaxprec.matmul.format import TWIN
+from jaxprec.matmul.grouped import prepare_experts
+from jaxprec.matmul.slab_matmul import slab_mlp
+from jaxprec.matmul.slabs import Slabs
+
+# A product that is rounded the other way moves an element of the next operand by a whole step.
+# Multiplying unquantized operands would be off by 5e-2.
+TOLERANCE = 2e-2
+
+# Empty groups, a full slab, padded ones, and slots to spare.
+COUNTS, _STARTS, _SLOTS = np.array([0, 150, 0, 128, 7], np.int32), (0, 0, 256, 256, 384), 768
+_WIDTH, _INNER = 256, 128
+
+
+def slab_backends() -> list[Backend]:
+    formats = [backend for format in FORMATS.values() for backend in format.backends.values()]
+    return [backend for backend in (*BF16_EXPERTS.values(), *formats) if backend.slab_kernels()]
+
+
+def mlp_check(harness: Harness, backend: Backend) -> Check:
+    format = next((own for own in FORMATS.values() if backend in own.backends.values()), None)
+    return Check(
+        f"experts/{format.name if format else 'bf16'}/{backend.name}",
+        functools.partial(_compare, harness, format, backend),
+        remedy=f"precision.backend={TWIN}" if format else "kernels.experts=loop",
+        obstacle=backend.obstacle(harness.device),
+    )
+
+
+def mlp_passes(backend: Backend, activation: Activation, *operands: Array) -> dict[str, Array]:
+    """BF16 kernels are quantized ahead, as in a step, and FP32 ones at each use."""
+    dy, x, weights, up, down, counts = operands
+    slabs, kernels = Slabs(counts, len(x), len(x)), backend.slab_kernels()
+    assert kernels is not None
+    ahead = [
+        prepare_experts(Weight(w), backend).prepared if w.dtype == jnp.bfloat16 else None
+        for w in (up, down)
+    ]
+
+    def mlp(x: Array, weights: Array, *stacks: Array) -> Array:
+        up, down = map(Weight, stacks, ahead)
+        return slab_mlp(x, weights, up, activation, down, slabs, backend, kernels, "kept")
+
+    results = both_passes(mlp, dy, x=x, weights=weights, up=up, down=down)
+    return results | {name: slabs.masked(results[name]) for name in ("y", "dx", "dweights")}
+
+
+def mlp_inputs(activation: Activation) -> list[np.ndarray]:
+    """Padding is zeros, and the slots after the last slab are NaN."""
+    filling = np.where(np.arange(_SLOTS) < 512, 0, np.nan).astype(np.float32)
+    for start, count in zip(_STARTS, COUNTS, strict=True):
+        # Rows differ in size, or one block's scale would pass for another's.
+        filling[start : start + count] = np.exp2(np.arange(start, start + count) // 32 % 3 - 1)
+    dy, x = (normal(seed, _SLOTS, _WIDTH, dtype=np.float32) * filling[:, None] for seed in (0, 1))
+    weights = np.random.default_rng(2).uniform(0.5, 1, _SLOTS).astype(np.float32) * np.sign(filling)
+    up = normal(3, len(COUNTS), _WIDTH, activation.inputs * _INNER, dtype=np.float32) / 16
+    down = normal(4, len(COUNTS), _INNER, _WIDTH, dtype=np.float32) / 8
+    return [_bf16(dy), _bf16(x), weights, _bf16(up), down]
+
+
+def _compare(harness: Harness, format: Format | None, backend: Backend) -> str:
+    pairs = []
+    for activation, definition in [(SWIGLU, _swiglu), (SQUARED_RELU, _squared_relu)]:
+        inputs = mlp_inputs(activation)
+        passes = functools.partial(mlp_passes, backend, activation)
+        program = harness.compile(passes, *inputs, COUNTS)
+        # Fills the memory that an empty group's gradient may get, so that zeros are not luck.
+        harness.fetch(program(*harness.replicate(*inputs, np.full_like(COUNTS, 128))))
+        expected = _in_numpy(format, definition, *inputs)
+        results = harness.fetch(program(*harness.replicate(*inputs, COUNTS)))
+        pairs += [(result, expected) for result in results]
+    return require_close(pairs, TOLERANCE, "each expert's MLP in NumPy")
+
+
+def _swiglu(product: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The activation, and its derivative by each segment."""
+    gate, up = np.split(product, 2, axis=1)
+    sigmoid = 1 / (1 + np.exp(-gate))
+    return gate * sigmoid * up, [up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid]
+
+
+def _squared_relu(product: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    return np.square(product.clip(0)), [2 * product.clip(0)]
+
+
+def _in_numpy(format: Format | None, activation: Callable, *inputs: np.ndarray) -> Arrays:
+    def rounded(x: np.ndarray, axis: int, role: Role) -> np.ndarray:
+        return format.reference(_bf16(x), axis, role).values if format else _bf16(x).astype(float)
+
+    def y(x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        return _bf16(rounded(x, 1, "x") @ rounded(w, 0, "w")).astype(float)
+
+    def gradients(dy: np.ndarray, x: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        dx = _bf16(rounded(dy, 1, "dy") @ rounded(w, 1, "w").T).astype(float)
+        return dx, rounded(x, 0, "x").T @ rounded(dy, 0, "dy")
+
+    names = "y", "dx", "dweights", "dup", "ddown"
+    found = {name: np.zeros(x.shape) for name, x in zip(names, inputs, strict=True)}
+    for group in np.flatnonzero(COUNTS):
+        rows = slice(_STARTS[group], _STARTS[group] + COUNTS[group])
+        dy, x, weights, up, down = *(v[rows] for v in inputs[:3]), *(w[group] for w in inputs[3:])
+        inner, slopes = activation(y(x, up))
+        found["y"][rows] = y(weighted := inner * weights[:, None], down)
+        d_inner, found["ddown"][group] = gradients(dy, weighted, down)
+        found["dweights"][rows] = (d_inner * inner).sum(1)
+        d_product = np.hstack([d_inner * weights[:, None] * slope for slope in slopes])
+        found["dx"][rows], found["dup"][group] = gradients(d_product, x, up)
+    return found
+
+
+def _bf16(x: np.ndarray) -> np.ndarray:
+    return x.astype(jnp.bfloat16)
