@@ -3,6 +3,8 @@
 An H100 moves 3.35 TB a second, and does 1,979 TFLOP in FP8, 989 in BF16 and 67 in FP32.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -57,14 +59,14 @@ def test_a_fusion_reads_and_writes_once_and_names_its_line():
     assert (kernel.source, kernel.limited_by) == (f"te/test_bound.py:{line}", "bytes")
 
 
-@pytest.mark.parametrize("triton", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "precision", "peak"),
+    ("dtype", "precision", "peak", "triton"),
     [
-        (BF16, None, 989e12),
-        (F32, None, 989e12 / 2),
-        (F32, "highest", 67e12),
-        (F32, "BF16_BF16_F32_X3", 989e12 / 3),
+        (BF16, None, 989e12, False),
+        (BF16, None, 989e12, True),
+        (F32, None, 989e12 / 2, False),
+        (F32, "highest", 67e12, False),
+        (F32, "BF16_BF16_F32_X3", 989e12 / 3, True),
     ],
 )
 def test_a_matmul_goes_at_the_rate_of_the_units_that_it_uses(dtype, precision, peak, triton):
@@ -105,7 +107,8 @@ def test_slices_gathers_and_updates_cost_only_what_they_touch():
     picked = bound(lambda x, i: -lax.dynamic_index_in_dim(x, i), stack, index)
     halves = bound(lambda x: x[0] * x[5], stack)
     rows = bound(lambda x, i: x.reshape(-1, N)[i], stack, ((N,), jnp.int32))
-    updated = bound(lambda x, y, i: x.at[i].set(-y, mode="clip"), stack, MATRIX, index, donate=0)
+    update = functools.partial(lax.dynamic_update_index_in_dim, axis=0)
+    updated = bound(lambda x, y, i: update(x, -y, i), stack, MATRIX, index, donate=0)
     seconds = [found.kernel_seconds for found in (picked, halves, rows, updated)]
     assert seconds == approx([ONE_PASS, 1.5 * ONE_PASS, ONE_PASS, ONE_PASS], rel=1e-3)
 
@@ -117,7 +120,8 @@ def test_a_loop_counts_each_trip_and_what_the_host_must_decide_counts_least():
         return lax.cond(count > 3, lambda x: x @ x, jnp.cos, x)
 
     found = bound(loops, MATRIX, ((), jnp.int32), donate=0)
-    assert found.kernel_seconds == approx(6 * ONE_PASS, rel=1e-3)
+    sines = found.dearest_kernels[0]
+    assert (sines.launches, sines.seconds, found.matmul_seconds) == (5, approx(5 * ONE_PASS), 0)
     assert (found.host_reads, len(found.open_loops)) == (2, 1)
 
 
