@@ -9,7 +9,7 @@ version=2.21.0
 python -m pip install --quiet "jax[cuda13]" flax "transformer-engine[core-cu13]==$version" \
   "nvidia-cublas>=13.8.1" "nvidia-cuda-cccl>=13" "nvidia-cuda-nvcc>=13" "nvidia-nccl-cu13>=2.32.3" \
   nvidia-curand nvidia-nvtx pybind11 setuptools wheel
-python -m pip install --quiet --no-deps nvidia-cudnn-frontend
+python -m pip install --quiet "nvidia-cudnn-frontend>=1.35.1,<1.36" "nvidia-cutlass-dsl[cu13]>=4.9.1,<4.10"
 
 build=$(python -c 'import sys, jaxlib; print(f"{sys.implementation.cache_tag}-jaxlib-{jaxlib.__version__}")')
 wheels="${XDG_CACHE_HOME:-$HOME/.cache}/jaxprec/te-$version-$build"

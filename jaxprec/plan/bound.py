@@ -27,9 +27,10 @@ _PLUMBING = re.compile(r"(^|/)(site-packages/(?!jaxprec)|contextlib|functools)|^
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """All the launches of a step that have the same name, source line and cost."""
+    """All the launches of a step that have the same name, result, source line and cost."""
 
     name: str
+    result: str
     layer: str
     source: str
     limited_by: str
@@ -69,16 +70,18 @@ def bound_of(program: Program, target: Target, fabric: Fabric, dearest: int = 10
     line = play(program, target, fabric)
     parts = "matmuls", "other", "exposed"
     layers = collections.defaultdict[str, dict[str, float]](lambda: dict.fromkeys(parts, 0.0))
-    launches: collections.Counter[tuple[str, str, str, str, float]] = collections.Counter()
+    launches: collections.Counter[tuple[tuple[str, str, str, str, str], float]] = collections.Counter()
     for event in line.events:
         layer, work = _layer(program, event.instruction), event.work
         part = "exposed" if work is None else "matmuls" if work.is_matmul else "other"
         layers[layer][part] += event.seconds * event.times
         if work:
             source = source_line(program, event.instruction)
-            launches[work.name, layer, source, _limit(event, target), event.seconds] += event.times
+            largest = max(event.instruction.shapes, key=lambda shape: shape.bytes, default="")
+            kind = work.name, str(largest), layer, source, _limit(event, target)
+            launches[kind, event.seconds] += event.times
     matmuls, other, exposed = (sum(layer[part] for layer in layers.values()) for part in parts)
-    kernels = [Kernel(*key[:4], count, count * key[4]) for key, count in launches.items()]
+    kernels = [Kernel(*kind, n, n * seconds) for (kind, seconds), n in launches.items()]
     return Bound(
         kernel_seconds=matmuls + other,
         matmul_seconds=matmuls,

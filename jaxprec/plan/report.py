@@ -71,7 +71,7 @@ def _time(bound: Bound) -> Iterator[str]:
     for kernel in bound.dearest_kernels:
         yield (
             f"  {kernel.layer:<14}{1e3 * kernel.seconds:12,.2f}{kernel.launches:10,}  "
-            f"{kernel.limited_by:<7}{kernel.name}, {kernel.source}"
+            f"{kernel.limited_by:<7}{kernel.source}: {kernel.name} -> {kernel.result}"
         )
     if bound.unknown_kernels:
         yield f"Unknown kernels, of which only the bytes count: {', '.join(bound.unknown_kernels)}"

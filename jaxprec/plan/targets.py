@@ -12,7 +12,7 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from jaxprec.hardware import te
+from jaxprec.hardware import cudnn_frontend, te
 
 _DESCRIPTION = """
 platform_name: "CUDA"
@@ -109,6 +109,7 @@ def without_a_driver(mesh: Mesh) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
         device = mesh.devices.flat[0]
+        stack.enter_context(cudnn_frontend.mocked_driver(device))
         if device.platform != "cpu" and te.missing() is None:
             capability = int(device.compute_capability.replace(".", ""))
             for module, name, answer in _answers(capability):

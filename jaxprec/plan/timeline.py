@@ -84,7 +84,8 @@ def play(program: Program, target: Target, fabric: Fabric, name: str | None = No
         elif step.opcode in ("while", "call", "conditional"):
             branches = (play(program, target, fabric, inner) for inner in step.called)
             times = 1 if step.trips is None else step.trips
-            line.extend(min(branches, key=lambda branch: branch.seconds), times)
+            # A branch with a loop of unknown length would only seem the cheapest.
+            line.extend(min(branches, key=lambda x: (bool(x.open_loops), x.seconds)), times)
             line.host_reads += step.opcode == "conditional"
         elif (sent := transfer_of(program, step, fabric)) is not None:
             for link, size in sent.items():

@@ -125,7 +125,8 @@ def _custom_call(program: Program, call: Instruction) -> Work:
     distinct = [s for name in dict.fromkeys(call.operands) for s in program.named[name].shapes]
     moved = _bytes([*distinct, *results])
     if not is_own_gemm and (declared := declaration(call.scope)):
-        return Work(declared[0], moved, declared[1], any(declared[1].values()))
+        name, flops = declared
+        return Work(name, moved, flops, any(n for unit, n in flops.items() if unit != "fp32"))
     if is_own_gemm:
         unit, passes = _unit(operands[:2], call.attributes)
         axes = call.numbers(r'lhs_contracting_dimensions":(\[.*?\])') or [-1]

@@ -20,6 +20,9 @@ class Shape:
     dims: tuple[int, ...]
     on_host: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.dims))}]"
+
     @property
     def size(self) -> int:
         return math.prod(self.dims)

@@ -45,6 +45,7 @@ def compile_step(
     *,
     backend="te",
     trace_only=False,
+    general=False,
     microbatches=1,
     cuda_graphs=None,
     xla_options=None,
@@ -62,7 +63,7 @@ def compile_step(
         use_backends(backend, device, needed=()),
         jp.use_kernels(**kernels, device=device),
     ):
-        traced = steps.trace(steps.abstract_state, batch)
+        traced = steps.trace(steps.abstract_state, batch, general=general)
         return traced if trace_only else traced.lower().compile(QUICK_KERNELS)
 
 
