@@ -73,7 +73,9 @@ def gradients(
                 "c_slot": shared(CHUNK, size),
                 "square": shared(CHUNK, CHUNK),
                 "table_ring": plgpu.SMEM((stages, *table.shape[2:]), jnp.float32),
-                "barriers": Ring.barriers(stages, _CONSUMERS, copies=5),
+                "barriers": Ring.barriers(stages, _CONSUMERS, copies=3),
+                # For dy and the state, the rest of a stage.
+                "rest": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
                 "loaded": plgpu.Barrier(num_arrivals=2),
                 "handed_over": plgpu.Barrier(),
             },
@@ -102,6 +104,7 @@ class _Kernel:
     c_slot: Ref
     square: Ref
     table_ring: Ref
+    rest: Ref
     loaded: Ref
     handed_over: Ref
 
@@ -125,10 +128,10 @@ class _Kernel:
         copy, (chunk, head) = plgpu.copy_gmem_to_smem, self._place(step)
         state = chunk * self.table.shape[1] + head
         copy(self.x.at[span(chunk), span(head)], self.x_ring.at[stage], full)
-        copy(self.dy.at[span(chunk), span(head)], self.dy_ring.at[stage], full)
-        copy(self.states.at[state], self.state_ring.at[stage], full)
         copy(self.d_states.at[state], self.d_state_ring.at[stage], full)
         copy(self.table.at[chunk, head], self.table_ring.at[stage], full)
+        copy(self.dy.at[span(chunk), span(head)], self.dy_ring.at[stage], self.rest.at[stage])
+        copy(self.states.at[state], self.state_ring.at[stage], self.rest.at[stage])
 
     def consume(self, warpgroup: Array) -> None:
         lax.cond(warpgroup == 0, self._through_states, self._between_tokens)
@@ -157,6 +160,9 @@ class _Kernel:
             x, d_state = self.x_ring.at[stage], self.d_state_ring.at[stage]
             weight = wg.along(ROWS, table.at[decays.TO_END]) * wg.along(ROWS, table.at[decays.DT])
             db = add(db, weight, x, d_state, self.b_slot, decays.WRITTEN)
+            # This wait is also a branch. Without one, ptxas starts dC's `wgmma`s before the
+            # registers of dB's are free, and spills.
+            plgpu.barrier_wait(self.rest.at[stage])
             dy, state = self.dy_ring.at[stage], self.state_ring.at[stage]
             weight = wg.along(ROWS, table.at[decays.FROM_START])
             return [db, add(dc, weight, dy, state, self.c_slot, decays.READ)]
@@ -190,6 +196,7 @@ class _Kernel:
                 self._put(step, row, [square.sum(COLUMNS) for square in terms])
 
             table, rows, columns = self.table_ring.at[stage], wg.indices(ROWS), wg.indices(COLUMNS)
+            plgpu.barrier_wait(self.rest.at[stage])
             [d_weights] = wg.products((self.x_ring.at[stage], transposed(self.dy_ring.at[stage])))
             put(decays.SKIPPED, jnp.where(rows == columns, d_weights, 0.0))
             decayed = d_weights * wg.decay_matrix(table, COLUMNS)

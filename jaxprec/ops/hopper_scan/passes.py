@@ -57,17 +57,8 @@ def _forward(
 ) -> tuple[Array, tuple[Array, ...]]:
     x, dt, a, b, c, skip, opens = operands
     table = decay_table(dt, a, opens)
-    y, *states = recur(
-        x,
-        b,
-        c,
-        table,
-        skip,
-        reverse=False,
-        keep_states=keep_states,
-        tiles=tiles,
-        interpret=interpret,
-    )
+    run = functools.partial(recur, tiles=tiles, interpret=interpret)
+    y, *states = run(x, b, c, table, skip, reverse=False, keep_states=keep_states)
     return y, (x, a, b, c, skip, table, *states)
 
 
