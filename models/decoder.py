@@ -14,6 +14,9 @@ from jaxprec.convert import path_name
 from jaxprec.models.layers import linear
 from jaxprec.models.moe import Router
 from jaxprec.models.sequence_model import Hidden, Ids, SequenceModel, Tokens, zero_padding
+from jaxprec.nn.embed import whole_table
+from jaxprec.nn.flax_options import value_of
+from jaxprec.ops.head_loss import Head, chunk_tokens
 from jaxprec.ops.packing import look_ahead
 from jaxprec.ops.routing import Routing
 
@@ -36,6 +39,35 @@ class Decoder(SequenceModel):
         if hasattr(self, "head"):
             return self.head(hidden)
         return self.embed.attend(hidden, preferred_element_type=jnp.float32)
+
+    def head_to_chunk(self, tokens: int) -> Head | None:
+        """The one product that `logits` is, if so many tokens are more than a chunk of it.
+
+        None too if a subclass, or a layer in the head's place, may do more than that product.
+        """
+        if not _has_method(self, Decoder.logits):
+            return None
+        if not hasattr(self, "head"):
+            if not _has_method(self.embed, jp.nn.Embed.attend):
+                return None
+            if tokens <= chunk_tokens(self.embed.features, self.embed.num_embeddings):
+                return None
+            table = whole_table(self.embed)
+            return Head(table.T, self.embed.dtype or table.dtype, "native")
+        layer = self.head
+        if not _has_method(layer, jp.nn.Linear.__call__) or layer.bias is not None:
+            return None
+        if layer.parallel is not None or layer.preferred_element_type != jnp.float32:
+            return None
+        if tokens <= chunk_tokens(*(kernel := value_of(layer.kernel)).shape):
+            return None
+        return Head(kernel, layer.dtype or kernel.dtype, layer.matmul)
+
+    def states_for_head(self, input_ids: Ids, segment_ids: Ids) -> Hidden | None:
+        """What a call of the model gives to `logits`, or None if a subclass has its own call."""
+        if not _has_method(self, SequenceModel.__call__):
+            return None
+        return self.features(input_ids, segment_ids)[0]
 
 
 class Predictor(nnx.Module):
@@ -109,6 +141,10 @@ class SparseDecoder(Decoder):
         for path, module in nnx.iter_modules(self):
             if isinstance(module, Router):
                 module.rebalance(expert_load[path_name(path[:-2])], rate)
+
+
+def _has_method(layer: Any, method: Any) -> bool:
+    return getattr(getattr(layer, method.__name__, None), "__func__", None) is method
 
 
 def _by_path(stack: str, routings: list[Routing | None]) -> list[tuple[str, Routing]]:

@@ -29,7 +29,7 @@ class Embed(nnx.Embed):
         refuse_own_hooks(self, "nn.Embed", "nnx.Embed")
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        rows = look_up(_table(self), inputs, self.dtype)
+        rows = look_up(whole_table(self), inputs, self.dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(
@@ -40,7 +40,7 @@ class Embed(nnx.Embed):
         preferred_element_type: DTypeLike | None = None,
     ) -> Array:
         """`query`'s product with every row: the logits of a tied output head."""
-        logits = attend(_table(self), query, self.dtype, preferred_element_type)
+        logits = attend(whole_table(self), query, self.dtype, preferred_element_type)
         return logits if out_sharding is None else jax.sharding.reshard(logits, out_sharding)
 
 
@@ -57,6 +57,6 @@ def attend(
     return linear(query, kernel, dtype=hooks.dtype, out_dtype=hooks.out_dtype)
 
 
-def _table(layer: Embed) -> Array:
+def whole_table(layer: Embed) -> Array:
     table = value_of(layer.embedding)
     return table.whole(sent_as=layer.dtype) if isinstance(table, Weight) else table

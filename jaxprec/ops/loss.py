@@ -31,30 +31,46 @@ def cross_entropy(
     return jnp.where(labels >= 0, loss, 0)[..., 0]
 
 
-def _split(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
-    """Less the largest logit: the label's own, and the exponentials of the others.
+def loss_and_slopes(
+    logits: Float[Array, "tokens classes"],
+    labels: Int[Array, " tokens"],
+    weights: Float[Array, " tokens"],
+) -> tuple[Float[Array, " tokens"], Float[Array, "tokens classes"]]:
+    """`cross_entropy` of FP32 logits, and the gradient of its weighted sum."""
+    labels, weights = labels[:, None], weights[:, None]
+    chosen, peak, own, others = _split(logits, labels)
+    rest = others.sum(-1, keepdims=True)
+    loss, factor = _from_sums(own, rest), weights / (rest + jnp.exp(own))
+    # The exponentials are made again. XLA would otherwise write them all, and read them back.
+    peak, rest = lax.optimization_barrier((peak, rest))
+    slopes = jnp.where(chosen, -rest, jnp.exp(logits - peak)) * factor
+    return jnp.where(labels >= 0, loss, 0)[:, 0], jnp.where(labels >= 0, slopes, 0)
 
-    The first result says which is the label's.
-    """
+
+def _split(logits: Array, labels: Array) -> tuple[Array, Array, Array, Array]:
+    """Which logit is the label's, and the largest. Less that: its own, and the others' powers."""
     chosen = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) == labels
     peak = lax.stop_gradient(logits).max(-1, keepdims=True, initial=-jnp.inf)
     own = jnp.where(chosen, logits, 0).sum(-1, keepdims=True) - peak
     own = jnp.where(labels < logits.shape[-1], own, jnp.nan)
-    return chosen, own, jnp.exp(jnp.where(chosen, -jnp.inf, logits - peak))
+    return chosen, peak, own, jnp.exp(jnp.where(chosen, -jnp.inf, logits - peak))
+
+
+def _from_sums(own: Array, rest: Array) -> Array:
+    # Not log-sum-exp less the label's logit, which rounds a loss below 1e-7 of a logit to zero.
+    return jnp.log1p(rest + jnp.expm1(own)) - own
 
 
 @jax.custom_jvp
 def _loss(logits: Array, labels: Array) -> Array:
-    # Not log-sum-exp less the label's logit, which rounds a loss below 1e-7 of a logit to zero.
-    _, own, others = _split(logits, labels)
-    return jnp.log1p(others.sum(-1, keepdims=True) + jnp.expm1(own)) - own
+    *_, own, others = _split(logits, labels)
+    return _from_sums(own, others.sum(-1, keepdims=True))
 
 
 @_loss.defjvp
 def _loss_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    chosen, own, others = _split(*primals)
+    chosen, _, own, others = _split(*primals)
     rest = others.sum(-1, keepdims=True)
     # The label's slope is minus the others' probability: its own, less 1, would cancel.
     slopes = jnp.where(chosen, -rest, others) * (1 / (rest + jnp.exp(own)))
-    loss = jnp.log1p(rest + jnp.expm1(own)) - own
-    return loss, (slopes * tangents[0]).sum(-1, keepdims=True)
+    return _from_sums(own, rest), (slopes * tangents[0]).sum(-1, keepdims=True)

@@ -1,12 +1,15 @@
 """The two language-model tasks."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxprec.errors import InputError
+from jaxprec.ops.head_loss import Head, head_loss
+from jaxprec.ops.kernels import placement_obstacle
 from jaxprec.ops.loss import cross_entropy
 from jaxprec.ops.packing import look_ahead
 from jaxprec.parallel.tensor import ONE_DEVICE
@@ -25,8 +28,12 @@ class _TokenPrediction(Task):
     def loss(
         self, model: Any, batch: Batch, counts: Mapping[str, Array]
     ) -> tuple[Array, Mapping[str, Any]]:
-        logits = model(batch["input_ids"], batch["segment_ids"])
-        return _mean_loss(logits, batch["labels"], batch["segment_ids"], counts), {}
+        inputs = batch["input_ids"], batch["segment_ids"]
+        labels = _outside_padding(batch["labels"], batch["segment_ids"])
+        head = _head_to_chunk(model, labels)
+        if head and (hidden := model.states_for_head(*inputs)) is not None:
+            return _mean_losses(model, head, [hidden], [labels], [1.0], counts)[0], {}
+        return per(cross_entropy(model(*inputs), labels).sum(), counts["targets"]), {}
 
 
 class MaskedLM(_TokenPrediction):
@@ -62,18 +69,18 @@ class CausalLM(_TokenPrediction):
             return super().loss(model, batch, counts)
         labels, segment_ids = jnp.asarray(batch["labels"]), jnp.asarray(batch["segment_ids"])
         hidden, side = model.features(batch["input_ids"], segment_ids)
-        terms = {
-            "next_token_loss": _mean_loss(model.logits(hidden), labels, segment_ids, counts),
-            "balance_loss": per(side["balance_loss"], counts["tokens"]),
-        }
-        loss = terms["next_token_loss"] + self.balance_weight * terms["balance_loss"]
-        group = getattr(model, "tp_group", ONE_DEVICE)
-        if further := [
-            _mean_loss(model.logits(state), *look_ahead(labels, segment_ids, depth, group), counts)
-            for depth, state in enumerate(side["mtp_hidden"], 1)
-        ]:
+        states, group = [hidden, *side["mtp_hidden"]], getattr(model, "tp_group", ONE_DEVICE)
+        depths = range(1, len(states))
+        targets = [_outside_padding(labels, segment_ids)]
+        targets += [_outside_padding(*look_ahead(labels, segment_ids, n, group)) for n in depths]
+        weights = [1.0] + [self.mtp_weight / len(depths) for _ in depths]
+        head = _head_to_chunk(model, targets[0])
+        loss, (first, *further) = _mean_losses(model, head, states, targets, weights, counts)
+        balance = per(side["balance_loss"], counts["tokens"])
+        loss += self.balance_weight * balance
+        terms = {"next_token_loss": first, "balance_loss": balance}
+        if further:
             terms["mtp_loss"] = jnp.stack(further).mean()
-            loss += self.mtp_weight * terms["mtp_loss"]
         tokens = (segment_ids != 0).sum(dtype=jnp.float32)
         terms["expert_rounds"] = per(side["expert_rounds"] * tokens, counts["tokens"])
         return loss, terms | {name: side[name] for name in ("expert_load", "expert_overflow")}
@@ -100,8 +107,32 @@ def _has_side_outputs(model: Any) -> bool:
     return getattr(model, "has_side_outputs", False)
 
 
-def _mean_loss(
-    logits: Array, labels: Array, segment_ids: Array, counts: Mapping[str, Array]
-) -> Array:
-    total = cross_entropy(logits, jnp.where(segment_ids != 0, labels, -1)).sum()
-    return per(total, counts["targets"])
+def _outside_padding(labels: Array, segment_ids: Array) -> Array:
+    return jnp.where(segment_ids != 0, labels, -1)
+
+
+def _head_to_chunk(model: Any, labels: Array) -> Head | None:
+    """The model's head, if it shows one and these tokens are more than a chunk."""
+    # Asked of the class, since a wrapper with a call of its own may pass on its model's attributes.
+    if not hasattr(type(model), "head_to_chunk") or placement_obstacle(labels):
+        return None
+    head = model.head_to_chunk(labels.size)
+    return head if head and head.dtype != jnp.float64 else None
+
+
+def _mean_losses(
+    model: Any,
+    head: Head | None,
+    states: Sequence[Array],
+    labels: Sequence[Array],
+    weights: Sequence[float],
+    counts: Mapping[str, Array],
+) -> tuple[Array, list[Array]]:
+    """The weighted sum of the states' mean losses, and each of those."""
+    count = counts["targets"]
+    if head:
+        loss, totals = head_loss(head, states, labels, per(jnp.array(weights, jnp.float32), count))
+        return loss, [per(total, count) for total in totals]
+    pairs = zip(states, labels, strict=True)
+    means = [per(cross_entropy(model.logits(x), own).sum(), count) for x, own in pairs]
+    return sum(map(operator.mul, weights[1:], means[1:]), weights[0] * means[0]), means
