@@ -19,7 +19,7 @@ from jaxprec.programs.kernel_calls import AttentionCall
 
 # A sound kernel rounds its probabilities and its results to BF16, which costs about 4e-3.
 TOLERANCE = 0.02
-_LENGTH, _TILE, _DOCUMENTS = 384, 128, 4
+_LENGTH, _TILE, _DOCUMENTS = 384, 128, 12
 
 
 def attention_check(harness: Harness, call: AttentionCall) -> Check:
@@ -42,10 +42,12 @@ def attention_program(harness: Harness, call: AttentionCall, rows: int) -> tuple
     )
     if call.kernel == "tiled":
         attend: Callable = functools.partial(tiled.attention, tile=max(_TILE, call.length // 8))
-    elif reason := fused_attention.obstacle(call, gpu_generation(harness.device), rows, 2):
-        raise Skipped(reason)
     else:
-        attend = functools.partial(fused_attention.fused, call.kernel, documents=call.documents)
+        generation = gpu_generation(harness.device)
+        if reason := fused_attention.obstacle(call, generation, rows, 2):
+            raise Skipped(reason)
+        fused = functools.partial(fused_attention.fused, call.kernel, generation)
+        attend = functools.partial(fused, documents=call.documents)
     return functools.partial(_passes, attend, call), [dy, q, k, v, _segment_ids(call, rows)]
 
 
@@ -71,8 +73,8 @@ def _passes(attend: Callable, call: AttentionCall, *inputs: Array) -> dict[str, 
 
 
 def _segment_ids(call: AttentionCall, rows: int) -> np.ndarray:
-    """Documents that end inside tiles, then padding."""
-    count = min(call.documents or 1, _DOCUMENTS)
+    """Documents that end inside tiles, some shorter than a tile, and then padding."""
+    count = _DOCUMENTS if call.documents else 1
     ends = np.random.default_rng(0).integers(1, call.length + 1, (rows, count - 1, 1))
     passed = (np.arange(call.length) >= ends).sum(1)
     return ((passed + 1) % max(count, 2)).astype(np.int32)

@@ -4,21 +4,25 @@ import contextlib
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxprec.errors import InputError
 from jaxprec.hardware import te
 from jaxprec.ops import attention as tiled
+from jaxprec.ops import cudnn_attention
+from jaxprec.ops.assumptions import assume
 from jaxprec.ops.flops import note_flops
 from jaxprec.ops.kernels import Kernels, announce, current_kernels, placement_obstacle
-from jaxprec.ops.packing import document_positions, document_starts
+from jaxprec.ops.linear import PRODUCT_NAME
+from jaxprec.ops.packing import Spans, document_counts, document_opens, document_starts, spans
 from jaxprec.programs.kernel_calls import AttentionCall, note_call
 
 _DECLARATIONS = contextlib.ExitStack()
+_TILE = 64
 
 
 def attention(
@@ -44,16 +48,13 @@ def attention(
         return plain(q, k, v, segment_ids)
     note_call(dataclasses.replace(call, kernel=kernel))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    ours = functools.partial(fused, kernel, causal=causal, scale=scale, documents=documents)
-    if kernel == "cudnn" or segment_ids is None or documents == q.shape[1]:
-        return ours(q, k, v, segment_ids)
-    # Past its limit, the kernel would be wrong without a word.
-    fits = _numbered(segment_ids).max() <= kernels.max_documents
-    return lax.cond(fits, ours, jax.checkpoint(plain), q, k, v, segment_ids)
+    options: dict[str, Any] = {"causal": causal, "scale": scale, "documents": documents}
+    return fused(kernel, kernels.generation, q, k, v, segment_ids, **options)
 
 
 def fused(
     kernel: str,
+    generation: int,
     q: Array,
     k: Array,
     v: Array,
@@ -63,11 +64,57 @@ def fused(
     scale: float,
     documents: int | None,
 ) -> Array:
-    """On that kernel, with no fallback. No row may hold more than `documents`."""
+    """On that kernel, for any number of documents. "te" is compiled for `documents` in a row."""
+    options: dict[str, Any] = {"causal": causal, "scale": scale}
     if kernel == "cudnn":
-        return _with_cudnn(q, k, v, segment_ids, causal, scale)
-    segment_ids = jnp.ones(q.shape[:2], jnp.int32) if segment_ids is None else segment_ids
-    return _with_te(q, k, v, segment_ids, causal=causal, scale=scale, documents=documents or 1)
+        masked = functools.partial(cudnn_attention.masked, **options)
+        if segment_ids is None or not cudnn_attention.takes_spans(q, v, generation):
+            return masked(q, k, v, segment_ids)
+        packed, most = functools.partial(cudnn_attention.packed, **options), cudnn_attention.SPANS
+        return _long_and_short(packed, masked, most, q, k, v, segment_ids, causal)
+    packed, most = functools.partial(_with_te, **options), documents or 1
+    ids = jnp.ones(q.shape[:2], jnp.int32) if segment_ids is None else segment_ids
+    opens = document_opens(ids)
+    if segment_ids is None or most >= q.shape[1] or assume(opens.sum(1) <= most):
+        return packed(q, k, v, spans(opens, most))
+    plain = functools.partial(tiled.attention, **options)
+    return _long_and_short(packed, plain, most, q, k, v, segment_ids, causal)
+
+
+def _long_and_short(
+    packed: Callable,
+    plain: Callable,
+    most: int,
+    q: Array,
+    k: Array,
+    v: Array,
+    segment_ids: Array,
+    causal: bool,
+) -> Array:
+    """Any number of documents, on a `packed` kernel that takes only `most` in a row.
+
+    Split a row into `most` blocks. No more documents than that hold a block's first token, and they
+    go to `packed`. Each other lies within one block, so `plain` takes the blocks as rows.
+    """
+    rows, length = segment_ids.shape
+    block = -(-length // (most * _TILE)) * _TILE
+    is_first = lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1) % block == 0
+    is_long = document_counts(is_first, segment_ids) > 0
+    opens, chosen = document_opens(segment_ids) & is_long, is_long[..., None, None]
+    # A span runs on over the short documents after it, so that every output is written.
+    if causal:
+        long = packed(q, k, v, spans(opens, most))
+    else:
+        # The kernel leaves the gradients of the keys that it skips unwritten.
+        keys, values = (jnp.where(chosen, x, 0) for x in (k, v))
+        long = packed(q, keys, values, spans(opens, most, is_long))
+
+    def in_blocks(x: Array) -> Array:
+        padding = [(0, 0), (0, -length % block)] + [(0, 0)] * (x.ndim - 2)
+        return jnp.pad(x, padding).reshape(-1, block, *x.shape[2:])
+
+    short = plain(*map(in_blocks, (q, k, v, document_starts(segment_ids) + 1)))
+    return jnp.where(chosen, long, short.reshape(rows, -1, *short.shape[2:])[:, :length])
 
 
 def obstacle(call: AttentionCall, generation: int, rows: int, key_heads: int) -> str | None:
@@ -113,27 +160,6 @@ def _choose(kernels: Kernels, call: AttentionCall, q: Array, k: Array) -> str:
     return fallback if reason else kernel
 
 
-def _numbered(segment_ids: Array) -> Array:
-    """Documents, and runs of padding too, numbered from 1."""
-    return jnp.cumsum(document_positions(segment_ids) == 0, axis=1, dtype=jnp.int32)
-
-
-def _with_cudnn(
-    q: Array, k: Array, v: Array, segment_ids: Array | None, causal: bool, scale: float
-) -> Array:
-    """JAX's public call knows no documents, so they cost a mask of tokens by tokens."""
-    mask = None
-    if segment_ids is not None:
-        starts = document_starts(segment_ids)
-        mask = starts[:, None, :, None] == starts[:, None, None, :]
-    width, out_width = max(q.shape[-1], v.shape[-1]), v.shape[-1]
-    q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, width - x.shape[-1])]) for x in (q, k, v))
-    out = jax.nn.dot_product_attention(
-        q, k, v, mask=mask, scale=scale, is_causal=causal, implementation="cudnn"
-    )
-    return out[..., :out_width]
-
-
 def _te_options(causal: bool) -> tuple[Any, dict[str, Any]]:
     theirs, sharding = te.load("attention"), te.load("sharding")
     try:
@@ -171,19 +197,17 @@ def _te_obstacle(call: AttentionCall, rows: int, key_heads: int) -> str | None:
     return None if exists else f"this cuDNN has no kernel for {sizes}"
 
 
-def _with_te(
-    q: Array, k: Array, v: Array, segment_ids: Array, *, causal: bool, scale: float, documents: int
-) -> Array:
+def _with_te(q: Array, k: Array, v: Array, layout: Spans, *, causal: bool, scale: float) -> Array:
     theirs, options = _te_options(causal)
-    layout = theirs.SequenceDescriptor.from_segment_ids_and_pos(
-        _numbered(segment_ids), document_positions(segment_ids)
-    )
+    # From segment ids, Transformer Engine would find these in a `cond`.
+    lengths = layout.lengths, layout.key_lengths
     return theirs.fused_attn(
         (q, k, v),
         None,
-        layout,
+        theirs.SequenceDescriptor.from_seqlens_and_offsets(lengths, (layout.offsets,) * 2),
         None,
         scaling_factor=scale,
-        max_segments_per_seq=documents,
+        max_segments_per_seq=layout.lengths.shape[1],
+        context_checkpoint_name=PRODUCT_NAME,
         **options,
     )

@@ -1,5 +1,7 @@
 """Where the documents of a packed row begin. A document is a run of equal segment ids."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
@@ -7,11 +9,16 @@ from jaxtyping import Bool, Int
 from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 
 
+def document_opens(segment_ids: Int[Array, "B T"]) -> Bool[Array, "B T"]:
+    """Which tokens are the first of a document, or of a run of padding."""
+    index = lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1)
+    return (segment_ids != jnp.roll(segment_ids, 1, axis=1)) | (index == 0)
+
+
 def document_starts(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
     """For each token, the index of its document's first token."""
     index = lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1)
-    opens = segment_ids != jnp.roll(segment_ids, 1, axis=1)
-    return lax.cummax(jnp.where(opens, index, 0), axis=1)
+    return lax.cummax(jnp.where(document_opens(segment_ids), index, 0), axis=1)
 
 
 def document_positions(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
@@ -30,6 +37,32 @@ def document_counts(
     if not so_far:
         total = lax.cummin(jnp.where(closes, total, total[:, -1:]), axis=1, reverse=True)
     return total - before
+
+
+class Spans(NamedTuple):
+    """Runs of tokens that cover each row, as cuDNN takes them. Unused entries are -1.
+
+    Attributes:
+      key_lengths: How many of a span's tokens, from its start, are attended to.
+    """
+
+    offsets: Int[Array, "B most+1"]
+    lengths: Int[Array, "B most"]
+    key_lengths: Int[Array, "B most"]
+
+
+def spans(opens: Bool[Array, "B T"], most: int, keys: Bool[Array, "B T"] | None = None) -> Spans:
+    """One from each of a row's first `most` tokens that `opens`, as its token 0 must."""
+    number = jnp.minimum(jnp.cumsum(opens, axis=1, dtype=jnp.int32), most)[:, None, :]
+    index = jnp.arange(most + 1, dtype=jnp.int32)[None, :]
+    is_used = index < number[:, :, -1]
+
+    def count(flags: Array) -> Array:
+        return jnp.where(is_used, flags.sum(-1, dtype=jnp.int32), -1)
+
+    before, inside = number <= index[..., None], number == index[..., None] + 1
+    attended = inside if keys is None else inside & keys[:, None, :]
+    return Spans(count(before), count(inside)[:, :-1], count(attended)[:, :-1])
 
 
 def look_ahead(

@@ -12,7 +12,7 @@ import pytest
 
 import jaxprec as jp
 from jaxprec.hardware import te
-from jaxprec.ops import fused_attention, kernels
+from jaxprec.ops import cudnn_attention, fused_attention, kernels
 from jaxprec.programs.compiler import graph_options
 from support import BF16, normal, relative_error, with_gradients
 
@@ -63,8 +63,8 @@ def kernel_for(monkeypatch, capability, query, value, attention="auto"):
     def noted(name):
         return lambda q, k, v, *_, **__: used.append(name) or v
 
-    for name in ("te", "cudnn"):
-        monkeypatch.setattr(fused_attention, f"_with_{name}", noted(name))
+    monkeypatch.setattr(fused_attention, "_with_te", noted("te"))
+    monkeypatch.setattr(cudnn_attention, "masked", noted("cudnn"))
     q, v = (jax.ShapeDtypeStruct((1, 24, 2, width), BF16) for width in (query, value))
     gpu = types.SimpleNamespace(**vars(HOPPER) | {"compute_capability": capability})
     with jp.use_kernels(attention=attention, device=gpu):
