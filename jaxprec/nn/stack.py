@@ -1,5 +1,6 @@
 """A sequence of layers that a training step can scan."""
 
+import abc
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -34,6 +35,18 @@ class Run(nnx.Module):
     def __init__(self, body: nnx.List, length: int):
         self.body = body
         self.length = length
+
+
+class Deferred(abc.ABC):
+    """A pytree in place of a parameter of a `Run`. The scan makes each layer's value from it."""
+
+    @abc.abstractmethod
+    def begin_scan(self) -> None:
+        """Called on the stacked one, just before each scan."""
+
+    @abc.abstractmethod
+    def resolve(self) -> Any:
+        """Called on a layer's slice, in the scan."""
 
 
 class Stack(nnx.List):
@@ -78,8 +91,8 @@ class Stack(nnx.List):
     def _apply(self, entries: Sequence, call: Call, x: Any) -> tuple[Any, list[Any]]:
         sides: list[Any] = []
         outermost = entries is self
-        # Outside a scan, nothing else stops XLA from gathering every layer's weights at once.
-        paced = outermost and len(self) > 1 and any(map(_gathers_weights, self))
+        # Nothing else stops XLA from gathering the weights of all these layers at once.
+        paced = len(entries) > 1 and any(map(_gathers_weights, entries))
         offload = []
         if outermost and self.offload_above is not None:
             offload = [functools.partial(offloading, above=self.offload_above)]
@@ -87,12 +100,17 @@ class Stack(nnx.List):
             if paced and index + 1 < len(entries):
                 x = _hold_back(entries[index + 1], until=x)
             if isinstance(entry, Run):
+                for _, value in _deferred(entry):
+                    value.begin_scan()
                 scan = functools.partial(_scanned, length=entry.length)
                 x, side = _purely(
                     [*offload, scan], lambda body, x: self._apply(body, call, x), entry.body, x
                 )
                 sides += itertools.chain(*_unstack(side, entry.length))
                 continue
+            # Outside the remat, so that the backward pass does not do this again.
+            for param, value in _deferred(entry):
+                param.set_value(value.resolve())
             remat = []
             if self.remat != "none" or paced:
                 # Alone in a scan, a layer needs no barrier to be computed again when it is due.
@@ -104,9 +122,17 @@ class Stack(nnx.List):
         return x, sides
 
 
+def _params(layer: nnx.Module) -> list[nnx.Param]:
+    return [node for _, node in nnx.iter_graph(layer) if isinstance(node, nnx.Param)]
+
+
+def _deferred(layer: nnx.Module) -> list[tuple[nnx.Param, Deferred]]:
+    return [(x, value) for x in _params(layer) if isinstance(value := x.get_value(), Deferred)]
+
+
 def _gathers_weights(layer: nnx.Module) -> bool:
-    values = (v.get_value() for _, v in nnx.iter_graph(layer) if isinstance(v, nnx.Param))
-    return any(isinstance(value, Weight) and value.shard for value in values)
+    values = (param.get_value() for param in _params(layer))
+    return any(isinstance(x, Deferred) or (isinstance(x, Weight) and x.shard) for x in values)
 
 
 def _hold_back(layer: nnx.Module, until: Any) -> Any:

@@ -56,14 +56,17 @@ def _kinds(layers: list[nnx.Module], alone: Collection[int]) -> list[int]:
 
 
 def _rolled(layers: list[nnx.Module], kinds: list[int]) -> list[nnx.Module]:
-    """Take the repeat that saves the most layers first, and then look around and inside it."""
+    """Take the repeat that saves the most layers first, and then look around it.
+
+    Not inside it: nested scans would copy all that the layers keep once for each level.
+    """
     saved, start, period, repeats = max(
         _repeats(kinds), key=lambda found: found[0], default=(0,) * 4
     )
     if not saved:
         return layers
-    end, inner = start + period * repeats, kinds[start : start + period]
-    run = _joined([_rolled(layers[at : at + period], inner) for at in range(start, end, period)])
+    end = start + period * repeats
+    run = _joined([layers[at : at + period] for at in range(start, end, period)])
     return [*_rolled(layers[:start], kinds[:start]), run, *_rolled(layers[end:], kinds[end:])]
 
 
@@ -78,9 +81,7 @@ def _repeats(kinds: list[int]) -> Iterator[tuple[int, ...]]:
 
 
 def _unrolled(entries: Iterable[nnx.Module]) -> list[nnx.Module]:
-    runs = [
-        _unrolled(_unstacked(entry)) if isinstance(entry, Run) else [entry] for entry in entries
-    ]
+    runs = [_unstacked(entry) if isinstance(entry, Run) else [entry] for entry in entries]
     return list(itertools.chain(*runs))
 
 

@@ -11,8 +11,7 @@ from jax import Array
 def offloading(fn: Callable, above: int) -> Callable:
     """`fn`, of whose residuals each matrix, or stack of them, of over `above` elements is moved.
 
-    A remat policy can offload too, but XLA cannot compile that inside nested scans. This moves
-    what the inner scans have stacked.
+    A remat policy can offload too, but only by name, and only what it would otherwise keep.
     """
 
     def call(*args: Any) -> Any:

@@ -125,7 +125,7 @@ def knowing_domains(mesh: Mesh) -> Iterator[None]:
 
 def count_domains(axes: Sequence[str]) -> int:
     """The NVLink domains that each group of devices on `axes` fills, equally and in order, or 1."""
-    if _domains.value is None:
+    if _domains.value is None or not axes:
         return 1
     shape, domains = _domains.value
     names, sizes = zip(*shape, strict=True)

@@ -17,7 +17,7 @@ from jaxprec.nn.stack import Stack
 from jaxprec.nn.stacking import stack_runs
 from jaxprec.ops.assumptions import noting_assumptions
 from jaxprec.parallel.mesh import AXES, Role, axes_with, knowing_domains
-from jaxprec.sharding.gradients import Batch, Loss, device_gradients, split_rows
+from jaxprec.sharding.gradients import Batch, Loss, device_gradients, has_racing_loops, split_rows
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.row_mixing import NAMES_AN_AXIS, find_mixing
 from jaxprec.sharding.row_rules import Mixing
@@ -55,11 +55,9 @@ class GradientStep:
         """
         mesh = self._layout.mesh
         tokens = math.prod(jax.tree.leaves(batch)[0].shape[:2]) // mesh.size // self._microbatches
-        # Before 0.12, XLA:CPU lets a loop's collectives race with those beside the loop.
-        races = jax.__version_info__ < (0, 12) and mesh.devices.flat[0].platform == "cpu"
         in_loops = self._layout.axes if self._layout.undeclared else axes_with(mesh, Role.WEIGHTS)
         for _, layer in nnx.iter_modules(self.abstract_model):
-            if will_run and races and in_loops and isinstance(layer, Stack):
+            if will_run and has_racing_loops(mesh) and in_loops and isinstance(layer, Stack):
                 layer.scan = False
             if hasattr(layer, "prepare_step"):
                 layer.prepare_step(mesh, tokens)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxprec.dtypes import wide_dtype
 from jaxprec.optim.rounding import Noise, round_stochastically
-from jaxprec.parallel.mesh import split_axes
+from jaxprec.parallel.mesh import count_domains, split_axes
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree
 from jaxprec.sharding.working_copy import WorkingCopy
@@ -38,7 +39,9 @@ def device_gradients(
 
     With a layout, the variables must come out the same whatever rows a device has.
     """
-    work = WorkingCopy(model, layout, grad_dtype)
+    # Undeclared code might read a scanned kernel's leaves, which no scan would then sum.
+    overlaps = layout is not None and not (layout.undeclared or has_racing_loops(layout.mesh))
+    work = WorkingCopy(model, layout, grad_dtype, once=overlaps and microbatches == 1)
     device = lax.axis_index(work.axes) if work.axes else jnp.int32(0)
 
     def loss_of(values: nnx.State, variables: nnx.State, rows: Batch) -> tuple[Array, Any]:
@@ -53,21 +56,36 @@ def device_gradients(
         gradients, (variables, outputs) = gradient_of(work.values, variables, rows)
         return (add_gradients(total, gradients, Noise(step, index, device)), variables), outputs
 
-    if microbatches == 1:
-        gradients, (variables, outputs) = gradient_of(work.values, work.variables, batch)
-        outputs = jax.tree.map(lambda x: jnp.asarray(x)[None], outputs)
-    else:
-        start = jax.tree.map(jnp.zeros_like, work.values), work.variables
-        (gradients, variables), outputs = lax.scan(
-            accumulate, start, (jnp.arange(microbatches), split_rows(batch, microbatches))
-        )
+    # A last micro-batch of its own can hide the sum over the replicas. That doubles the program,
+    # so it is only for a sum that crosses the network.
+    is_far = count_domains(layout.replica_axes if layout and overlaps else ()) > 1
+    is_last_apart = microbatches == 1 or is_far
+    variables, terms = work.variables, []
+    if microbatches > 1:
+        rows, looped = split_rows(batch, microbatches), microbatches - is_last_apart
+        start = jax.tree.map(jnp.zeros_like, work.values), variables
+        first = jnp.arange(looped), jax.tree.map(lambda x: x[:looped], rows)
+        (gradients, variables), outputs = lax.scan(accumulate, start, first)
+        terms.append(outputs)
+        if is_last_apart:
+            batch = jax.tree.map(lambda x: x[-1], rows)
+            work.begin_last_pass(gradients)
+    if is_last_apart:
+        gradients, (variables, outputs) = gradient_of(work.values, variables, batch)
+        terms.append(jax.tree.map(lambda x: jnp.asarray(x)[None], outputs))
 
     gradients = work.finish_sums(gradients)
     norm = work.norm(gradients)
+    outputs = jax.tree.map(lambda *xs: jnp.concatenate(xs), *terms)
     outputs = jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)).sum(0), outputs)
     loss, side = lax.psum(outputs, work.axes)
     gradients, variables = work.per_layer(gradients, variables)
     return gradients, variables, loss, side, norm
+
+
+def has_racing_loops(mesh: Mesh) -> bool:
+    """Before 0.12, XLA:CPU lets a loop's collectives race with those beside the loop."""
+    return jax.__version_info__ < (0, 12) and mesh.devices.flat[0].platform == "cpu"
 
 
 def split_rows(batch: Batch, count: int) -> Batch:

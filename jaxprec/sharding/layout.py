@@ -35,6 +35,7 @@ class Layout:
       undeclared: The class that keeps sequences from being sharded, if there is one.
       row_axes, sequence_axes: Those that shard a batch's first dimension, and its second.
       arrival_axes: Those that shard its rows as the processes bring them.
+      replica_axes: Those along which the devices compute with the same weights.
     """
 
     def __init__(self, model: nnx.Module, mesh: Mesh, task: Any = None, *, over_data: bool = False):
@@ -47,8 +48,8 @@ class Layout:
         groups = mesh.devices.reshape(-1, count_devices(mesh, self.sequence_axes))
         spans = any(len({device.process_index for device in peers}) > 1 for peers in groups)
         self.arrival_axes = self.axes if spans else self.row_axes
-        replicas = (axis for axis in self.axes if axis not in axes_with(mesh, Role.WEIGHTS))
-        per_step = tuple(replicas) if over_data else ()
+        self.replica_axes = tuple(x for x in self.axes if x not in axes_with(mesh, Role.WEIGHTS))
+        per_step = self.replica_axes if over_data else ()
         self.parameters = shard_parameters(model, mesh, self.sequence_axes, per_step)
         self._params, self._variables = jax.tree.map(lambda _: 0, split_model(model))
 

@@ -13,12 +13,14 @@ from jax.typing import DTypeLike
 from jaxprec import nn
 from jaxprec.dtypes import is_narrow, wide_dtype
 from jaxprec.matmul import Backend, Shard, Weight, prepare
+from jaxprec.nn.stack import Deferred, Run
 from jaxprec.nn.stacking import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
-from jaxprec.parallel.collectives import Axes, all_gather, all_reduce, reduce_scatter
+from jaxprec.parallel.collectives import Axes, all_gather
 from jaxprec.parallel.tensor import TensorGroup
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.parameters import ParamSharding, WeightLayer, weights
+from jaxprec.sharding.replica_sums import Sum, SummedInScan
 from jaxprec.sharding.trees import Tree, split_model
 
 
@@ -31,6 +33,8 @@ class _Stored:
     sharding: ParamSharding = dataclasses.field(metadata={"static": True})
     is_weight: bool = dataclasses.field(default=False, metadata={"static": True})
     backend: Backend | None = dataclasses.field(default=None, metadata={"static": True})
+    is_scanned: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether it is a weight in a scan. Code outside may read other parameters as whole arrays."""
 
     def to_working(self, grad_dtype: DTypeLike) -> Weight | Array:
         value, at = self.value, self.sharding
@@ -47,18 +51,6 @@ class _Stored:
         weight = Weight(value, shard=shard, expert_axes=at.expert_axes)
         return prepare(weight, self.backend) if self.backend else weight
 
-    def to_stored(self, gradient: Array) -> Array:
-        """The transpose of `to_working`."""
-        at = self.sharding
-        if not at.per_matmul:
-            gradient = at.pad(gradient)
-        if at.tensor_axes:
-            group = TensorGroup(at.tensor_axes)
-            gradient = group.undo_reshard(gradient, at.tensor_widths, -3 - at.dim)
-        if at.per_step:
-            gradient = reduce_scatter(gradient, at.per_step, at.dim).astype(gradient.dtype)
-        return gradient
-
 
 class WorkingCopy:
     """Kernels narrowed and quantized, and runs of equal layers stacked. Made inside `shard_map`.
@@ -71,36 +63,75 @@ class WorkingCopy:
       variables: The stacked model's other state.
     """
 
-    def __init__(self, model: nnx.Module, layout: Layout | None, grad_dtype: DTypeLike):
-        """Takes over `model`, whose arrays are this device's shards, or with no layout, whole."""
+    def __init__(
+        self, model: nnx.Module, layout: Layout | None, grad_dtype: DTypeLike, *, once: bool = False
+    ):
+        """Takes over `model`, whose arrays are this device's shards, or with no layout, whole.
+
+        Args:
+          once: It serves one pass, so that scans may gather their weights and sum their gradients.
+        """
         self.axes, self._grad_dtype = layout.axes if layout else (), grad_dtype
         if layout:
             _bind(model, layout, grad_dtype)
         # Stacked first, so that what follows is compiled once for each run of layers.
         stack_runs(model)
+        _mark_scanned(model)
         self._graphdef = nnx.graphdef(model)
         self._stored, self.variables = nnx.state(model, nnx.Param, ...)
-        self._params = _map(
-            lambda x: x.to_working(grad_dtype) if isinstance(x, _Stored) else x, self._stored
-        )
-        self.values = _map(lambda x: x.value if isinstance(x, Weight) else x, self._params)
+        self._earlier = _map(lambda _: None, self._stored)
+
+        def working(leaf: _Stored | Array) -> Any:
+            if not isinstance(leaf, _Stored):
+                return leaf
+            if once and leaf.is_scanned and leaf.sharding.per_step:
+                return self._summed_in_scan(leaf, None, None)
+            weight = leaf.to_working(grad_dtype)
+            return self._summed_in_scan(leaf, weight, None) if once else weight
+
+        self._params = _map(working, self._stored)
+
+    @property
+    def values(self) -> nnx.State:
+        def value(leaf: Any) -> Array:
+            leaf = leaf.stored if isinstance(leaf, SummedInScan) else leaf
+            return leaf.value if isinstance(leaf, _Stored | Weight) else leaf
+
+        return _map(value, self._params)
 
     def model(self, values: nnx.State, variables: nnx.State) -> nnx.Module:
-        def put(leaf: Weight | Array, value: Array) -> Weight | Array:
-            return dataclasses.replace(leaf, value=value) if isinstance(leaf, Weight) else value
+        def put(leaf: Any, value: Array) -> Any:
+            if isinstance(leaf, SummedInScan):
+                return leaf.holding(value)
+            has_value = isinstance(leaf, _Stored | Weight)
+            return dataclasses.replace(leaf, value=value) if has_value else value
 
         return nnx.merge(self._graphdef, _map(put, self._params, values), variables, copy=True)
+
+    def begin_last_pass(self, earlier: nnx.State) -> None:
+        """From now on scans sum their gradients, which `earlier` is added to."""
+        self._earlier = earlier
+        self._params = _map(self._summed_in_scan, self._stored, self._params, earlier)
 
     def finish_sums(self, gradients: nnx.State) -> nnx.State:
         """Round each gradient, shard it as its parameter is, and add it over the remaining axes."""
 
-        def finish(leaf: _Stored | Array, gradient: Array) -> Array:
-            gradient = gradient.astype(self._grad_dtype)
-            if isinstance(leaf, _Stored):
-                gradient = leaf.to_stored(gradient)
-            return all_reduce(gradient, self._replicated_over(leaf))
+        def finish(leaf: _Stored | Array, working: Any, gradient: Array, earlier: Any) -> Array:
+            if isinstance(working, SummedInScan):
+                return working.finished(gradient)
+            return self._sum(leaf)(gradient, earlier)
 
-        return _map(finish, self._stored, gradients)
+        return _map(finish, self._stored, self._params, gradients, self._earlier)
+
+    def _summed_in_scan(self, leaf: _Stored | Array, working: Any, earlier: Array | None) -> Any:
+        if not (isinstance(leaf, _Stored) and leaf.is_scanned):
+            return working
+        crosses = leaf.sharding.per_step or self._replicated_over(leaf)
+        return SummedInScan(leaf, working, earlier, self._sum(leaf)) if crosses else working
+
+    def _sum(self, leaf: _Stored | Array) -> Sum:
+        sharding = leaf.sharding if isinstance(leaf, _Stored) else None
+        return Sum(sharding, self._replicated_over(leaf), self._grad_dtype)
 
     def norm(self, finished: nnx.State) -> Array:
         """Of the whole model's gradient, in FP32."""
@@ -126,7 +157,15 @@ class WorkingCopy:
 
 
 def _map(fn: Callable[..., Any], *trees: nnx.State) -> nnx.State:
-    return jax.tree.map(fn, *trees, is_leaf=lambda leaf: isinstance(leaf, _Stored | Weight))
+    return jax.tree.map(fn, *trees, is_leaf=lambda x: isinstance(x, _Stored | Weight | Deferred))
+
+
+def _mark_scanned(model: nnx.Module) -> None:
+    for _, run in nnx.iter_modules(model):
+        for _, node in nnx.iter_graph(run) if isinstance(run, Run) else ():
+            value = node.get_value() if isinstance(node, nnx.Param) else None
+            if isinstance(value, _Stored) and value.is_weight:
+                node.set_value(dataclasses.replace(value, is_scanned=True))
 
 
 def _bind(model: nnx.Module, layout: Layout, grad_dtype: DTypeLike) -> None:

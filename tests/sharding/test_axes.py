@@ -55,7 +55,7 @@ def test_offloading_changes_no_gradient():
     steps = make_steps(moved, fsdp=2)
     program = equations(steps.trace(steps.abstract_state, dna_batch(0)).jaxpr)
     sent = {e.invars[0].aval.shape for e in program if e.primitive.name == "device_put"}
-    assert sent == {(2, 4, 24, 96)}
+    assert sent == {(4, 24, 96)}
     found, expected = (step_gradients(m, dna_batch(0), fsdp=2) for m in (moved, model()))
     assert relative_error(found, expected) < 1e-6
 
