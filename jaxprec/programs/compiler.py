@@ -65,19 +65,6 @@ def graph_options(kinds: Sequence[str] | None, device: Any) -> dict[str, str]:
     return {"xla_gpu_enable_command_buffer": ",".join(kind.upper() for kind in kinds)}
 
 
-def check_capturable(kinds: Sequence[str] | None, program: Any) -> None:
-    if "custom_call" not in (kinds or ()):
-        return
-    for equation in equations(program):
-        if "grouped_gemm" in equation.primitive.name and equation.params.get("use_v2_ffi") is False:
-            raise InputError(
-                "cuda_graphs has custom_call, but a grouped GEMM of this model copies its group "
-                "sizes to the host, which no graph can hold. Transformer Engine avoids that only "
-                "on Blackwell with cuBLAS 13.3 or later, with no bias, and with sizes that are "
-                "multiples of 128. Change that, or take custom_call out."
-            )
-
-
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
     """Every equation of a jaxpr, nested ones included."""
     for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxprec import nn
 from jaxprec.dtypes import is_narrow, wide_dtype
 from jaxprec.matmul import Backend, Shard, Weight, prepare
+from jaxprec.matmul.grouped import prepare_experts
 from jaxprec.nn.stack import Deferred, Run
 from jaxprec.nn.stacking import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
@@ -33,6 +34,7 @@ class _Stored:
     sharding: ParamSharding = dataclasses.field(metadata={"static": True})
     is_weight: bool = dataclasses.field(default=False, metadata={"static": True})
     backend: Backend | None = dataclasses.field(default=None, metadata={"static": True})
+    is_experts: bool = dataclasses.field(default=False, metadata={"static": True})
     is_scanned: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether it is a weight in a scan. Code outside may read other parameters as whole arrays."""
 
@@ -49,7 +51,9 @@ class _Stored:
         if not self.is_weight:
             return value
         weight = Weight(value, shard=shard, expert_axes=at.expert_axes)
-        return prepare(weight, self.backend) if self.backend else weight
+        if self.backend is None:
+            return weight
+        return (prepare_experts if self.is_experts else prepare)(weight, self.backend)
 
 
 class WorkingCopy:
@@ -187,9 +191,11 @@ def _stored(
     if is_narrow(dtype) and is_narrow(grad_dtype):
         value = value.astype(dtype)
     backend = backend_for(layer.matmul, dtype)
-    return _Stored(value, at, True, backend if is_quantized_ahead(layer, backend) else None)
+    ahead = backend if is_quantized_ahead(layer, backend) else None
+    return _Stored(value, at, True, ahead, isinstance(layer, nn.GroupedLinear))
 
 
 def is_quantized_ahead(layer: nn.Linear | nn.GroupedLinear, backend: Backend) -> bool:
-    # Two layouts of all the experts would take too much memory, so each is quantized when used.
-    return layer.matmul != "native" and (isinstance(layer, nn.Linear) or backend.one_weight_layout)
+    if layer.matmul == "native":
+        return False
+    return isinstance(layer, nn.Linear) or backend.one_weight_layout or bool(backend.slab_kernels())

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxprec.dtypes import wide_dtype
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
-from jaxprec.programs.compiler import check_capturable, compiler_options
+from jaxprec.programs.compiler import compiler_options
 from jaxprec.sharding.finite import stays_finite
 from jaxprec.sharding.gradient_step import OVERFLOWED, GradientStep
 from jaxprec.sharding.layout import Blueprint, Layout
@@ -69,7 +69,6 @@ class Steps:
         self.batch_sharding = NamedSharding(mesh, P(self.layout.arrival_axes or None))
         replicated = NamedSharding(mesh, P())
         self._start = jax.jit(self._initial_state, out_shardings=shardings, donate_argnums=(0, 1))
-        self._cuda_graphs = cuda_graphs
         self.options = compiler_options(cuda_graphs, xla_options, mesh.devices.flat[0])
         self.train = jax.jit(
             self._train,
@@ -83,14 +82,12 @@ class Steps:
     def trace(
         self, state: TrainState, batch: Batch, *step: np.int32, general: bool = False
     ) -> jax.stages.Traced:
-        """`train`, for arrays or their shapes. Fails if the CUDA graphs cannot hold it.
+        """`train`, for arrays or their shapes.
 
         It is the optimistic program, which `fit` usually runs, unless `general` is set.
         """
         self._step.prepare(batch, will_run=isinstance(state.step, Array))
-        traced = self.train.trace(state, batch, *step, optimistic=not general)
-        check_capturable(self._cuda_graphs, traced.jaxpr)
-        return traced
+        return self.train.trace(state, batch, *step, optimistic=not general)
 
     def start(self, model: nnx.Module | Blueprint) -> TrainState:
         """The state before the first step."""
