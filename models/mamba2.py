@@ -1,4 +1,4 @@
-"""The Mamba-2 mixer. Everything between its two projections is FP32."""
+"""The Mamba-2 mixer. Between its projections, arithmetic is FP32 but for the scan's matmuls."""
 
 import dataclasses
 import functools
@@ -15,8 +15,9 @@ from jaxprec.dtypes import require_wide
 from jaxprec.models.layers import ROWS, linear
 from jaxprec.models.sequence_model import SequenceConfig
 from jaxprec.nn.norm_linear import norm_linear
-from jaxprec.ops.norm import normalize
-from jaxprec.ops.state_space import causal_convolution, state_space_scan
+from jaxprec.ops.convolution import convolve_and_silu
+from jaxprec.ops.gated_norm import gated_norm
+from jaxprec.ops.state_space import state_space_scan
 from jaxprec.parallel.explicit import dims_of, with_output
 
 
@@ -49,7 +50,7 @@ class Mamba2Config(SequenceConfig):
 
 
 class StateSpace(nnx.Module):
-    """From the input projection's gate, [x, B, C] and dt to the output projection's input."""
+    """From the input projection's gate, x, [B, C] and dt to the output projection's input."""
 
     keeps_fp32 = True
     sequence_parallel = True
@@ -79,34 +80,32 @@ class StateSpace(nnx.Module):
         }
         for name in ("a_log", "dt_bias"):
             require_wide(f"Mamba-2's {name}", params[name])
-        # Its FP32 intermediates are many times the size of its input, so none is kept.
-        mix = jax.checkpoint(functools.partial(_mix, config))
+        mix = functools.partial(_mix, config)
         return with_output(mix, [*dims_of(projected[0])[:2], ()], params, projected, segment_ids)
 
 
 def _mix(
     config: Mamba2Config, params: dict[str, Array], projected: list[Array], segments: Array
 ) -> Array:
-    def per_token(name: str) -> Array:
-        return params[name].astype(jnp.float32)[None, None]
-
-    def split_into(count: int, v: Array) -> Array:
-        return v.reshape(*v.shape[:2], count, -1)
-
-    gate, xbc, dt = (x.astype(jnp.float32) for x in projected)
+    """Each of its three stages keeps only its narrow inputs for the backward pass."""
+    gate, x, bc, dt = projected
     inner, heads = gate.shape[-1], dt.shape[-1]
     groups = config.mamba_groups * heads // config.mamba_heads  # Of this device's shard.
-    xbc = causal_convolution(xbc, params["conv_taps"], segments)
-    xbc = jax.nn.silu(xbc + per_token("conv_bias") if "conv_bias" in params else xbc)
-    x, b, c = jnp.split(xbc, [inner, inner + groups * config.state_size], -1)
-    x, b, c = split_into(heads, x), split_into(groups, b), split_into(groups, c)
-    dt = jnp.clip(jax.nn.softplus(dt + per_token("dt_bias")), *config.time_step_limit)
-    y = state_space_scan(x, dt, -jnp.exp(params["a_log"]), b, c, segments, config.chunk_size)
-    y = (y + per_token("skip")[..., None] * x).reshape(gate.shape) * jax.nn.silu(gate)
-    y = normalize(
-        split_into(groups, y), None, None, centre=False, epsilon=config.norm_eps, dtype=y.dtype
-    )
-    return y.reshape(gate.shape) * per_token("norm_scale")
+
+    def convolved(v: Array, channels: slice) -> Array:
+        bias = params["conv_bias"][channels] if "conv_bias" in params else None
+        return convolve_and_silu(v, params["conv_taps"][:, channels], bias, segments)
+
+    x = _split_into(heads, convolved(x, slice(inner)))
+    b, c = (_split_into(groups, v) for v in jnp.split(convolved(bc, slice(inner, None)), 2, -1))
+    dt = jax.nn.softplus(dt.astype(jnp.float32) + params["dt_bias"].astype(jnp.float32)[None, None])
+    dt, a = jnp.clip(dt, *config.time_step_limit), -jnp.exp(params["a_log"])
+    y = state_space_scan(x, dt, a, b, c, params["skip"], segments, config.chunk_size)
+    return gated_norm(y.reshape(gate.shape), gate, params["norm_scale"], groups, config.norm_eps)
+
+
+def _split_into(count: int, v: Array) -> Array:
+    return v.reshape(*v.shape[:2], count, -1)
 
 
 class Mamba2(nnx.Module):
@@ -114,7 +113,7 @@ class Mamba2(nnx.Module):
 
     def __init__(self, config: Mamba2Config, out_std: float, rngs: nnx.Rngs):
         hidden, xbc, bias = config.hidden_size, config._xbc_widths, config.mamba_bias
-        self.widths = xbc[0], sum(xbc), config.mamba_heads
+        self.widths = xbc[0], xbc[0], sum(xbc[1:]), config.mamba_heads
         segments = xbc[0], *xbc, config.mamba_heads
         columns = nn.ColumnParallel(segments, config.mamba_groups, "Mamba groups")
         self.core = StateSpace(config, rngs)

@@ -106,7 +106,8 @@ def recurrence(x, dt, a, b, c, segment_ids):
 
 @jax.jit
 def scan_and_gradient(x, dt, a, b, c, segment_ids):
-    y, pullback = jax.vjp(lambda a: state_space_scan(x, dt, a, b, c, segment_ids, 128), a)
+    skip = np.zeros(2, F32)
+    y, pullback = jax.vjp(lambda a: state_space_scan(x, dt, a, b, c, skip, segment_ids, 128), a)
     return y, *pullback(x)
 
 

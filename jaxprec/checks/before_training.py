@@ -6,18 +6,28 @@ from typing import Any
 
 import jax
 
-from jaxprec.checks import matmul
+from jaxprec.checks import experts, matmul
 from jaxprec.checks.attention import attention_check
 from jaxprec.checks.exchange import exchange_check
+from jaxprec.checks.fused_quantizer import fused_quantizer_check
 from jaxprec.checks.harness import Harness
 from jaxprec.checks.norm import norm_check
 from jaxprec.checks.outcome import Check, Outcome
+from jaxprec.checks.scan import scan_check
 from jaxprec.errors import TrainingError
 from jaxprec.formats import FORMATS
+from jaxprec.formats.mxfp8.native import Fusing
 from jaxprec.matmul.format import TWIN
 from jaxprec.parallel.hosts import failing_together
 from jaxprec.parallel.mesh import make_mesh
-from jaxprec.programs.kernel_calls import AttentionCall, Call, ExchangeCall, MatmulCall, NormCall
+from jaxprec.programs.kernel_calls import (
+    AttentionCall,
+    Call,
+    ExchangeCall,
+    MatmulCall,
+    NormCall,
+    ScanCall,
+)
 
 
 def check_calls(harness: Harness, calls: Sequence[Call]) -> list[Outcome]:
@@ -53,9 +63,15 @@ def _checks_of(harness: Harness, call: Call) -> Iterator[tuple]:
                 if backend in format.backends.values():
                     yield matmul.quantizer_check, harness, format, backend
                     yield product, harness, format, backend
+            if isinstance(backend, Fusing) and not on_cpu:
+                yield fused_quantizer_check, harness, backend
+            if is_grouped and backend.slab_kernels():
+                yield experts.mlp_check, harness, backend
         case AttentionCall():
             yield attention_check, harness, call
         case NormCall():
             yield norm_check, harness, call
+        case ScanCall():
+            yield scan_check, harness, call
         case ExchangeCall() if call.kernel != "xla" or not on_cpu:
             yield exchange_check, harness, call

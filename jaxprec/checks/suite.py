@@ -8,20 +8,23 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 
-from jaxprec.checks import matmul
+from jaxprec.checks import experts, matmul
 from jaxprec.checks.attention import attention_check
 from jaxprec.checks.exchange import exchange_check, exchange_remedy
+from jaxprec.checks.fused_quantizer import fused_quantizer_check
 from jaxprec.checks.harness import Harness
 from jaxprec.checks.norm import norm_check
 from jaxprec.checks.outcome import Check, Skipped
+from jaxprec.checks.scan import scan_check
 from jaxprec.checks.timing import Timer
 from jaxprec.formats import FORMATS
+from jaxprec.formats.mxfp8.native import Fusing
 from jaxprec.hardware import nccl_ep
 from jaxprec.matmul.format import TWIN
 from jaxprec.ops import kernels
 from jaxprec.ops.expert_parallel import connect
 from jaxprec.parallel.mesh import make_mesh
-from jaxprec.programs.kernel_calls import AttentionCall, ExchangeCall, NormCall
+from jaxprec.programs.kernel_calls import AttentionCall, ExchangeCall, NormCall, ScanCall
 
 _BF16 = jnp.dtype(jnp.bfloat16)
 _ATTENTION = (  # As Llama, ESM-2 and DeepSeek-V3 call it.
@@ -30,6 +33,7 @@ _ATTENTION = (  # As Llama, ESM-2 and DeepSeek-V3 call it.
     AttentionCall("tiled", _BF16, 4096, 1, (192, 128), True, 128),
 )
 _NORMS = NormCall(_BF16, 4096, centre=False), NormCall(_BF16, 1280, centre=True)
+_SCAN = ScanCall("xla", _BF16, 32, (64, 128), 128)  # As Nemotron 3 Ultra calls it.
 
 
 def quick_checks() -> Iterator[Check]:
@@ -51,11 +55,16 @@ def kernel_checks() -> Iterator[Check]:
             own = harness.for_twins if backend.name == TWIN else harness
             for check in (matmul.quantizer_check, matmul.dense_check, matmul.experts_check):
                 yield check(own, format, backend)
+            if isinstance(backend, Fusing):
+                yield fused_quantizer_check(harness, backend)
+    yield from (experts.mlp_check(harness, backend) for backend in experts.slab_backends())
     for kernel in get_args(kernels.Attention)[1:]:
         own = harness.for_twins if kernel == "tiled" else harness
         for call in _ATTENTION[:1] if kernel == "tiled" else _ATTENTION:
             yield attention_check(own, dataclasses.replace(call, kernel=kernel))
     yield from (norm_check(harness, call) for call in _NORMS)
+    for kernel in kernels.SCAN_GENERATIONS:
+        yield scan_check(harness, dataclasses.replace(_SCAN, kernel=kernel))
     yield from map(_exchange_check, get_args(kernels.Exchange))
 
 
@@ -77,6 +86,9 @@ def timing_checks() -> Iterator[Check]:
         call = dataclasses.replace(_ATTENTION[0], kernel=kernel)
         yield timed(attention_check(harness, call), timer.attention, call)
     yield timed(norm_check(harness, _NORMS[0]), timer.norm, _NORMS[0])
+    for kernel in kernels.SCAN_GENERATIONS:
+        scan = dataclasses.replace(_SCAN, kernel=kernel)
+        yield timed(scan_check(harness, scan), timer.scan, scan)
     yield timed(_exchange_check("nccl"), _time_exchange)
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxprec.checks import attention, exchange, matmul, norm
+from jaxprec.checks import attention, exchange, matmul, norm, scan
 from jaxprec.checks.compare import normal
 from jaxprec.checks.harness import Harness
 from jaxprec.checks.narrow_kernels import require_narrow_kernels
@@ -21,7 +21,7 @@ from jaxprec.matmul import Backend, Format, Native
 from jaxprec.matmul.format import TWIN
 from jaxprec.ops.expert_parallel import connect
 from jaxprec.ops.kernels import use_kernels
-from jaxprec.programs.kernel_calls import AttentionCall, ExchangeCall, NormCall
+from jaxprec.programs.kernel_calls import AttentionCall, ExchangeCall, NormCall, ScanCall
 
 _ROUNDS, _SECONDS_A_ROUND, _MOST_CALLS = 5, 0.03, 20
 _EXPERTS = 8
@@ -69,6 +69,15 @@ class Timer:
                 for kernel in ("cudnn", "xla")
             )
             return _race(ours, twin, "xla in BF16", norm.TOLERANCE, f"{tokens} x {call.width}")
+
+    def scan(self, call: ScanCall) -> str:
+        inputs = scan.scan_inputs(call, rows=1, length=(tokens := self._size[0]), groups=8)
+        ours, twin = (
+            self._bind(functools.partial(scan.scan_passes, each), inputs)[1]
+            for each in (call, dataclasses.replace(call, kernel="xla"))
+        )
+        size = f"{tokens} tokens and {8 * call.group} heads"
+        return _race(ours, twin, "xla in BF16", scan.RATE_TOLERANCE, size)
 
     def exchange(self, call: ExchangeCall) -> str:
         harness, size = self.harness, f"{call.tokens} x {call.width} a device"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxprec as jp
-from jaxprec.ops.state_space import causal_convolution, state_space_scan
+from jaxprec.matmul import dot
+from jaxprec.ops.state_space import state_space_scan
 from support import BF16, F32, equations, f64, normal, relative_error, slow_but, with_gradients
 
 # Documents that end inside a chunk and at its edge, that span several, and that reuse an id.
@@ -21,15 +22,15 @@ def inputs(length=37, dtype=F32):
         normal(2, (2, length, 2, 5)),
     )
     dt, a = jnp.exp(normal(3, (2, length, 4)) - 2), -jnp.exp(normal(4, 4))
-    return x.astype(dtype), dt, a, b.astype(dtype), c.astype(dtype)
+    return x.astype(dtype), dt, a, b.astype(dtype), c.astype(dtype), normal(6, 4)
 
 
-def token_by_token(x, dt, a, b, c):
+def token_by_token(x, dt, a, b, c, skip):
     def step(state, token):
         x, dt, b, c, opens = token
         kept = jnp.where(opens[:, None], 0, jnp.exp(dt * a[None]))
         state = kept[..., None, None] * state + jnp.einsum("bh,bhp,bhn->bhpn", dt, x, b)
-        return state, jnp.einsum("bhpn,bhn->bhp", state, c)
+        return state, jnp.einsum("bhpn,bhn->bhp", state, c) + skip[None, :, None] * x
 
     opens = np.diff(SEGMENTS, prepend=-1) != 0
     tokens = [v.swapaxes(0, 1) for v in (x, dt, b.repeat(2, 2), c.repeat(2, 2), opens)]
@@ -45,12 +46,14 @@ def test_chunks_give_the_recurrence_and_its_gradients(chunk_size):
         assert relative_error(actual, expected) < 1e-5
 
 
-def test_the_convolution_is_numpys_on_each_document():
-    x, kernel = normal(0, (2, 37, 2), BF16), normal(1, (4, 2))
-    y = causal_convolution(x, kernel, SEGMENTS)
-    for start, end in [(0, 3), (3, 8), (8, 9), (9, 33)]:
-        expected = np.convolve(f64(x)[0, start:end, 1], f64(kernel)[::-1, 1])[: end - start]
-        np.testing.assert_allclose(y[0, start:end, 1], expected, atol=1e-6)
+def test_in_bf16_only_its_matmuls_operands_and_its_results_are_rounded():
+    narrow, cotangent = inputs(dtype=BF16), normal(5, (2, 37, 4, 3), BF16)
+    chunked = functools.partial(state_space_scan, segment_ids=SEGMENTS, chunk_size=8)
+    wide = [v.astype(F32) for v in narrow]
+    actual = with_gradients(chunked, *narrow, cotangent=cotangent)
+    expected = with_gradients(token_by_token, *wide, cotangent=cotangent.astype(F32))
+    assert [v.dtype for v in actual] == [BF16, *(v.dtype for v in narrow)]
+    assert max(map(relative_error, actual, expected)) < 1e-2
 
 
 @pytest.mark.parametrize("chunk_size", [1, 128])
@@ -58,23 +61,39 @@ def test_a_decay_that_bf16_rounds_to_one_still_decays(chunk_size):
     ones = jnp.ones((1, 1001, 1, 1), BF16)
     pulse, rate = jnp.zeros_like(ones).at[0, 0].set(1), jnp.log(jnp.array([0.999]))
     segments = jnp.ones((1, 1001), int)
-    y = scan(pulse, jnp.ones((1, 1001, 1)), rate, ones, ones, segments, chunk_size)
-    np.testing.assert_allclose(y.ravel(), 0.999 ** np.arange(1001), rtol=1e-4)
+    y = scan(pulse, jnp.ones((1, 1001, 1)), rate, ones, ones, jnp.zeros(1), segments, chunk_size)
+    # Two roundings to BF16, of the state's copy and of y, and none that compounds.
+    np.testing.assert_allclose(f64(y).ravel(), 0.999 ** np.arange(1001), rtol=2**-7)
 
 
 def test_a_decay_that_underflows_gives_finite_gradients():
-    x, dt, a, b, c = inputs()
+    x, dt, *rest = inputs()
     chunked = functools.partial(state_space_scan, segment_ids=SEGMENTS, chunk_size=16)
-    results = with_gradients(chunked, x, dt * 1000, a, b, c, cotangent=x)
+    results = with_gradients(chunked, x, dt * 1000, *rest, cotangent=x)
     assert all(np.isfinite(result).all() for result in results)
 
 
-def test_nothing_in_it_is_narrow_or_tf32():
-    program = jax.make_jaxpr(lambda *v: state_space_scan(*v, SEGMENTS, 8))(*inputs(dtype=BF16))
-    sums = [e for e in equations(program) if e.primitive.name in ("dot_general", "exp", "scan")]
-    assert {v.aval.dtype for e in sums for v in e.invars} == {np.dtype(F32)}
-    precisions = {p for e in sums for p in e.params.get("precision", ())}
-    assert precisions == {jax.lax.Precision.HIGHEST}
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_matmuls_take_the_activations_dtype_and_all_else_is_fp32(dtype, monkeypatch):
+    monkeypatch.setattr(dot, "_emulates_bf16", lambda: False)
+    gradient = jax.grad(lambda *v: state_space_scan(*v, SEGMENTS, 8).astype(F32).sum(), range(6))
+    found = list(equations(jax.make_jaxpr(gradient)(*inputs(dtype=dtype))))
+    matmuls = [e for e in found if e.primitive.name == "dot_general"]
+    wide = [e for e in matmuls if any(v.aval.dtype != BF16 for v in e.invars)]
+    # In BF16, only the decays' running sums and their gradient.
+    assert len(wide) == (3 if dtype == BF16 else len(matmuls))
+    assert {p for e in wide for p in e.params["precision"]} == {jax.lax.Precision.HIGHEST}
+    sums = [e for e in found if e.primitive.name in ("dot_general", "exp", "reduce_sum", "add")]
+    assert BF16 not in [e.outvars[0].aval.dtype for e in sums]
+
+
+def test_the_backward_pass_keeps_no_decay_matrix():
+    segments = jnp.ones((2, 256), int)
+    kept = jax.eval_shape(
+        lambda *v: jax.vjp(lambda *v: state_space_scan(*v, segments, 64), *v)[1], *inputs(256)
+    )
+    # The largest is a mask that the four heads share.
+    assert max(v.size for v in jax.tree.leaves(kept)) <= 2 * 256 * 64
 
 
 @pytest.mark.parametrize("narrowed", [1, 2])
