@@ -13,6 +13,8 @@ EXPERT_PRODUCT_NAME = "jaxprec_expert_matmul"
 """Of a product with a row for each token and each of its experts, which is large to keep."""
 _CHOICE_NAME = "jaxprec_choice"
 _CHOOSING = {"top_k", "approx_top_k", "sort", "argmax", "argmin"}
+_CUDNN_ATTENTION = "dot_product_attention_fwd_wrapper"
+"""JAX gives its results no name, so it is kept whenever named products are."""
 
 
 def keep_choice(x: Array) -> Array:
@@ -29,6 +31,8 @@ def choices_and(*names: str) -> Callable[..., bool]:
     is_named = jax.checkpoint_policies.save_only_these_names(_CHOICE_NAME, *names)
 
     def policy(primitive: Any, *operands: Any, **params: Any) -> bool:
+        if names and primitive.name == _CUDNN_ATTENTION:
+            return True
         return primitive.name in _CHOOSING or is_named(primitive, *operands, **params)
 
     return policy

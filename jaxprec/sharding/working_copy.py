@@ -24,6 +24,9 @@ from jaxprec.sharding.parameters import ParamSharding, WeightLayer, weights
 from jaxprec.sharding.replica_sums import Sum, SummedInScan
 from jaxprec.sharding.trees import Tree, split_model
 
+_SMALLEST_IN_SCAN = 0.1
+"""Of the largest shard in the same scan."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +39,7 @@ class _Stored:
     backend: Backend | None = dataclasses.field(default=None, metadata={"static": True})
     is_experts: bool = dataclasses.field(default=False, metadata={"static": True})
     is_scanned: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether it is a weight in a scan. Code outside may read other parameters as whole arrays."""
+    """Whether it is a large weight in a scan. Code outside may read other parameters as whole arrays."""
 
     def to_working(self, grad_dtype: DTypeLike) -> Weight | Array:
         value, at = self.value, self.sharding
@@ -165,11 +168,15 @@ def _map(fn: Callable[..., Any], *trees: nnx.State) -> nnx.State:
 
 
 def _mark_scanned(model: nnx.Module) -> None:
-    for _, run in nnx.iter_modules(model):
-        for _, node in nnx.iter_graph(run) if isinstance(run, Run) else ():
-            value = node.get_value() if isinstance(node, nnx.Param) else None
-            if isinstance(value, _Stored) and value.is_weight:
-                node.set_value(dataclasses.replace(value, is_scanned=True))
+    """Not the small weights: XLA's scheduler spends as many matmuls on hiding any collective."""
+    for run in (node for _, node in nnx.iter_modules(model) if isinstance(node, Run)):
+        params = (node for _, node in nnx.iter_graph(run) if isinstance(node, nnx.Param))
+        kernels = [
+            (x, v) for x in params if isinstance(v := x.get_value(), _Stored) and v.is_weight
+        ]
+        for param, stored in kernels:
+            if stored.value.size >= _SMALLEST_IN_SCAN * max(x.value.size for _, x in kernels):
+                param.set_value(dataclasses.replace(stored, is_scanned=True))
 
 
 def _bind(model: nnx.Module, layout: Layout, grad_dtype: DTypeLike) -> None:
