@@ -11,6 +11,7 @@ from jax import Array
 import jaxprec as jp
 from jaxprec.matmul.activations import SQUARED_RELU, SWIGLU, Activation
 from jaxprec.models.layers import ROWS, linear
+from jaxprec.nn.fused_mlp import fused_mlp
 from jaxprec.ops.recompute import recomputed
 
 
@@ -64,6 +65,8 @@ class SwiGLU(nnx.Module):
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
         if group_sizes:
             gate, up = jnp.split(self.gate_up(x, *group_sizes), 2, axis=-1)
+        elif (y := fused_mlp(self.gate_up, SWIGLU, self.down, x)) is not None:
+            return y
         else:
             gate, up = self.gate_up.split(x, [self.down.in_features] * 2)
         return self.down(_gated(gate, up), *group_sizes)
@@ -84,6 +87,8 @@ class Mlp(nnx.Module):
 
     @jax.named_scope("mlp")
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
+        if (parts := self.mlp_parts()) and (y := fused_mlp(*parts, x)) is not None:
+            return y
         return self.down(self.activation(self.up(x, *group_sizes)), *group_sizes)
 
     def mlp_parts(self) -> tuple[Any, Activation, Any] | None:

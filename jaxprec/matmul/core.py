@@ -70,7 +70,7 @@ class Product:
 
     def backward(self, residuals: Residuals, dy: tuple[Operand, Operand]) -> tuple[Array, Array]:
         """dx, with the padding of its rows, and this device's shard of dw."""
-        shard, (k, n), (x_columns, kept) = self.shard, self.w_shape, residuals
+        shard, k, (x_columns, kept) = self.shard, self.w_shape[0], residuals
         if shard and self.layouts < 2:
             # Or XLA would see the forward pass's gather again, and keep its result until now.
             kept = lax.optimization_barrier(kept)
@@ -78,8 +78,7 @@ class Product:
         if shard and not self.layouts:
             w_rows, _ = self.quantize(w_rows, "w", columns=False)
         dx = self.backend.gemm(dy[0], w_rows, (1, 1), self.x_dtype)[:, :k]
-        dw = self._weight_gradient(x_columns, dy[1], shard.grad_dtype if shard else self.w_dtype)
-        return dx, shard.reduce(dw[:k, :n], self.w_dtype) if shard else dw[:k, :n]
+        return dx, self._weight_gradient(x_columns, dy[1])
 
     def _gather(self, operand: Operand) -> Operand:
         if not self.shard:
@@ -88,11 +87,21 @@ class Product:
             return self.backend.gather_weight(operand, self.shard)
         return self.shard.gather(operand)
 
-    def _weight_gradient(self, x: Operand, dy: Operand, dtype: DTypeLike) -> Array:
-        backend, factor = self.backend, self.mean_factor
-        if (scaled := x if factor == 1 else backend.rescale(x, factor)) is not None:
-            return backend.gemm(scaled, dy, (0, 0), dtype)
-        return (backend.gemm(x, dy, (0, 0), wide_dtype(dtype)) * factor).astype(dtype)
+    def _weight_gradient(self, x: Operand, dy: Operand) -> Array:
+        backend, shard, factor = self.backend, self.shard, self.mean_factor
+        dtype = shard.grad_dtype if shard else self.w_dtype
+        if factor != 1 and (scaled := backend.rescale(x, factor)) is not None:
+            x, factor = scaled, 1
+
+        def product(a: Operand, b: Operand, shape: Sequence[int]) -> Array:
+            y = backend.gemm(a, b, (0, 0), dtype if factor == 1 else wide_dtype(dtype))
+            return (y if factor == 1 else (y * factor).astype(dtype))[: shape[0], : shape[1]]
+
+        if shard and shard.dim == -1 and backend.custom_calls:
+            # A shard must be contiguous to be sent, and XLA cannot ask that of a custom kernel.
+            return shard.transposed().reduce(product(dy, x, self.w_shape[::-1]), self.w_dtype).T
+        dw = product(x, dy, self.w_shape)
+        return shard.reduce(dw, self.w_dtype) if shard else dw
 
 
 def matmul(

@@ -28,6 +28,10 @@ class Shard:
     padding: int = 0
     """The zeros at the end of that dimension, which make the shards equal."""
 
+    def transposed(self) -> "Shard":
+        """That of a matrix's transpose."""
+        return dataclasses.replace(self, dim=-3 - self.dim)
+
     def gather(self, operand: Operand, block: int = 1) -> Operand:
         """The whole weight less its padding, or a quantized one less its blocks of padding."""
         whole = jax.tree.map(lambda x: collectives.all_gather(x, self.axes, self.dim), operand)

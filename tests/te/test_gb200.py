@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
 from jaxprec import models, train
-from jaxprec.formats.mxfp8 import te_grouped
 from jaxprec.plan.targets import TARGETS
 from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
@@ -128,13 +127,10 @@ def test_a_row_with_too_many_documents_for_the_fused_kernel_has_a_way_out():
     assert "conditional" in {instruction.opcode for instruction in program.named.values()}
 
 
-def test_cuda_graphs_reach_the_compiler_and_refuse_a_grouped_gemm_that_syncs(monkeypatch):
+def test_cuda_graphs_reach_the_compiler_with_a_grouped_gemm_that_they_can_capture():
     mesh, graphs = one_gpu()[0], {"cuda_graphs": ["fusion", "custom_call"]}
     model = tiny_nemotron("mxfp8", pattern="E", mtp_depth=0)
     assert calls(Program(compile_step(model, mesh, (2, 64), **graphs)))["te_grouped_gemm_v2_ffi"]
-    monkeypatch.setattr(te_grouped, "ALIGNMENT", 32)
-    with pytest.raises(ValueError, match="copies its group sizes to the host"):
-        compile_step(model, mesh, (2, 64), **graphs)
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)

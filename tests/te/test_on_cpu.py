@@ -85,35 +85,6 @@ def test_the_split_projections_gradients_are_the_plain_ones(factor):
         assert_split_equals_plain([64, 96, 32], factor)
 
 
-def test_groups_reach_the_grouped_gemm_aligned_and_come_back_in_place(monkeypatch):
-    seen = []
-
-    def stand_in(x, kernels, sizes, **_):
-        jax.debug.callback(seen.append, sizes)
-        assert not any(size % 128 for size in (*x.shape, *kernels.shape[1:]))
-        # As a kernel might that never writes an empty group's gradient.
-        unwritten = jnp.where(sizes[:, None, None] == 0, kernels, 0).sum()
-        return jax.lax.ragged_dot(x, kernels, sizes) + (
-            unwritten - jax.lax.stop_gradient(unwritten)
-        )
-
-    monkeypatch.setattr("transformer_engine.jax.dense.grouped_dense", stand_in)
-    x, kernels, dy = (
-        normal(0, (300, 40), BF16),
-        normal(1, (5, 40, 24), BF16),
-        normal(2, (300, 24), BF16),
-    )
-    sizes = jnp.array([0, 130, 0, 128, 7])
-    with jp.mxfp8.use_backend("te"):
-        actual = with_gradients(
-            lambda *xs: jp.grouped_dot(*xs, sizes, "mxfp8"), x, kernels, cotangent=dy
-        )
-    expected = with_gradients(lambda *xs: jax.lax.ragged_dot(*xs, sizes), x, kernels, cotangent=dy)
-    assert relative_error(actual, expected) < 2**-8
-    np.testing.assert_array_equal(f64(actual[2])[[0, 2]], 0)
-    assert seen[0].tolist() == [0, 256, 0, 128, 640]
-
-
 @pytest.mark.parametrize("cls", [jp.nn.RMSNorm, jp.nn.LayerNorm])
 def test_its_norms_are_given_the_right_arguments(cls, monkeypatch):
     monkeypatch.setattr("jaxprec.ops.kernels.obstacle", lambda *_: None)

@@ -1,18 +1,32 @@
-"""What the back ends for Blackwell share: the uses of our fused quantizer."""
+"""What the back ends for Blackwell share: our fused quantizer, and how weights travel."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
+import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxprec.formats.mxfp8 import fused
 from jaxprec.formats.mxfp8.definition import BLOCK, Quantized
 from jaxprec.formats.mxfp8.swizzled import Swizzled
 from jaxprec.matmul.activations import Activation
-from jaxprec.matmul.backend import Quantizing
-from jaxprec.matmul.weight import Operand
+from jaxprec.matmul.backend import Contract, Quantizing
+from jaxprec.matmul.weight import Operand, Prepared, Shard
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Transposed:
+    """A weight that is held as its transpose.
+
+    Shards of rows arrive in order, while those of columns would need a pass over the whole weight.
+    """
+
+    matrix: Quantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +35,26 @@ class Fusing(Quantizing):
 
     block: ClassVar[int] = BLOCK
     custom_calls: ClassVar[bool] = True
+
+    def multiply(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
+        """`gemm`, of operands in the format's plain layout."""
+        raise NotImplementedError
+
+    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
+        if isinstance(b, Transposed):
+            b, contract = b.matrix, (contract[0], 1 - contract[1])
+        return self.multiply(plain(a), plain(b), contract, dtype)
+
+    def quantize_weight(self, w: Array, shard: Shard | None) -> Prepared | None:
+        if shard is None or shard.dim != -1:
+            return super().quantize_weight(w, shard)
+        layouts = super().quantize_weight(jnp.swapaxes(w, -1, -2), shard.transposed())
+        return layouts and tuple(map(Transposed, reversed(layouts)))
+
+    def gather_weight(self, operand: Operand, shard: Shard) -> Operand:
+        if isinstance(operand, Transposed):
+            return Transposed(super().gather_weight(operand.matrix, shard.transposed()))
+        return super().gather_weight(operand, shard)
 
     def can_fuse(self, rows: int, widths: Sequence[int]) -> bool:
         return fused.obstacle() is None and fused.fits(rows, widths)

@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 from jaxprec.formats.elements import bits_of
 from jaxprec.formats.mxfp8 import fused
 from jaxprec.formats.mxfp8.definition import Quantized
-from jaxprec.formats.mxfp8.native import Fusing, plain
-from jaxprec.formats.mxfp8.te_grouped import grouped_product
+from jaxprec.formats.mxfp8.native import Fusing
+from jaxprec.formats.mxfp8.te_grouped import Mxfp8Slabs
 from jaxprec.formats.power_of_two import NAN_EXPONENT
 from jaxprec.hardware.gpus import needs_blackwell
 from jaxprec.hardware.te import load, missing
@@ -50,7 +50,8 @@ class TransformerEngine(Fusing):
             return _from_te(tensor), None
         return _from_te(tensor.rowwise_tensor), _from_te(tensor.colwise_tensor)
 
-    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
+    def multiply(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
+        # It swizzles the scales in plain JAX, and XLA cancels that against their unswizzling.
         operands, dims = (_to_te(a, dtype), _to_te(b, dtype)), ((contract[0],), (contract[1],))
         return load().cpp_extensions.gemm(*operands, contracting_dims=dims)
 
@@ -63,8 +64,8 @@ class TransformerEngine(Fusing):
         scale = jnp.where(scale == NAN_EXPONENT, scale, jnp.maximum(scale + exponent - 1, 0))
         return dataclasses.replace(operand, scale=scale.astype(jnp.uint8).view(operand.scale.dtype))
 
-    def grouped(self, x: Array, kernels: Array, starts: Array, ends: Array) -> Array:
-        return grouped_product(x, kernels, starts, ends)
+    def slab_kernels(self) -> Mxfp8Slabs:
+        return Mxfp8Slabs("twin" if fused.obstacle() else "kernel")
 
 
 def _from_te(tensor: Any) -> Quantized:
@@ -76,9 +77,8 @@ def _from_te(tensor: Any) -> Quantized:
     return Quantized(tensor.data, scale, axis=-2 if tensor.is_colwise else -1)
 
 
-def _to_te(operand: Operand, product_dtype: DTypeLike) -> Any:
-    # Its GEMM swizzles the scales in plain JAX, and XLA cancels that against this.
-    quantize, operand = load().quantize, plain(operand)
+def _to_te(operand: Quantized, product_dtype: DTypeLike) -> Any:
+    quantize = load().quantize
     return quantize.ScaledTensorFactory.create_1x(
         operand.data,
         operand.scale,

@@ -9,10 +9,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxprec.formats.mxfp8.definition import Quantized, quantize
-from jaxprec.formats.mxfp8.native import Fusing, plain
+from jaxprec.formats.mxfp8.native import Fusing
 from jaxprec.hardware.gpus import needs_blackwell
 from jaxprec.matmul.backend import Contract, Role
-from jaxprec.matmul.weight import Operand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +27,7 @@ class Xla(Fusing):
     ) -> tuple[Quantized | None, Quantized | None]:
         return quantize(x, 1) if rows else None, quantize(x, 0) if columns else None
 
-    def gemm(self, a: Operand, b: Operand, contract: Contract, dtype: DTypeLike) -> Array:
-        a, b = plain(a), plain(b)
+    def multiply(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
         if _may_be_partitioned():
             return _with_cudnn(a, b, contract, dtype)
         dims = ((contract[0],), (contract[1],)), ((), ())
