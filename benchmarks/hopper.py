@@ -24,12 +24,15 @@ from timing import describe_machine
 
 import jaxprec as jp
 from jaxprec import models, train
+from jaxprec.formats import bf16_hopper, te_grouped_gemm
 from jaxprec.formats.fp8 import FP8
 from jaxprec.formats.fp8_block import FP8_BLOCK
 from jaxprec.formats.fp8_block.hopper import gemms, quantizer
 from jaxprec.formats.fp8_block.hopper.backend import Mosaic
 from jaxprec.formats.fp8_block.hopper.layout import BLOCK, row_blocks
 from jaxprec.formats.fp8_block.hopper.tiles import Tiles
+from jaxprec.hardware import te
+from jaxprec.matmul.slabs import Slabs, count_slots, take
 from jaxprec.plan.targets import TARGETS, without_a_driver
 
 BF16 = jnp.bfloat16
@@ -66,7 +69,7 @@ SMALL = Sizes(128, 128, 128, 2, 1, 128, 128, ((2, 64),))
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """`run(*make())`, of which only `run` is timed. `expected()` is its result in BF16."""
+    """`run(*make())`, of which only `run` is timed. `expected()` is its first rows in BF16."""
 
     run: Callable[..., Any]
     make: Callable[[], tuple]
@@ -124,7 +127,8 @@ class Bench:
             return None
         call = functools.partial(jax.jit(rival.run), *rival.make())
         result = jax.block_until_ready(call())
-        if rival.expected and not (error := _error(result, rival.expected())) < LARGEST_ERROR:
+        wanted = rival.expected() if rival.expected else None
+        if rival.expected and not (error := _error(result[: len(wanted)], wanted)) < LARGEST_ERROR:
             raise ValueError(f"its result is {error:.1%} from BF16's")
         return call
 
@@ -387,21 +391,57 @@ def grouped_gemm(
     return Program(functools.partial(run, **options), make, lambda: expected(*values()))
 
 
+def slab_gemm(
+    bench: Bench, kind: str, groups: int, shape: tuple[int, int, int], gemm: Callable
+) -> Program:
+    """In BF16, of rows that lie in slabs. It is checked on the first group, or on every dw."""
+    m, n, k = shape
+    rows, contract = k if kind == "dw" else m, {"y": (1, 0), "dx": (1, 1), "dw": (0, 0)}[kind]
+    ends = uneven_ends(groups, rows)
+    spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
+
+    def values() -> tuple[jax.Array, jax.Array]:
+        if kind == "dw":
+            return normal(0, rows, m), normal(1, rows, n)
+        return normal(0, rows, k), normal(1, groups, *((k, n) if kind == "y" else (n, k)))
+
+    def make() -> tuple:
+        slabs = Slabs(
+            jnp.asarray(np.diff(ends, prepend=0), "int32"), count_slots(rows, groups), rows
+        )
+        (a, b), source = values(), slabs.row_of_slot()
+        return take(a, source), take(b, source) if kind == "dw" else b, slabs
+
+    def expected() -> jax.Array:
+        a, b = values()
+        if kind == "dw":
+            return jnp.stack([a[span].T @ b[span] for span in spans])
+        return a[spans[0]] @ (b[0] if kind == "y" else b[0].T)
+
+    return Program(functools.partial(gemm, contract=contract, dtype=BF16), make, expected)
+
+
 def experts(bench: Bench) -> None:
     hidden, inner = bench.sizes.expert_hidden, bench.sizes.expert_inner
     title = "DeepSeek-V3's experts in TFLOP/s, beside one dense GEMM of as many FLOPs"
-    names = "dense bf16", "grouped fp8-block"
-    header(title, "GEMM", "Experts x mean rows", *names, "Speed over dense bf16")
+    in_bf16 = {
+        "grouped bf16": functools.partial(bf16_hopper.grouped_gemm, interpret=bench.interpret)
+    }
+    if not (bench.interpret or te.missing()):
+        in_bf16["Transformer Engine's"] = te_grouped_gemm.grouped_gemm
+    names = "dense bf16", "grouped fp8-block", *in_bf16
+    header(title, "GEMM", "Experts x mean rows", *names, "fp8-block over dense bf16")
     weights = {"gate_up": (hidden, 2 * inner), "down": (inner, hidden)}
     for (groups, mean), (weight, widths) in itertools.product(bench.sizes.loads, weights.items()):
         for kind, shape in passes(groups * mean, *widths).items():
             rivals = [
                 Program(bf16_product, functools.partial(operands, *shape)),
                 grouped_gemm(bench, kind, groups, shape),
+                *(slab_gemm(bench, kind, groups, shape, gemm) for gemm in in_bf16.values()),
             ]
             times = bench.race(dict(zip(names, rivals, strict=True)))
             rates = (teraflops(times, name, *shape) for name in names)
-            row(f"{weight} {kind}", f"{groups} x {mean}", *rates, speed(times, *names[::-1]))
+            row(f"{weight} {kind}", f"{groups} x {mean}", *rates, speed(times, *names[1::-1]))
 
 
 def sweep(bench: Bench) -> None:
@@ -428,6 +468,12 @@ def sweep(bench: Bench) -> None:
                 program = block_gemm(bench, kind, shape, tiles=tiles)
             rates.append(teraflops(bench.race({name: program}), name, *shape))
         row(*dataclasses.astuple(tiles), *rates)
+    header("The BF16 grouped GEMM's, in TFLOP/s", "Columns", "Stages", "Band", *expert)
+    for ring, band in list(itertools.product(rings, (8, 16, 32)))[:: 12 if bench.interpret else 1]:
+        options = {"tiles": bf16_hopper.Tiles(*ring, band), "interpret": bench.interpret}
+        gemm = functools.partial(bf16_hopper.grouped_gemm, **options)
+        times = bench.race({k: slab_gemm(bench, k, groups, s, gemm) for k, s in expert.items()})
+        row(*ring, band, *(teraflops(times, kind, *shape) for kind, shape in expert.items()))
 
 
 SECTIONS = {section.__name__: section for section in (layer, dense, quantizing, experts, sweep)}

@@ -34,6 +34,19 @@ def plain_gemm(a: Array, b: Array, slabs: Slabs, contract: Contract, dtype: DTyp
     return lax.scan(lambda y, own: (y + dot(*own), None), zeros, (masks, b))[0].astype(dtype)
 
 
+def elementwise(
+    inputs: Sequence[Array], fn: Callable | None, row_values: Sequence[Array], **options: Any
+) -> tuple[Array, Array | None]:
+    """What `SlabKernels.quantize` is to quantize, in BF16, and its sums."""
+    if fn is None:
+        return inputs[0], None
+    split = (jnp.split(x, x.shape[1] // options["width"], axis=1) for x in inputs)
+    segments = [segment.astype(jnp.float32) for own in split for segment in own]
+    results = list(fn(*segments, *(values[:, None] for values in row_values)))
+    sums = results.pop().sum(1) if options.get("summed") else None
+    return jnp.concatenate([y.astype(jnp.bfloat16) for y in results], axis=1), sums
+
+
 @dataclasses.dataclass(frozen=True)
 class Bf16Slabs:
     """`SlabKernels` around one GEMM, which is called as `plain_gemm` is. XLA does the rest."""
@@ -48,14 +61,8 @@ class Bf16Slabs:
         row_values: Sequence[Array] = (),
         **options: Any,
     ) -> tuple[Array, Array, Array | None]:
-        if fn is None:
-            return inputs[0], inputs[0], None
-        split = (jnp.split(x, x.shape[1] // options["width"], axis=1) for x in inputs)
-        segments = [segment.astype(jnp.float32) for own in split for segment in own]
-        results = list(fn(*segments, *(values[:, None] for values in row_values)))
-        sums = results.pop().sum(1) if options.get("summed") else None
-        joined = jnp.concatenate([y.astype(jnp.bfloat16) for y in results], axis=1)
-        return joined, joined, sums
+        x, sums = elementwise(inputs, fn, row_values, **options)
+        return x, x, sums
 
     def quantize_stack(self, w: Array, **_: bool) -> tuple[Array, Array]:
         return w, w

@@ -45,9 +45,10 @@ def usable_slab_kernels(backend: Backend, *operands: Any) -> SlabKernels | None:
 
 def prepare_experts(weight: Weight, backend: Backend) -> Weight:
     """As `prepare`, for a stack of experts, if the back end can use that."""
-    if (kernels := backend.slab_kernels()) is None:
-        return prepare(weight, backend) if backend.one_weight_layout else weight
-    if weight.shard:  # Scales in a GEMM's order cannot be gathered.
+    if backend.one_weight_layout:
+        return prepare(weight, backend)
+    # Scales in a GEMM's order cannot be gathered.
+    if (kernels := backend.slab_kernels()) is None or weight.shard:
         return weight
     prepared = kernels.quantize_stack(in_whole_slabs(backend.pad(weight.value)))
     return dataclasses.replace(weight, prepared=prepared)
@@ -75,7 +76,7 @@ def grouped_matmul(
         y = slab_matmul(permute(x, there, back), w, slabs, backend, slab_kernels, dtype)
         return permute(y, back, there)
     weight = w if isinstance(w, Weight) else Weight(w)
-    if not weight.prepared or backend.slab_kernels():
+    if not (weight.prepared and backend.one_weight_layout):
         weight = Weight(weight.whole(sent_as=x.dtype))
     has_kernels = isinstance(backend, GroupedKernels)
     kernels: Any = backend if has_kernels else TileLoop.of(backend, len(x) // len(ends))

@@ -40,7 +40,7 @@ class _Layer:
         return self.kernels.quantize([self.backend.pad(x)], slabs, columns=columns)[:2]
 
     def y(self, x_rows: Operand, w: _Stack, slabs: Slabs) -> Array:
-        w_columns = (w.prepared or self._quantize_stack(w, rows=False))[1]
+        w_columns = (w.prepared or self._quantize_stack(w, rows=False))[-1]
         return self.kernels.gemm(x_rows, w_columns, (1, 0), slabs, self.y_dtype)
 
     def dx(self, dy_rows: Operand, w: _Stack, slabs: Slabs) -> Array:
@@ -56,15 +56,18 @@ class _Layer:
         return self.kernels.quantize_stack(self.backend.pad(w.value), **layouts)
 
 
-def in_whole_slabs(x: Array, dims: int = 2) -> Array:
-    """With zeros after each of its last `dims` dimensions."""
-    widths = [(0, -size % SLAB) for size in x.shape[x.ndim - dims :]]
-    return jnp.pad(x, [(0, 0)] * (x.ndim - dims) + widths)
+def in_whole_slabs(x: Array) -> Array:
+    """A matrix or a stack, with zeros after its rows and its columns."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -size % SLAB) for size in x.shape[-2:]])
 
 
-def _stack(w: Array | Weight, sent_as: DTypeLike) -> _Stack:
+def _stack(w: Array | Weight, backend: Backend, sent_as: DTypeLike) -> _Stack:
     weight = w if isinstance(w, Weight) else Weight(w)
-    return _Stack(in_whole_slabs(weight.whole(sent_as)), weight.prepared)
+    prepared, shard = weight.prepared, weight.shard
+    if prepared and shard:
+        prepared = tuple(backend.gather_weight(operand, shard) for operand in prepared)
+    # If it was quantized ahead, nothing reads the value. Only its gradient travels.
+    return _Stack(in_whole_slabs(weight.whole(sent_as)), prepared)
 
 
 def _kept(w: _Stack) -> _Stack:
@@ -81,7 +84,7 @@ def slab_matmul(
     dtype: DTypeLike,
 ) -> Float[Array, "slots n"]:
     layer = _Layer(backend, kernels, x.dtype, w.dtype, dtype)
-    return _matmul(layer, in_whole_slabs(x), _stack(w, x.dtype), slabs)[:, : w.shape[2]]
+    return _matmul(layer, in_whole_slabs(x), _stack(w, backend, x.dtype), slabs)[:, : w.shape[2]]
 
 
 def _matmul_forward(
@@ -155,8 +158,8 @@ def slab_mlp(
     only what is named `kept_as`: the first product, the weights, and x as dw takes it.
     """
     layers = (_Layer(backend, kernels, x.dtype, w.dtype, x.dtype) for w in (up, down))
-    call, stacks = _Mlp(*layers, activation, kept_as), (_stack(w, x.dtype) for w in (up, down))
-    return _mlp(call, x, weights.astype(jnp.float32), *stacks, slabs)
+    stacks = (_stack(w, backend, x.dtype) for w in (up, down))
+    return _mlp(_Mlp(*layers, activation, kept_as), x, weights.astype(jnp.float32), *stacks, slabs)
 
 
 def _mlp_forward(

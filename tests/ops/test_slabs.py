@@ -1,6 +1,5 @@
 """The experts as they run on a GPU, around a mock of the grouped GEMM."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,14 +12,18 @@ import jaxprec as jp
 from jaxprec import train
 from jaxprec.checks import experts as checks
 from jaxprec.checks.harness import Harness
+from jaxprec.formats import FORMATS
 from jaxprec.formats.bf16_grouped import BF16_EXPERTS
 from jaxprec.formats.mxfp8 import MXFP8, te_grouped
+from jaxprec.matmul import Shard, Weight
+from jaxprec.matmul.grouped import grouped_matmul, prepare_experts
 from jaxprec.models.mlp import SwiGLU
 from jaxprec.ops.expert_parallel import through_experts
 from jaxprec.ops.experts import weighted
 from jaxprec.ops.routing import routing_of
-from support import BF16, F32, f64, normal, relative_error, with_gradients
+from support import BF16, F32, f64, normal, relative_error, slow_but, with_gradients
 from support.experts import crowded, in_place
+from support.formats import grouped
 from support.slabs import careless_gemm, use_slabs
 
 SIZES = jnp.array([0, 130, 0, 128, 7])
@@ -65,14 +68,14 @@ def test_bf16_experts_can_be_batched_and_differentiated_twice():
     assert relative_error(batched[1], by_hand(x[1], w, sizes)) < 0.01
 
 
-@pytest.mark.parametrize("format", ["bf16", "mxfp8"])
+@pytest.mark.parametrize("format", slow_but(["bf16", "mxfp8", "fp8-block"], 0))
 def test_the_fused_mlp_equals_each_experts_own(format):
-    backend = BF16_EXPERTS["te"] if format == "bf16" else MXFP8.backends["te"]
+    backend = BF16_EXPERTS["te"] if format == "bf16" else FORMATS[format].backends["te"]
     outcome, _ = checks.mlp_check(Harness(train.make_mesh(data=1)), backend).run()
     assert outcome.status == "passed", outcome.detail
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_check_notices_scales_that_are_another_groups(monkeypatch):
     def confused(a, b, slabs, contract, dtype, scales):
         return careless_gemm(a, b, slabs, contract, dtype, (scales[0], jnp.roll(scales[1], 512)))
@@ -92,7 +95,7 @@ class Normalized(SwiGLU):
         return self.down(inner, sizes) * self.gain[None]
 
 
-@pytest.mark.parametrize("cls", [SwiGLU, Normalized])
+@pytest.mark.parametrize("cls", slow_but([SwiGLU, Normalized], 0))
 def test_routed_experts_give_what_the_loop_gives_and_move_rows_once(cls):
     experts = cls(128, 128, experts=4, std=0.1, out_std=0.1, rngs=nnx.Rngs(0))
     experts.gain, experts.gate_up.dtype, experts.down.dtype = (
@@ -141,6 +144,28 @@ def test_rows_and_weights_cross_devices_into_their_slabs_in_several_rounds():
         for fn in (run, in_place)
     )
     assert max(map(relative_error, found, expected)) < 0.01
+
+
+@pytest.mark.whole_steps
+@pytest.mark.slow
+def test_a_sharded_stack_that_was_quantized_ahead_gives_the_whole_ones_products():
+    backend, shard = FORMATS["fp8-block"].backends["te"], Shard(-2, ("fsdp",), F32)
+    x, w, dy = normal(0, (300, 140), BF16), normal(1, (5, 140, 24)), normal(2, (300, 24), BF16)
+
+    def on_a_device(own):
+        prepared = prepare_experts(Weight(own, shard=shard), backend).prepared
+        y, pullback = jax.vjp(
+            lambda x, own: grouped_matmul(x, Weight(own, prepared, shard), SIZES, backend, BF16),
+            *(x, own),
+        )
+        return y, *pullback(dy)
+
+    mesh, spec = train.make_mesh(data=1, fsdp=2), P(None, "fsdp")
+    specs = {"in_specs": spec, "out_specs": (P(), P(), spec)}
+    y, dx, dw = jax.jit(jax.shard_map(on_a_device, mesh=mesh, **specs, check_vma=False))(w)
+    expected = grouped(FORMATS["fp8-block"], x, w.astype(BF16), dy, SIZES)
+    # Both devices have the same rows, and so add the same gradient.
+    assert max(map(relative_error, (y, dx, f64(dw) / 2), expected)) < 2**-8
 
 
 def test_a_forced_kernel_that_cannot_run_is_an_error():

@@ -32,7 +32,7 @@ class Careless(bf16_grouped.TransformerEngine):
 
 
 def use_slabs(monkeypatch):
-    """From here on, experts in BF16 and in `mxfp8` on `te` run as they do on a GPU."""
+    """From here on, experts in BF16 and on `te` run as they do on a GPU."""
     monkeypatch.setitem(bf16_grouped.BF16_EXPERTS, "te", Careless())
     monkeypatch.setattr(te_grouped, "grouped_gemm", careless_gemm)
     monkeypatch.setattr(te.TransformerEngine, "obstacle", lambda *_: None)

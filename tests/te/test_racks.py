@@ -86,9 +86,12 @@ def test_tokens_go_to_their_experts_and_no_expert_moves():
     model = tiny_nemotron("mxfp8", pattern="E", mtp_depth=0, expert_size=224, expert_capacity=2)
     mesh = train.make_mesh(data=1, expert=4, devices=TARGETS["gb200"].devices(4))
     found = traffic(Program(compile_step(model, mesh, (4, 64))))
-    # Out and back in both passes. A further round does the same, and its forward pass again.
-    assert [(s.dtype, s.dims) for s, _ in found["ragged-all-to-all"]] == [
-        ("bf16", (n, 16)) for n in (256, 128) * (2 + 3)
+    # In both passes, rows go out into two slabs and come back. Their weights go only one way.
+    assert sorted((s.dtype, s.dims) for s, _ in found["ragged-all-to-all"]) == [
+        *[("bf16", (128, 16))] * 2,
+        *[("bf16", (512, 16))] * 2,
+        ("f32", (128, 1)),
+        ("f32", (512, 1)),
     ]
     assert all(s.size % 224 for kind in ("all-gather", "all-to-all") for s, _ in found[kind])
 
@@ -185,8 +188,8 @@ def test_nccl_ep_and_offload_compile_and_the_large_product_waits_on_the_host():
     compiled = compile_step(model, mesh, (4, 128), exchange="nccl")
     found = calls(program := Program(compiled))
     steps = ("prepare", "dispatch", "combine", "combine_bwd", "dispatch_bwd")
-    # The rows are sent again for the backward pass, but their slots are not drawn again.
-    assert [found[f"te_ep_{step}_ffi"] for step in steps] == [1, 2, 1, 1, 1]
+    # No row is sent again for the backward pass.
+    assert [found[f"te_ep_{step}_ffi"] for step in steps] == [1, 1, 1, 1, 1]
     assert not traffic(program)["ragged-all-to-all"]
     # Slots for the worst case of 4 x 64 x 2 rows, and for padding each of two experts to 128.
     assert compiled.memory_analysis().host_temp_size_in_bytes == 4 * 768 * 1024 * 2
@@ -199,11 +202,11 @@ def test_nccl_eps_further_rounds_compile_and_keep_nothing():
         "mxfp8", pattern="EE", mtp_depth=0, remat="keep_matmuls", expert_capacity=1.5, **sizes
     )
     mesh = train.make_mesh(data=1, expert=4, devices=TARGETS["gb200"].devices(4))
-    compiled = compile_step(model, mesh, (4, 128), exchange="nccl")
+    compiled = compile_step(model, mesh, (4, 128), exchange="nccl", general=True)
     found = calls(Program(compiled))
     steps = ("prepare", "dispatch", "combine", "combine_bwd", "dispatch_bwd")
     # The first round's, then a further round's. Its backward pass needs no sums.
-    assert [found[f"te_ep_{step}_ffi"] for step in steps] == [1 + 2, 2 + 2, 1 + 1, 1 + 1, 1 + 1]
+    assert [found[f"te_ep_{step}_ffi"] for step in steps] == [1 + 2, 1 + 2, 1 + 1, 1 + 1, 1 + 1]
     # One round's slots: 1.5 x 128 x 2 rows, and padding for two experts.
     assert compiled.memory_analysis().host_temp_size_in_bytes == 2 * 640 * 1024 * 2
 

@@ -2,17 +2,22 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxprec.formats.bf16_grouped import elementwise
 from jaxprec.formats.fp8_block.base import Fp8BlockBackend
-from jaxprec.formats.fp8_block.definition import BLOCK, Quantized
+from jaxprec.formats.fp8_block.definition import BLOCK, Quantized, quantize
 from jaxprec.formats.mxfp8 import MXFP8
 from jaxprec.formats.mxfp8 import definition as mx
+from jaxprec.formats.mxfp8.swizzled import swizzle, tile_rows
 from jaxprec.matmul.backend import Contract
+from jaxprec.matmul.slabs import Slabs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +39,43 @@ class _ThroughMxfp8(Fp8BlockBackend):
 
 
 @dataclasses.dataclass(frozen=True)
+class _Slabs:
+    """`SlabKernels`. A slab is whole blocks, so XLA quantizes all the groups as one matrix."""
+
+    def quantize(
+        self,
+        inputs: Sequence[Array],
+        slabs: Slabs,
+        fn: Callable | None = None,
+        row_values: Sequence[Array] = (),
+        **options: Any,
+    ) -> tuple[Quantized, Quantized, Array | None]:
+        x, sums = elementwise(inputs, fn, row_values, **options)
+        return quantize(x, 1), quantize(x, 0), sums
+
+    def quantize_stack(self, w: Array, **_: bool) -> tuple[Quantized]:
+        return (quantize(w, role="w"),)
+
+    def gemm(
+        self, a: Quantized, b: Quantized, contract: Contract, slabs: Slabs, dtype: DTypeLike
+    ) -> Array:
+        def swizzled(operand: Quantized, dim: int) -> Any:
+            whole, (*stack, rows, columns) = _as_mxfp8(operand, dim - 2), operand.data.shape
+            ends = rows * jnp.arange(1, stack[0] + 1, dtype=jnp.int32) if stack else slabs.ends
+            flat = jax.tree.map(lambda x: lax.collapse(x, 0, x.ndim - 1), whole)
+            ordered = swizzle(flat, tile_rows((len(flat.data), columns), ends))
+            return dataclasses.replace(ordered, data=operand.data)
+
+        kernels: Any = MXFP8.backends["te"].slab_kernels()
+        return kernels.gemm(*map(swizzled, (a, b), contract), contract, slabs, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
 class TransformerEngine(_ThroughMxfp8):
     name: ClassVar[str] = "te"
+
+    def slab_kernels(self) -> _Slabs:
+        return _Slabs()
 
 
 @dataclasses.dataclass(frozen=True)
