@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 import jaxprec as jp
 from jaxprec.errors import InputError
 from jaxprec.models.decoder import Predictor, SparseDecoder
-from jaxprec.models.layers import ROWS, Block, check_positive, embedding, linear
+from jaxprec.models.layers import ROWS, Block, check_positive, embedding, kept, linear
 from jaxprec.models.mlp import SwiGLU
 from jaxprec.models.moe import MixtureOfExperts, RoutingConfig
 from jaxprec.models.sequence_model import Hidden, Ids
@@ -136,7 +136,7 @@ class LatentAttention(nnx.Module):
         k_rotary = jnp.repeat(rotate(k_rotary[:, :, None]), heads, axis=2)
         q = jnp.concatenate([q_plain, rotate(q_rotary)], axis=-1)
         k = jnp.concatenate([k_plain, k_rotary.astype(k_plain.dtype)], axis=-1)
-        return self.out(self.core(q, k, v, segment_ids).reshape(*q.shape[:2], -1))
+        return self.out(self.core(*kept(q, k, v), segment_ids).reshape(*q.shape[:2], -1))
 
 
 class SparseBlock(Block):

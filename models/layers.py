@@ -5,10 +5,12 @@ from typing import Any
 import jax
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Float, Int
 
 import jaxprec as jp
 from jaxprec.errors import InputError
+from jaxprec.ops.linear import PRODUCT_NAME
 
 ROWS = jp.nn.RowParallel()
 
@@ -29,6 +31,11 @@ def check_positive(config: Any, or_zero: tuple[str, ...] = ()) -> None:
         if type(value) in (int, float) and not (value >= 0 if name in or_zero else value > 0):
             least = "0 or more" if name in or_zero else "positive"
             raise InputError(f"{name} must be {least}, not {value}.")
+
+
+def kept(*heads: Array) -> tuple[Array, ...]:
+    """A remat that keeps products keeps these in their place, and need not make them again."""
+    return checkpoint_name(heads, PRODUCT_NAME)
 
 
 class Attention(nnx.Module):
@@ -67,7 +74,7 @@ class Attention(nnx.Module):
         q, k, v = (y.reshape(*y.shape[:2], -1, self.head_dim) for y in projected)
         if rope is not None:
             q, k = jp.apply_rope(q, rope), jp.apply_rope(k, rope)
-        mixed = self.core(q, k, v, segment_ids)
+        mixed = self.core(*kept(q, k, v), segment_ids)
         return self.out(mixed.reshape(*mixed.shape[:2], -1))
 
 

@@ -5,6 +5,8 @@ XLA makes it only from a dot that it finds in just that form, so each step here 
 """
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -16,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxprec.formats.elements import Element, widened
 from jaxprec.formats.fp8.base import Fp8Backend
 from jaxprec.formats.fp8.definition import Quantized
+from jaxprec.formats.fp8.scaling import largest_magnitude
 from jaxprec.hardware.gpus import needs_capability
 from jaxprec.matmul.backend import Contract, Role
 from jaxprec.matmul.dot import may_be_added_up
@@ -48,6 +51,11 @@ class Xla(Fp8Backend):
         # Transposed now, both layouts come from one read.
         rows, _ = super().quantize(x, role, **options)
         return rows, _Transposed(_row_major(rows.data.T), rows.scale)
+
+    def quantize_joined(self, segments: Sequence[Array]) -> tuple[Quantized, Quantized]:
+        # XLA finds a segment's largest magnitude as it writes it. The whole's would take a pass.
+        amax = functools.reduce(jnp.maximum, map(largest_magnitude, segments))
+        return self.quantize(jnp.concatenate(segments, axis=1), "dy", statistic=amax)
 
     def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
         # Or XLA would merge dots that share an operand, and scale their results afterwards.
