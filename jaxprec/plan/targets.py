@@ -13,6 +13,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from jaxprec.hardware import cudnn_frontend, te
+from jaxprec.hardware.mosaic_target import any_architecture
 
 _DESCRIPTION = """
 platform_name: "CUDA"
@@ -110,6 +111,7 @@ def without_a_driver(mesh: Mesh) -> Iterator[None]:
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
         device = mesh.devices.flat[0]
         stack.enter_context(cudnn_frontend.mocked_driver(device))
+        stack.enter_context(any_architecture(device))
         if device.platform != "cpu" and te.missing() is None:
             capability = int(device.compute_capability.replace(".", ""))
             for module, name, answer in _answers(capability):
