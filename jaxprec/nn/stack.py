@@ -41,10 +41,6 @@ class Deferred(abc.ABC):
     """A pytree in place of a parameter of a `Run`. The scan makes each layer's value from it."""
 
     @abc.abstractmethod
-    def begin_scan(self) -> None:
-        """Called on the stacked one, just before each scan."""
-
-    @abc.abstractmethod
     def resolve(self) -> Any:
         """Called on a layer's slice, in the scan."""
 
@@ -100,8 +96,6 @@ class Stack(nnx.List):
             if paced and index + 1 < len(entries):
                 x = _hold_back(entries[index + 1], until=x)
             if isinstance(entry, Run):
-                for _, value in _deferred(entry):
-                    value.begin_scan()
                 scan = functools.partial(_scanned, length=entry.length)
                 x, side = _purely(
                     [*offload, scan], lambda body, x: self._apply(body, call, x), entry.body, x
@@ -109,8 +103,9 @@ class Stack(nnx.List):
                 sides += itertools.chain(*_unstack(side, entry.length))
                 continue
             # Outside the remat, so that the backward pass does not do this again.
-            for param, value in _deferred(entry):
-                param.set_value(value.resolve())
+            for param in _params(entry):
+                if isinstance(value := param.get_value(), Deferred):
+                    param.set_value(value.resolve())
             remat = []
             if self.remat != "none" or paced:
                 # Alone in a scan, a layer needs no barrier to be computed again when it is due.
@@ -124,10 +119,6 @@ class Stack(nnx.List):
 
 def _params(layer: nnx.Module) -> list[nnx.Param]:
     return [node for _, node in nnx.iter_graph(layer) if isinstance(node, nnx.Param)]
-
-
-def _deferred(layer: nnx.Module) -> list[tuple[nnx.Param, Deferred]]:
-    return [(x, value) for x in _params(layer) if isinstance(value := x.get_value(), Deferred)]
 
 
 def _gathers_weights(layer: nnx.Module) -> bool:

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxprec.dtypes import wide_dtype
 from jaxprec.optim.rounding import Noise, round_stochastically
 from jaxprec.parallel.mesh import count_domains, split_axes
+from jaxprec.programs.scan_outputs import Fold, call_folding
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree
 from jaxprec.sharding.working_copy import WorkingCopy
@@ -39,42 +40,59 @@ def device_gradients(
 
     With a layout, the variables must come out the same whatever rows a device has.
     """
-    # Undeclared code might read a scanned kernel's leaves, which no scan would then sum.
-    overlaps = layout is not None and not (layout.undeclared or has_racing_loops(layout.mesh))
-    work = WorkingCopy(model, layout, grad_dtype, once=overlaps and microbatches == 1)
+    overlaps = layout is not None and not has_racing_loops(layout.mesh)
+    # Undeclared code might read the leaves of a scanned kernel, which would be only a shard.
+    is_declared = layout is not None and not layout.undeclared
+    work = WorkingCopy(
+        model, layout, grad_dtype, once=overlaps and is_declared and microbatches == 1
+    )
     device = lax.axis_index(work.axes) if work.axes else jnp.int32(0)
+    on_gpu = layout is not None and layout.mesh.devices.flat[0].platform == "gpu"
 
     def loss_of(values: nnx.State, variables: nnx.State, rows: Batch) -> tuple[Array, Any]:
         model = work.model(values, variables)
         loss, side = loss_of_rows(model, rows, counts)
         return loss, (nnx.state(model, nnx.Not(nnx.Param)), (loss, dict(side)))
 
-    gradient_of = jax.grad(loss_of, has_aux=True)
+    def one_pass(folds: Any, variables: nnx.State, rows: Batch) -> tuple[Any, Any]:
+        gradient_of = jax.grad(loss_of, has_aux=True)
+        return call_folding(
+            lambda: gradient_of(work.values, variables, rows), folds, unfilled=on_gpu
+        )
 
     def accumulate(carry: tuple[Any, Any], microbatch: tuple[Array, Batch]) -> tuple[Any, Any]:
-        (total, variables), (index, rows) = carry, microbatch
-        gradients, (variables, outputs) = gradient_of(work.values, variables, rows)
-        return (add_gradients(total, gradients, Noise(step, index, device)), variables), outputs
+        (totals, variables), (index, rows) = carry, microbatch
+
+        def adding(path: Any, total: Array) -> Fold:
+            def add(gradient: Array, total: Array, layer: Any) -> Array:
+                return add_gradient(total, gradient, Noise(step, index, device, layer), path)
+
+            return Fold(add, total, "in place")
+
+        totals, (variables, outputs) = one_pass(
+            jax.tree.map_with_path(adding, totals), variables, rows
+        )
+        return (totals, variables), outputs
 
     # A last micro-batch of its own can hide the sum over the replicas. That doubles the program,
     # so it is only for a sum that crosses the network.
-    is_far = count_domains(layout.replica_axes if layout and overlaps else ()) > 1
-    is_last_apart = microbatches == 1 or is_far
-    variables, terms = work.variables, []
-    if microbatches > 1:
-        rows, looped = split_rows(batch, microbatches), microbatches - is_last_apart
+    is_far = count_domains(layout.replica_axes if layout else ()) > 1
+    looped = microbatches - 1 if microbatches == 1 or is_far else microbatches
+    gradients, variables, terms = None, work.variables, []
+    if looped:
+        rows = split_rows(batch, microbatches)
         start = jax.tree.map(jnp.zeros_like, work.values), variables
         first = jnp.arange(looped), jax.tree.map(lambda x: x[:looped], rows)
         (gradients, variables), outputs = lax.scan(accumulate, start, first)
-        terms.append(outputs)
-        if is_last_apart:
-            batch = jax.tree.map(lambda x: x[-1], rows)
-            work.begin_last_pass(gradients)
-    if is_last_apart:
-        gradients, (variables, outputs) = gradient_of(work.values, variables, batch)
+        batch, terms = jax.tree.map(lambda x: x[-1], rows), [outputs]
+    if looped < microbatches:
+        sums = work.sums(gradients, in_scans=overlaps)
+        gradients, (variables, outputs) = one_pass(sums, variables, batch)
         terms.append(jax.tree.map(lambda x: jnp.asarray(x)[None], outputs))
+    else:
+        sums = work.sums(None, in_scans=False)
+        gradients = jax.tree.map(lambda x, fold: fold.fn(x, None, 0), gradients, sums)
 
-    gradients = work.finish_sums(gradients)
     norm = work.norm(gradients)
     outputs = jax.tree.map(lambda *xs: jnp.concatenate(xs), *terms)
     outputs = jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)).sum(0), outputs)
@@ -95,13 +113,9 @@ def split_rows(batch: Batch, count: int) -> Batch:
     return lax.with_sharding_constraint(split, P(None, axes)) if axes else split
 
 
-def add_gradients(total: Any, gradients: Any, noise: Noise) -> Any:
+def add_gradient(total: Array, gradient: Array, noise: Noise, path: Any = ()) -> Array:
     """Add to an accumulator. Rounded to nearest, a BF16 one would drop the small addends."""
-
-    def add(path: Any, total: Array, gradient: Array) -> Array:
-        if total.dtype != jnp.bfloat16:
-            return total + gradient
-        exact = total.astype(jnp.float32) + gradient.astype(jnp.float32)
-        return round_stochastically(exact, noise.bits(total.shape, path, "gradient"))
-
-    return jax.tree.map_with_path(add, total, gradients)
+    if total.dtype != jnp.bfloat16:
+        return total + gradient
+    exact = total.astype(jnp.float32) + gradient.astype(jnp.float32)
+    return round_stochastically(exact, noise.bits(total.shape, path, "gradient"))

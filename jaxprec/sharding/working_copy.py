@@ -19,9 +19,10 @@ from jaxprec.nn.stacking import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
 from jaxprec.parallel.collectives import Axes, all_gather
 from jaxprec.parallel.tensor import TensorGroup
+from jaxprec.programs.scan_outputs import Fold
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.parameters import ParamSharding, WeightLayer, weights
-from jaxprec.sharding.replica_sums import Sum, SummedInScan
+from jaxprec.sharding.replica_sums import GatheredInScan, Sum
 from jaxprec.sharding.trees import Tree, split_model
 
 _SMALLEST_IN_SCAN = 0.1
@@ -39,7 +40,7 @@ class _Stored:
     backend: Backend | None = dataclasses.field(default=None, metadata={"static": True})
     is_experts: bool = dataclasses.field(default=False, metadata={"static": True})
     is_scanned: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether it is a large weight in a scan. Code outside may read other parameters as whole arrays."""
+    """Whether it is a large weight in a scan."""
 
     def to_working(self, grad_dtype: DTypeLike) -> Weight | Array:
         value, at = self.value, self.sharding
@@ -76,7 +77,7 @@ class WorkingCopy:
         """Takes over `model`, whose arrays are this device's shards, or with no layout, whole.
 
         Args:
-          once: It serves one pass, so that scans may gather their weights and sum their gradients.
+          once: It serves one pass, so that scans may gather their own weights.
         """
         self.axes, self._grad_dtype = layout.axes if layout else (), grad_dtype
         if layout:
@@ -86,55 +87,47 @@ class WorkingCopy:
         _mark_scanned(model)
         self._graphdef = nnx.graphdef(model)
         self._stored, self.variables = nnx.state(model, nnx.Param, ...)
-        self._earlier = _map(lambda _: None, self._stored)
 
         def working(leaf: _Stored | Array) -> Any:
             if not isinstance(leaf, _Stored):
                 return leaf
             if once and leaf.is_scanned and leaf.sharding.per_step:
-                return self._summed_in_scan(leaf, None, None)
-            weight = leaf.to_working(grad_dtype)
-            return self._summed_in_scan(leaf, weight, None) if once else weight
+                return GatheredInScan(leaf, self._sum(leaf))
+            return leaf.to_working(grad_dtype)
 
-        self._params = _map(working, self._stored)
-
-    @property
-    def values(self) -> nnx.State:
         def value(leaf: Any) -> Array:
-            leaf = leaf.stored if isinstance(leaf, SummedInScan) else leaf
+            leaf = leaf.stored if isinstance(leaf, GatheredInScan) else leaf
             return leaf.value if isinstance(leaf, _Stored | Weight) else leaf
 
-        return _map(value, self._params)
+        self._params = _map(working, self._stored)
+        self.values = _map(value, self._params)
 
     def model(self, values: nnx.State, variables: nnx.State) -> nnx.Module:
         def put(leaf: Any, value: Array) -> Any:
-            if isinstance(leaf, SummedInScan):
-                return leaf.holding(value)
+            if isinstance(leaf, GatheredInScan):
+                return dataclasses.replace(leaf, stored=put(leaf.stored, value))
             has_value = isinstance(leaf, _Stored | Weight)
             return dataclasses.replace(leaf, value=value) if has_value else value
 
         return nnx.merge(self._graphdef, _map(put, self._params, values), variables, copy=True)
 
-    def begin_last_pass(self, earlier: nnx.State) -> None:
-        """From now on scans sum their gradients, which `earlier` is added to."""
-        self._earlier = earlier
-        self._params = _map(self._summed_in_scan, self._stored, self._params, earlier)
+    def sums(self, earlier: nnx.State | None, *, in_scans: bool) -> nnx.State:
+        """What rounds each gradient, shards it as its parameter is, and adds it over the devices.
 
-    def finish_sums(self, gradients: nnx.State) -> nnx.State:
-        """Round each gradient, shard it as its parameter is, and add it over the remaining axes."""
+        Args:
+          earlier: The gradients of the micro-batches before the last.
+        """
 
-        def finish(leaf: _Stored | Array, working: Any, gradient: Array, earlier: Any) -> Array:
-            if isinstance(working, SummedInScan):
-                return working.finished(gradient)
-            return self._sum(leaf)(gradient, earlier)
+        def fold(leaf: _Stored | Array, working: Any, earlier: Array | None = None) -> Fold:
+            if isinstance(working, GatheredInScan):
+                return Fold(Sum(None, (), self._grad_dtype))
+            finish, is_scanned = self._sum(leaf), isinstance(leaf, _Stored) and leaf.is_scanned
+            crosses = finish.replicated_over or (finish.sharding and finish.sharding.per_step)
+            return Fold(
+                finish, earlier, "in scan" if in_scans and is_scanned and crosses else "outside"
+            )
 
-        return _map(finish, self._stored, self._params, gradients, self._earlier)
-
-    def _summed_in_scan(self, leaf: _Stored | Array, working: Any, earlier: Array | None) -> Any:
-        if not (isinstance(leaf, _Stored) and leaf.is_scanned):
-            return working
-        crosses = leaf.sharding.per_step or self._replicated_over(leaf)
-        return SummedInScan(leaf, working, earlier, self._sum(leaf)) if crosses else working
+        return _map(fold, self._stored, self._params, *([] if earlier is None else [earlier]))
 
     def _sum(self, leaf: _Stored | Array) -> Sum:
         sharding = leaf.sharding if isinstance(leaf, _Stored) else None

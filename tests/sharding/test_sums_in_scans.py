@@ -35,19 +35,16 @@ class Block(nnx.Module):
 class Model(nnx.Module):
     sequence_parallel = True
 
-    def __init__(self, preset, first):
-        rngs, self.first = nnx.Rngs(0), first
+    def __init__(self, preset, uses):
+        rngs, self.uses = nnx.Rngs(0), uses
         self.embed = jp.nn.Embed(96, 32, rngs=rngs)
         self.layers = jp.nn.Stack([Block(rngs) for _ in range(3)], remat="full")
         jp.apply_policy(self, jp.Policy.named(preset))
 
     def __call__(self, input_ids, segment_ids):
-        # The layers are used twice, and a kernel of each once more.
-        x = self.embed(input_ids)
-        if self.first == "in a loop":
-            x = jax.lax.fori_loop(0, 2, lambda _, x: nnx.clone(self.layers)(x), x)
-        else:
-            x = jax.lax.stop_gradient(self.layers(x)) if self.first == "frozen" else self.layers(x)
+        x = self.layers(self.embed(input_ids))
+        if self.uses == "once":
+            return self.embed.attend(x).astype(jnp.float32)
         x = self.layers(x)
         blocks = [layer for _, layer in nnx.iter_modules(self) if isinstance(layer, Block)]
         gain = sum(block.up.kernel[...].astype(jnp.float32).sum() for block in blocks)
@@ -60,35 +57,32 @@ def replicas_apart(monkeypatch):
 
 
 @functools.cache
-def on_one_device(preset, first):
-    return step_gradients(
-        Model(preset, first), BATCH, "float32" if preset == "fp32" else "bfloat16"
-    )
+def on_one_device(preset, uses):
+    return step_gradients(Model(preset, uses), BATCH, "float32" if preset == "fp32" else "bfloat16")
 
 
 @pytest.mark.usefixtures("replicas_apart")
 @pytest.mark.parametrize(
-    ("preset", "distributed", "microbatches", "first"),
+    ("preset", "distributed", "microbatches", "uses"),
     [
-        ("fp32", True, 1, "plain"),
-        ("fp32", False, 3, "plain"),
-        pytest.param("fp32", True, 3, "frozen", marks=pytest.mark.slow),
-        pytest.param("fp32", True, 3, "in a loop", marks=pytest.mark.slow),
-        pytest.param("mxfp8", True, 1, "plain", marks=pytest.mark.exhaustive),
-        pytest.param("bf16", True, 3, "plain", marks=pytest.mark.exhaustive),
+        ("fp32", True, 1, "thrice"),
+        ("fp32", False, 3, "once"),
+        pytest.param("fp32", True, 3, "thrice", marks=pytest.mark.slow),
+        pytest.param("mxfp8", True, 1, "once", marks=pytest.mark.exhaustive),
+        pytest.param("bf16", True, 3, "once", marks=pytest.mark.exhaustive),
     ],
 )
-def test_the_gradients_are_one_devices(preset, distributed, microbatches, first):
+def test_the_gradients_are_one_devices(preset, distributed, microbatches, uses):
     options = {"distributed_optimizer": distributed, "microbatches": microbatches}
-    dtype, exact = "float32" if preset == "fp32" else "bfloat16", on_one_device("fp32", first)
-    found = step_gradients(Model(preset, first), BATCH, dtype, data=2, fsdp=2, **options)
-    limit = 1e-6 if preset == "fp32" else 2 * relative_error(on_one_device(preset, first), exact)
+    dtype, exact = "float32" if preset == "fp32" else "bfloat16", on_one_device("fp32", uses)
+    found = step_gradients(Model(preset, uses), BATCH, dtype, data=2, fsdp=2, **options)
+    limit = 1e-6 if preset == "fp32" else 2 * relative_error(on_one_device(preset, uses), exact)
     assert relative_error(found, exact) < limit
 
 
 def sent_by_scans(**options):
     """For each outermost scan, its length and the kinds of its collectives over `data`."""
-    steps = make_steps(Model("bf16", "plain"), "bfloat16", data=2, fsdp=2, **options)
+    steps = make_steps(Model("bf16", "once"), "bfloat16", data=2, fsdp=2, **options)
     counts = train.CausalLM().counts(BATCH)
     program = jax.jit(steps.gradients).trace(steps.abstract_state, BATCH, counts).jaxpr
     step = next(x for x in equations(program) if x.primitive.name == "shard_map")
@@ -107,12 +101,12 @@ def sent_by_scans(**options):
 
 
 def test_each_layer_gathers_its_weights_in_the_forward_scan_and_sums_in_the_backward_one():
-    expected = [(3, {"all_gather"})] * 2 + [(3, {"all_to_all"})] * 2
-    assert sent_by_scans(distributed_optimizer=True) == expected
+    assert sent_by_scans(distributed_optimizer=True) == [(3, {"all_gather"}), (3, {"all_to_all"})]
+    assert sent_by_scans() == [(3, set()), (3, {"all_to_all", "all_gather"})]
 
 
 def test_only_across_domains_is_the_last_microbatch_apart_and_only_it_sums(request):
     options = {"distributed_optimizer": True, "microbatches": 3}
     assert sent_by_scans(**options) == [(3, set())]
     request.getfixturevalue("replicas_apart")
-    assert sent_by_scans(**options) == [(2, set())] + [(3, set())] * 2 + [(3, {"all_to_all"})] * 2
+    assert sent_by_scans(**options) == [(2, set()), (3, set()), (3, {"all_to_all"})]

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from jaxprec.optim.rounding import Noise
 from jaxprec.parallel.collectives import all_reduce
-from jaxprec.sharding.gradients import add_gradients
+from jaxprec.sharding.gradients import add_gradient
 from jaxprec.train import CausalLM, init_sharded, make_mesh
 from support import BF16, F32, equations, f64, normal, relative_error
 from support.training import dna_batch, make_steps, step_gradients, tiny_llama
@@ -176,7 +176,7 @@ def test_a_bf16_sum_across_devices_is_rounded_once():
 
 def test_the_bf16_accumulator_does_not_stall():
     def add_one(index, total):
-        return add_gradients(total, jnp.ones_like(total), Noise(index))
+        return add_gradient(total, jnp.ones_like(total), Noise(index))
 
     total = lax.fori_loop(0, 1000, add_one, jnp.zeros(512, BF16))
     assert f64(total).mean() == pytest.approx(1000, rel=0.01)
