@@ -64,6 +64,7 @@ def writers(program, dtype, *dims):
 def reads_of_dy(program):
     """How many times over the program reads the segments, or a BF16 copy of them."""
     widths = {(TOKENS, width) for width in (*WIDTHS, COLUMNS)}
+    widths |= {(TOKENS // 32, 32, width // 32, 32) for _, width in widths}  # In blocks.
     reads = [s for k, _ in program.executed() for s in program.operand_shapes(k)]
     return sum(s.size for s in reads if s.dtype in ("bf16", "u16") and s.dims in widths) / (
         TOKENS * COLUMNS

@@ -16,7 +16,7 @@ from jax import Array
 from jaxprec.errors import InputError, check_choice
 from jaxprec.formats.elements import widened
 from jaxprec.formats.mxfp8.definition import quantize
-from jaxprec.formats.mxfp8.swizzled import TILE, Swizzled, TileRows, swizzle, tile_rows
+from jaxprec.formats.mxfp8.swizzled import TILE, TileRows, swizzle, tile_rows
 from jaxprec.parallel.collectives import vary_together
 from jaxprec.programs.declared import declared_cost
 from jaxprec.programs.pruning import with_unused_results_pruned
@@ -181,6 +181,3 @@ def _twin(
         x = jnp.where(tiles.is_real()[:, None], x, filling[:, None])
     layouts = zip((1, 0), wanted, strict=False)
     return *(swizzle(quantize(x, axis), tiles) if asked else None for axis, asked in layouts), sums
-
-
-__all__ = ["Swizzled", "fits", "obstacle", "quantize_map"]

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxprec.formats.elements import widened
+from jaxprec.formats.elements import bits_of, widened
 from jaxprec.formats.mxfp8.definition import BLOCK
 from jaxprec.formats.mxfp8.fused import NAME, SEGMENT_MULTIPLE, Job
 from jaxprec.formats.mxfp8.swizzled import BLOCKS, TILE, Swizzled, TileRows
@@ -121,8 +121,7 @@ def _kernel(
     def load(ref: Ref, index: Array) -> Array:
         return plgpu.load(part(ref, index), layout=_LAYOUT, optimized=False)
 
-    def write(rounded: Array, index: Array) -> None:
-        x = widened(rounded)
+    def write(x: Array, index: Array) -> None:
         if job.masked:
             x = jnp.where(_spread(_row_numbers(), (0, 1)) < real, x, 0)
         tile, inside = lax.div(index * _WIDE, BLOCKS), pl.ds(lax.rem(index * _WIDE, BLOCKS), _WIDE)
@@ -174,14 +173,13 @@ def _row_numbers() -> Array:
 
 def _encode(x: Array, axis: int) -> tuple[Array, Array]:
     """`power_of_two`'s rule, with the GPU's own conversion. A GPU flushes no subnormal here."""
-    amax = jnp.max(jnp.abs(x), axis)
-    bits = lax.bitcast_convert_type(amax, jnp.int32) & 0x7FFFFFFF
+    bits = jnp.max(bits_of(x) & 0x7FFF, axis).astype(jnp.int32) << 16
     # 448 is 1.75 x 2^8, and the addition carries into the exponent for mantissas above 1.75.
     exponent = jnp.maximum(lax.shift_right_logical(bits + 0x1FFFFF, 23) - 8, 0)
     is_finite = bits < 0x7F800000
     inverse = jnp.where(is_finite, (254 - exponent) << 23, 0x7FC00000)
     inverse = lax.bitcast_convert_type(inverse, jnp.float32)
-    scaled = x * _spread(inverse, [dim for dim in range(4) if dim != axis])
+    scaled = widened(x) * _spread(inverse, [dim for dim in range(4) if dim != axis])
     scale = jnp.where(is_finite, exponent, NAN_EXPONENT)
     return scaled.astype(jnp.float8_e4m3fn), scale.astype(jnp.uint8)
 

@@ -150,3 +150,17 @@ def test_its_check_passes_and_can_fail(xla_on_cpu, monkeypatch):
     outcome, _ = check.run()
     assert "differ from the format's rule" in outcome.detail
     assert f"{fused.SWITCH}=0" in outcome.detail
+
+
+@needs_the_kernel
+def test_it_runs_inside_a_shard_map_that_checks_types():
+    def values(x, weights):
+        by_rows = quantize_map(weighted, [x], [weights], width=128, how="interpret").by_rows
+        assert jax.typeof(by_rows.scale).mat.varying == {"data"}
+        return by_rows.dequantize()[:, :128]
+
+    x, specs = normal(0, (256, 256), BF16), (jax.P("data"), jax.P())
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+    sharded = jax.shard_map(values, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    found = jax.jit(sharded)(x, jnp.ones(128))
+    np.testing.assert_array_equal(found, reference.quantize(x[:, :128], 1)[2])
