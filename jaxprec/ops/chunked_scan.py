@@ -48,18 +48,13 @@ def chunked_scan(
     # Where each token's document opens, counted from its chunk's first token.
     start_CBL = chunked(document_starts(segment_ids)) - size * jnp.arange(chunks)[:, None, None]
     writer, reader = jnp.arange(size)[None, None, :, None], jnp.arange(size)[None, None, None, :]
-    # 1 where a writer comes before a reader in its document. XLA:CPU vectorizes products with it,
-    # and would not a selection.
+    # 1 where a writer comes before a reader in its document.
     earlier_CBSL = ((start_CBL[:, :, None] <= writer) & (writer < reader)).astype(dt.dtype)
-    # Summed within each document, so that none changes the rounding of the next.
-    sums_CBGHL = [
-        part + jnp.einsum("cbghs,cbsl->cbghl", part, earlier_CBSL, precision="highest")
-        for part in _coarse_and_fine(by_group(dt * a[None, None]))
-    ]
+    parts_CBGHS = _coarse_and_fine(by_group(dt * a[None, None]))
     # XLA:CPU would convert a narrow result of the loop as a whole in each iteration.
     dtype, (x, b, c) = x.dtype, (v.astype(dt.dtype) for v in (x, b, c))
     b_CBGSN, c_CBGNL = chunked(b).swapaxes(2, 3), jnp.moveaxis(chunked(c), 2, -1)
-    inputs = by_group(x), by_group(dt), b_CBGSN, c_CBGNL, *sums_CBGHL, earlier_CBSL, start_CBL < 0
+    inputs = by_group(x), by_group(dt), b_CBGSN, c_CBGNL, *parts_CBGHS, earlier_CBSL, start_CBL < 0
     skip = skip.astype(dt.dtype).reshape(1, groups, -1, 1, 1)
     step = jax.checkpoint(
         lambda state, chunk: _chunk(dtype, skip, state, *chunk), prevent_cse=False
@@ -83,7 +78,7 @@ def _chunk(
     earlier_BSL: Array,
     is_continued_BL: Array,
 ) -> tuple[Array, Array]:
-    """The state after a chunk, and its y. `coarse + fine` are the running sums of log decays."""
+    """The state after a chunk, and its y. `coarse + fine` are its tokens' log decays."""
     matmul = functools.partial(_matmul, dtype if is_narrow(dtype) else dt_BGHS.dtype)
 
     def for_all_heads(v_BGHPK: Array, shared_BGKM: Array) -> Array:
@@ -91,6 +86,11 @@ def _chunk(
         return matmul(rows, shared_BGKM).reshape(*v_BGHPK.shape[:-1], -1)
 
     sees_BSL = earlier_BSL + jnp.eye(earlier_BSL.shape[-1], dtype=earlier_BSL.dtype)[None]
+    # Summed within each document, so that none changes the rounding of the next. And summed here:
+    # XLA:CPU does not vectorize the decays if it fuses them with the loop's slices.
+    coarse, fine = (
+        jnp.einsum("bghs,bsl->bghl", part, sees_BSL, precision="highest") for part in (coarse, fine)
+    )
     overlap_BGSL = matmul(b_BGSN, c_BGNL) * sees_BSL[:, None]
     weights_BGHSL = overlap_BGSL[:, :, None] * _decays(coarse, fine, earlier_BSL)
     to_end = _decays(coarse, fine, earlier_BSL[..., -1:])[..., 0] * sees_BSL[:, None, None, :, -1]

@@ -30,43 +30,39 @@ def convolve_and_silu(
 
 @jax.custom_vjp
 def _activated(x: Array, kernel: Array, bias: Array, positions: Array) -> Array:
-    total = _weighted(_earlier(x, positions, len(kernel)), kernel) + bias[None, None]
-    return jax.nn.silu(total).astype(x.dtype)
+    return jax.nn.silu(_convolved(x, kernel, bias, positions)).astype(x.dtype)
 
 
 def _backward(inputs: tuple[Array, ...], dy: Array) -> tuple[Array | None, ...]:
     x, kernel, bias, positions = inputs
     # Barriers keep the passes apart: XLA would hand what they share through memory, in FP32.
     kernel, positions = lax.optimization_barrier((kernel, positions))
-    total = _weighted(_earlier(x, positions, len(kernel)), kernel) + bias[None, None]
+    total = _convolved(x, kernel, bias, positions)
     (d_total,) = jax.vjp(jax.nn.silu, total)[1](dy.astype(total.dtype))
     d_total, positions = lax.optimization_barrier((d_total.astype(x.dtype), positions))
 
-    wide, earlier = d_total.astype(total.dtype), _earlier(x, positions, len(kernel))
-    d_kernel = jnp.stack([(wide * v).sum((0, 1)) for v in earlier[::-1]])
     pairs = zip(_shifts(d_total, 1 - len(kernel)), _shifts(positions, 1 - len(kernel)), strict=True)
-    later = [jnp.where(at >= lag, v.astype(wide.dtype), 0) for lag, (v, at) in enumerate(pairs)]
-    return _weighted(later, kernel).astype(x.dtype), d_kernel, wide.sum((0, 1)), None
+    later = [jnp.where(at >= lag, v.astype(total.dtype), 0) for lag, (v, at) in enumerate(pairs)]
+    d_kernel = jnp.stack([(v * x.astype(total.dtype)).sum((0, 1)) for v in later[::-1]])
+    dx = functools.reduce(jnp.add, (v * kernel[None, None, -1 - i] for i, v in enumerate(later)))
+    return dx.astype(x.dtype), d_kernel, later[0].sum((0, 1)), None
 
 
 _activated.defvjp(lambda *inputs: (_activated(*inputs), inputs), _backward)
 
 
-def _earlier(x: Array, positions: Array, taps: int) -> list[Array]:
-    """Each token, the one before it, and so on, in FP32. They are zero before its document."""
-    wide = wide_dtype(x.dtype)
-    return [
-        jnp.where(positions >= lag, v.astype(wide), 0) for lag, v in enumerate(_shifts(x, taps - 1))
-    ]
+def _convolved(x: Array, kernel: Array, bias: Array, positions: Array) -> Array:
+    total = bias[None, None]
+    for lag, earlier in enumerate(_shifts(x, len(kernel) - 1)):
+        term = earlier.astype(kernel.dtype) * kernel[None, None, -1 - lag]
+        # Not a term of 0: a scan over layers would hoist a whole array of zeros, for each to read.
+        total = jnp.where(positions >= lag, total + term, total) if lag else total + term
+    return total
 
 
 def _shifts(x: Array, most: int) -> list[Array]:
     """x delayed by 0 tokens, by 1, and so on, or advanced if `most` is negative."""
     before, length = max(most, 0), x.shape[1]
     padded = jnp.pad(x, ((0, 0), (before, before - most), (0, 0)))
-    return [padded[:, abs(before - by) :][:, :length] for by in range(abs(most) + 1)]
-
-
-def _weighted(by_lag: list[Array], kernel: Array) -> Array:
-    terms = (v * kernel[None, None, -1 - lag] for lag, v in enumerate(by_lag))
-    return functools.reduce(jnp.add, terms)
+    starts = (abs(before - by) for by in range(abs(most) + 1))
+    return [padded[:, start : start + length] for start in starts]

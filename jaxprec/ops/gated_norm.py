@@ -1,7 +1,6 @@
 """Mamba-2's gate, and the RMSNorm of each group of features after it.
 
 Each direction is two passes over narrow arrays, one for the statistics and one for the results.
-Barriers keep the passes apart: XLA would hand what they have in common through memory, in FP32.
 """
 
 import functools
@@ -14,6 +13,8 @@ from jaxtyping import Float
 from jaxprec.dtypes import wide_dtype
 from jaxprec.ops.norm import _inverse_rms as inverse_rms
 from jaxprec.parallel.collectives import vary_together
+
+_USES = 5
 
 
 def gated_norm(
@@ -35,31 +36,33 @@ def _normed(epsilon: float, y: Array, gate: Array, scale: Array) -> Array:
 
 
 def _forward(epsilon: float, y: Array, gate: Array, scale: Array) -> tuple[Array, tuple]:
-    inverse = inverse_rms(epsilon, -1, _gated(y, gate), None)
-    kept = y, gate, scale, inverse
-    y, gate, inverse = lax.optimization_barrier((y, gate, inverse))
-    return (_gated(y, gate) * inverse * scale).astype(y.dtype), kept
+    inverse = inverse_rms(epsilon, -1, _for_a_sum(_gated(0, y, gate)), None)
+    return (_gated(1, y, gate) * inverse * scale).astype(y.dtype), (y, gate, scale, inverse)
 
 
 def _backward(_: float, kept: tuple, d_out: Array) -> tuple[Array, Array, Array]:
     y, gate, scale, inverse = kept
-    y, gate, d_out = lax.optimization_barrier((y, gate, d_out))
-    along = (_gated(y, gate) * inverse * (d_out.astype(scale.dtype) * scale)).mean(
-        -1, keepdims=True
-    )
-    y, gate, d_out, along, one = lax.optimization_barrier(
-        (y, gate, d_out, along, jnp.ones((), scale.dtype))
-    )
-    gated, pullback = jax.vjp(_gated, y, gate)
-    normed, d_out = gated * inverse, d_out.astype(scale.dtype)
-    # The factor hides that this is the same SiLU. XLA fuses the sum only if it has its own.
-    d_scale = (d_out * _gated(y, gate.astype(one.dtype) * one) * inverse).sum((0, 1), keepdims=True)
-    return *pullback(inverse * (d_out * scale - normed * along)), d_scale
+    d_out = d_out.astype(scale.dtype)
+    along = inverse * _for_a_sum(_gated(2, y, gate) * d_out * scale).mean(-1, keepdims=True)
+    d_scale = _for_a_sum(_gated(3, y, gate) * inverse * d_out).sum((0, 1), keepdims=True)
+    gated, pullback = jax.vjp(functools.partial(_gated, 4), y, gate)
+    return *pullback(inverse * (d_out * scale - gated * inverse * along)), d_scale
 
 
 _normed.defvjp(_forward, _backward)
 
 
-def _gated(y: Array, gate: Array) -> Array:
+def _gated(use: int, y: Array, gate: Array) -> Array:
+    """Each use has its own factor of 1, or XLA would share the result through memory, in FP32."""
     wide = wide_dtype(y.dtype)
-    return y.astype(wide) * jax.nn.silu(gate.astype(wide))
+    one = lax.optimization_barrier(jnp.ones(_USES, wide))[use]
+    return y.astype(wide) * jax.nn.silu(gate.astype(wide) * one)
+
+
+def _for_a_sum(terms: Array) -> Array:
+    """The same values, behind a selection.
+
+    XLA:CPU's sums take in the arithmetic before them as far as one, and write out each broadcast
+    in it. That would double this norm's time and memory.
+    """
+    return jnp.where(terms == 0, -terms, terms)

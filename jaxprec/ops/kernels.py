@@ -62,7 +62,7 @@ def use_kernels(
         first that fits the device and the call.
       norm: "cudnn" runs norms through Transformer Engine, which rounds their scales to BF16.
       max_documents: The most in a row that "te" attention and the "cudnn" scan are compiled for. A
-        fuller batch runs in plain JAX.
+        fuller batch is right, but slower.
       exchange: How tokens reach experts on other devices: by XLA's ragged all-to-all, or by NCCL
         EP through Transformer Engine.
       experts: The grouped GEMM of BF16 experts: Transformer Engine's, ours for Hopper, or a loop of

@@ -80,8 +80,8 @@ def test_matmuls_take_the_activations_dtype_and_all_else_is_fp32(dtype, monkeypa
     found = list(equations(jax.make_jaxpr(gradient)(*inputs(dtype=dtype))))
     matmuls = [e for e in found if e.primitive.name == "dot_general"]
     wide = [e for e in matmuls if any(v.aval.dtype != BF16 for v in e.invars)]
-    # In BF16, only the decays' running sums and their gradient.
-    assert len(wide) == (3 if dtype == BF16 else len(matmuls))
+    # In BF16, only the decays' two running sums, twice, and their gradient.
+    assert len(wide) == (5 if dtype == BF16 else len(matmuls))
     assert {p for e in wide for p in e.params["precision"]} == {jax.lax.Precision.HIGHEST}
     sums = [e for e in found if e.primitive.name in ("dot_general", "exp", "reduce_sum", "add")]
     assert BF16 not in [e.outvars[0].aval.dtype for e in sums]
