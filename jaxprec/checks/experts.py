@@ -12,34 +12,40 @@ from jaxprec.checks.harness import Harness, both_passes
 from jaxprec.checks.outcome import Check
 from jaxprec.formats import FORMATS
 from jaxprec.formats.bf16_grouped import BF16_EXPERTS
+from jaxprec.formats.mxfp8.cudnn_grouped import MULTIPLE, Cudnn
 from jaxprec.matmul import Backend, Format, Weight
 from jaxprec.matmul.activations import SQUARED_RELU, SWIGLU, Activation
 from jaxprec.matmul.backend import Role
 from jaxprec.matmul.format import TWIN
 from jaxprec.matmul.grouped import prepare_experts
 from jaxprec.matmul.slab_matmul import slab_mlp
-from jaxprec.matmul.slabs import Slabs
+from jaxprec.matmul.slabs import SLAB, Slabs
 
 # A product that is rounded the other way moves an element of the next operand by a whole step.
-# Multiplying unquantized operands would be off by 5e-2.
-TOLERANCE = 2e-2
+# Multiplying unquantized operands would be off by 5e-2. cuDNN rounds no product, which costs 2e-2.
+TOLERANCE, _CUDNN_TOLERANCE = 2e-2, 5e-2
 
-# Empty groups, a full slab, padded ones, and slots to spare.
-COUNTS, _STARTS, _SLOTS = np.array([0, 150, 0, 128, 7], np.int32), (0, 0, 256, 256, 384), 768
-_WIDTH, _INNER = 256, 128
+# Empty groups, padded ones, and one that fills its tiles.
+COUNTS = np.array([0, 150, 0, 256, 7], np.int32)
+_WIDTH, _TILES = 256, 6
 
 
 def slab_backends() -> list[Backend]:
     formats = [backend for format in FORMATS.values() for backend in format.backends.values()]
-    return [backend for backend in (*BF16_EXPERTS.values(), *formats) if backend.slab_kernels()]
+    return [own for own in (*BF16_EXPERTS.values(), *formats, Cudnn()) if own.slab_kernels()]
 
 
 def mlp_check(harness: Harness, backend: Backend) -> Check:
-    format = next((own for own in FORMATS.values() if backend in own.backends.values()), None)
+    """`backend` is one of `slab_backends`."""
+    formats = (
+        f for f in FORMATS.values() if isinstance(backend, tuple(map(type, f.backends.values())))
+    )
+    format = next(formats, None)
+    remedy = f"precision.backend={TWIN}" if format else "kernels.experts=loop"
     return Check(
         f"experts/{format.name if format else 'bf16'}/{backend.name}",
         functools.partial(_compare, harness, format, backend),
-        remedy=f"precision.backend={TWIN}" if format else "kernels.experts=loop",
+        remedy="kernels.experts=auto" if isinstance(backend, Cudnn) else remedy,
         obstacle=backend.obstacle(harness.device),
     )
 
@@ -47,7 +53,7 @@ def mlp_check(harness: Harness, backend: Backend) -> Check:
 def mlp_passes(backend: Backend, activation: Activation, *operands: Array) -> dict[str, Array]:
     """BF16 kernels are quantized ahead, as in a step, and FP32 ones at each use."""
     dy, x, weights, up, down, counts = operands
-    slabs, kernels = Slabs(counts, len(x), len(x)), backend.slab_kernels()
+    slabs, kernels = Slabs(counts, len(x), len(x), len(x) // _TILES), backend.slab_kernels()
     assert kernels is not None
     ahead = [
         prepare_experts(Weight(w), backend).prepared if w.dtype == jnp.bfloat16 else None
@@ -62,23 +68,36 @@ def mlp_passes(backend: Backend, activation: Activation, *operands: Array) -> di
     return results | {name: slabs.masked(results[name]) for name in ("y", "dx", "dweights")}
 
 
-def mlp_inputs(activation: Activation) -> list[np.ndarray]:
+def _edges(multiple: int) -> np.ndarray:
+    return np.cumsum([0, *-(-COUNTS // multiple)]) * multiple
+
+
+def mlp_inputs(activation: Activation, multiple: int) -> list[np.ndarray]:
     """Padding is zeros, and the slots after the last slab are NaN."""
-    filling = np.where(np.arange(_SLOTS) < 512, 0, np.nan).astype(np.float32)
-    for start, count in zip(_STARTS, COUNTS, strict=True):
+    slots, edges = _TILES * multiple, _edges(multiple)
+    filling = np.where(np.arange(slots) < edges[-1], 0, np.nan).astype(np.float32)
+    for start, count in zip(edges, COUNTS, strict=False):
         # Rows differ in size, or one block's scale would pass for another's.
         filling[start : start + count] = np.exp2(np.arange(start, start + count) // 32 % 3 - 1)
-    dy, x = (normal(seed, _SLOTS, _WIDTH, dtype=np.float32) * filling[:, None] for seed in (0, 1))
-    weights = np.random.default_rng(2).uniform(0.5, 1, _SLOTS).astype(np.float32) * np.sign(filling)
-    up = normal(3, len(COUNTS), _WIDTH, activation.inputs * _INNER, dtype=np.float32) / 16
-    down = normal(4, len(COUNTS), _INNER, _WIDTH, dtype=np.float32) / 8
+    dy, x = (normal(seed, slots, _WIDTH, dtype=np.float32) * filling[:, None] for seed in (0, 1))
+    weights = np.random.default_rng(2).uniform(0.5, 1, slots).astype(np.float32) * np.sign(filling)
+    up = normal(3, len(COUNTS), _WIDTH, activation.inputs * multiple, dtype=np.float32) / 16
+    down = normal(4, len(COUNTS), multiple, _WIDTH, dtype=np.float32) / 8
+    up, down = (w * _by_blocks(w.shape) for w in (up, down))
     return [_bf16(dy), _bf16(x), weights, _bf16(up), down]
 
 
+def _by_blocks(shape: tuple[int, ...]) -> np.ndarray:
+    exponents = np.random.default_rng(5).integers(-1, 2, (shape[0], shape[1] // 32, shape[2] // 32))
+    return np.exp2(exponents.repeat(32, 1).repeat(32, 2)).astype(np.float32)
+
+
 def _compare(harness: Harness, format: Format | None, backend: Backend) -> str:
-    pairs = []
+    multiple, tolerance, pairs = SLAB, TOLERANCE, []
+    if isinstance(backend, Cudnn):
+        multiple, tolerance = MULTIPLE, _CUDNN_TOLERANCE
     for activation, definition in [(SWIGLU, _swiglu), (SQUARED_RELU, _squared_relu)]:
-        inputs = mlp_inputs(activation)
+        inputs = mlp_inputs(activation, multiple)
         passes = functools.partial(mlp_passes, backend, activation)
         program = harness.compile(passes, *inputs, COUNTS)
         # Fills the memory that an empty group's gradient may get, so that zeros are not luck.
@@ -86,7 +105,7 @@ def _compare(harness: Harness, format: Format | None, backend: Backend) -> str:
         expected = _in_numpy(format, definition, *inputs)
         results = harness.fetch(program(*harness.replicate(*inputs, COUNTS)))
         pairs += [(result, expected) for result in results]
-    return require_close(pairs, TOLERANCE, "each expert's MLP in NumPy")
+    return require_close(pairs, tolerance, "each expert's MLP in NumPy")
 
 
 def _swiglu(product: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -113,8 +132,9 @@ def _in_numpy(format: Format | None, activation: Callable, *inputs: np.ndarray) 
 
     names = "y", "dx", "dweights", "dup", "ddown"
     found = {name: np.zeros(x.shape) for name, x in zip(names, inputs, strict=True)}
+    starts = _edges(len(inputs[0]) // _TILES)
     for group in np.flatnonzero(COUNTS):
-        rows = slice(_STARTS[group], _STARTS[group] + COUNTS[group])
+        rows = slice(starts[group], starts[group] + COUNTS[group])
         dy, x, weights, up, down = *(v[rows] for v in inputs[:3]), *(w[group] for w in inputs[3:])
         inner, slopes = activation(y(x, up))
         found["y"][rows] = y(weighted := inner * weights[:, None], down)

@@ -14,7 +14,7 @@ from jaxprec.matmul.backend import Backend, GroupedKernels, Groups, SlabKernels
 from jaxprec.matmul.core import prepare
 from jaxprec.matmul.general import splits_by_hand
 from jaxprec.matmul.slab_matmul import in_whole_slabs, slab_matmul
-from jaxprec.matmul.slabs import Slabs, count_slots, permute
+from jaxprec.matmul.slabs import Slabs, permute
 from jaxprec.matmul.tile_loop import TileLoop
 from jaxprec.matmul.weight import Operand, Prepared, Shard, Weight
 from jaxprec.parallel.collectives import vary_together
@@ -71,7 +71,7 @@ def grouped_matmul(
     ends = jnp.minimum(jnp.cumsum(group_sizes.astype(jnp.int32).clip(0, len(x))), len(x))
     starts = jnp.concatenate([jnp.zeros_like(ends[:1]), ends[:-1]])
     if slab_kernels:
-        slabs = Slabs(ends - starts, count_slots(len(x), len(ends)), len(x))
+        slabs = Slabs.holding(ends - starts, len(x), len(x))
         there, back = slabs.row_of_slot(), slabs.slot_of(jnp.arange(len(x), dtype=jnp.int32))
         y = slab_matmul(permute(x, there, back), w, slabs, backend, slab_kernels, dtype)
         return permute(y, back, there)

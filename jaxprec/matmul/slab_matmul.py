@@ -6,7 +6,7 @@ results hold anything after the last slab.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -39,18 +39,22 @@ class _Layer:
     def quantize(self, x: Array, slabs: Slabs, *, columns: bool = True) -> tuple[Operand, Operand]:
         return self.kernels.quantize([self.backend.pad(x)], slabs, columns=columns)[:2]
 
-    def y(self, x_rows: Operand, w: _Stack, slabs: Slabs) -> Array:
-        w_columns = (w.prepared or self._quantize_stack(w, rows=False))[-1]
-        return self.kernels.gemm(x_rows, w_columns, (1, 0), slabs, self.y_dtype)
+    def w_columns(self, w: _Stack) -> Operand:
+        return (w.prepared or self._quantize_stack(w, rows=False))[-1]
 
-    def dx(self, dy_rows: Operand, w: _Stack, slabs: Slabs) -> Array:
-        w_rows = (w.prepared or self._quantize_stack(w, columns=False))[0]
+    def w_rows(self, w: _Stack) -> Operand:
+        return (w.prepared or self._quantize_stack(w, columns=False))[0]
+
+    def y(self, x_rows: Operand, w: _Stack, slabs: Slabs) -> Array:
+        return self.kernels.gemm(x_rows, self.w_columns(w), (1, 0), slabs, self.y_dtype)
+
+    def dx(self, dy_rows: Operand, w_rows: Operand, slabs: Slabs) -> Array:
         return self.kernels.gemm(dy_rows, w_rows, (1, 1), slabs, self.x_dtype)
 
-    def dw(self, x_columns: Operand, dy_columns: Operand, slabs: Slabs) -> _Stack:
+    def dw(self, x_columns: Operand, dy_columns: Operand, slabs: Slabs) -> Array:
         dw = self.kernels.gemm(x_columns, dy_columns, (0, 0), slabs, self.w_dtype)
         # No library promises to write a sum of no terms. This fuses with whatever reads dw.
-        return _Stack(jnp.where((slabs.counts > 0)[:, None, None], dw, 0), None)
+        return jnp.where((slabs.counts > 0)[:, None, None], dw, 0)
 
     def _quantize_stack(self, w: _Stack, **layouts: bool) -> Prepared:
         return self.kernels.quantize_stack(self.backend.pad(w.value), **layouts)
@@ -97,7 +101,8 @@ def _matmul_forward(
 def _matmul_backward(layer: _Layer, residuals: tuple, dy: Array) -> tuple[Array, _Stack, None]:
     x_columns, w, slabs = residuals
     dy_rows, dy_columns = layer.quantize(dy, slabs)
-    return layer.dx(dy_rows, w, slabs), layer.dw(x_columns, dy_columns, slabs), None
+    dx = layer.dx(dy_rows, layer.w_rows(w), slabs)
+    return dx, _Stack(layer.dw(x_columns, dy_columns, slabs), None), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -106,6 +111,34 @@ def _matmul(layer: _Layer, x: Array, w: _Stack, slabs: Slabs) -> Array:
 
 
 _matmul.defvjp(_matmul_forward, _matmul_backward)
+
+
+@runtime_checkable
+class Activating(Protocol):
+    """The two GEMMs of an MLP that an activation follows. `SlabKernels` may have them fused.
+
+    The weighted activation along its columns, which dw takes, comes last from one of the two.
+    """
+
+    def forward(
+        self, activation: Activation, x: Operand, up: Operand, weights: Array, slabs: Slabs
+    ) -> tuple[Array, Operand, Operand]:
+        """The product, its columns in any order, and the weighted activation along its rows."""
+
+    def backward(
+        self,
+        activation: Activation,
+        dy: Operand,
+        down: Operand,
+        product: Array,
+        weights: Array,
+        slabs: Slabs,
+    ) -> tuple[Operand, Operand, Array, Operand]:
+        """The product's gradient along its rows and its columns, and the weights'."""
+
+    def in_product_order(self, activation: Activation, up: Operand) -> Operand: ...
+
+    def in_stored_order(self, activation: Activation, d_up: Array) -> Array: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,15 +163,57 @@ class _WeightedGradient:
 
 
 @dataclasses.dataclass(frozen=True)
+class _InTheQuantizer:
+    """`Activating`, with the activation in the pass that follows each GEMM."""
+
+    kernels: SlabKernels
+
+    def forward(
+        self, activation: Activation, x: Operand, up: Operand, weights: Array, slabs: Slabs
+    ) -> tuple[Array, Operand, None]:
+        product = self.kernels.gemm(x, up, (1, 0), slabs, jnp.bfloat16)
+        return product, self._inner(activation, product, weights, slabs, columns=False)[0], None
+
+    def backward(
+        self,
+        activation: Activation,
+        dy: Operand,
+        down: Operand,
+        product: Array,
+        weights: Array,
+        slabs: Slabs,
+    ) -> tuple[Operand, Operand, Array, Operand]:
+        d_inner = self.kernels.gemm(dy, down, (1, 1), slabs, jnp.bfloat16)
+        fn, options = _WeightedGradient(activation), {"width": d_inner.shape[1], "summed": True}
+        gradients: tuple = self.kernels.quantize(
+            [product, d_inner], slabs, fn, [weights], **options
+        )
+        return *gradients, self._inner(activation, product, weights, slabs, rows=False)[1]
+
+    def in_product_order(self, activation: Activation, up: Operand) -> Operand:
+        return up
+
+    def in_stored_order(self, activation: Activation, d_up: Array) -> Array:
+        return d_up
+
+    def _inner(
+        self, activation: Activation, product: Array, weights: Array, slabs: Slabs, **layouts: bool
+    ) -> tuple:
+        fn, width = _Weighted(activation), product.shape[1] // activation.inputs
+        return self.kernels.quantize([product], slabs, fn, [weights], width=width, **layouts)
+
+
+@dataclasses.dataclass(frozen=True)
 class _Mlp:
     up: _Layer
     down: _Layer
     activation: Activation
     kept_as: str
 
-    def activate(self, product: Array, weights: Array, slabs: Slabs, **layouts: bool) -> tuple:
-        fn, width = _Weighted(self.activation), product.shape[1] // self.activation.inputs
-        return self.down.kernels.quantize([product], slabs, fn, [weights], width=width, **layouts)
+    @property
+    def activating(self) -> Activating:
+        kernels = self.up.kernels
+        return kernels if isinstance(kernels, Activating) else _InTheQuantizer(kernels)
 
 
 def slab_mlp(
@@ -155,7 +230,8 @@ def slab_mlp(
     """`(activation(x up) * weights) down`, in BF16. Every width is a multiple of 128.
 
     The activation, the weights and the quantizer are one pass, each way. The backward pass needs
-    only what is named `kept_as`: the first product, the weights, and x as dw takes it.
+    only what is named `kept_as`: x as dw takes it, the first product, the weights, and perhaps the
+    activation.
     """
     layers = (_Layer(backend, kernels, x.dtype, w.dtype, x.dtype) for w in (up, down))
     stacks = (_stack(w, backend, x.dtype) for w in (up, down))
@@ -172,24 +248,25 @@ def _mlp_forward(
     for_backward: bool = True,
 ) -> tuple[Array, tuple]:
     x_rows, x_columns = call.up.quantize(x, slabs, columns=for_backward)
-    product = call.up.y(x_rows, up, slabs)
-    y = call.down.y(call.activate(product, weights, slabs, columns=False)[0], down, slabs)
-    kept = checkpoint_name((x_columns, product, weights), call.kept_as)
-    return y, (*kept, _kept(up), _kept(down), slabs)
+    product, inner_rows, inner_columns = call.activating.forward(
+        call.activation, x_rows, call.up.w_columns(up), weights, slabs
+    )
+    kept = checkpoint_name((x_columns, product, weights, inner_columns), call.kept_as)
+    return call.down.y(inner_rows, down, slabs), (*kept, _kept(up), _kept(down), slabs)
 
 
 def _mlp_backward(call: _Mlp, residuals: tuple, dy: Array) -> tuple:
-    x_columns, product, weights, up, down, slabs = residuals
+    x_columns, product, weights, kept_inner, up, down, slabs = residuals
+    activating, activation = call.activating, call.activation
     dy_rows, dy_columns = call.down.quantize(dy, slabs)
-    d_inner, fn = call.down.dx(dy_rows, down, slabs), _WeightedGradient(call.activation)
-    d_rows, d_columns, d_weights = call.up.kernels.quantize(
-        [product, d_inner], slabs, fn, [weights], width=d_inner.shape[1], summed=True
+    d_rows, d_columns, d_weights, inner_columns = activating.backward(
+        activation, dy_rows, call.down.w_rows(down), product, weights, slabs
     )
-    dx = call.up.dx(d_rows, up, slabs)
-    # dx needs nothing from here on, so all of this can run while dx travels.
-    inner_columns = call.activate(product, weights, slabs, rows=False)[1]
-    d_up = call.up.dw(x_columns, d_columns, slabs)
-    return dx, d_weights, d_up, call.down.dw(inner_columns, dy_columns, slabs), None
+    dx = call.up.dx(d_rows, activating.in_product_order(activation, call.up.w_rows(up)), slabs)
+    # These can run while dx travels.
+    d_up = activating.in_stored_order(activation, call.up.dw(x_columns, d_columns, slabs))
+    d_down = call.down.dw(inner_columns if kept_inner is None else kept_inner, dy_columns, slabs)
+    return dx, d_weights, _Stack(d_up, None), _Stack(d_down, None), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,4 +1,4 @@
-"""Rows as a grouped GEMM takes them: each group's slab is padded to a multiple of 128.
+"""Rows as a grouped GEMM takes them: each group's slab is padded to whole tiles.
 
 The padding is zeros. The slots after the last slab are never read, and hold anything, NaN included.
 """
@@ -20,9 +20,9 @@ def rounded_up(size: Any, unit: int = SLAB) -> Any:
     return (size + unit - 1) // unit * unit
 
 
-def count_slots(rows: int, groups: int) -> int:
+def count_slots(rows: int, groups: int, multiple: int = SLAB) -> int:
     """Enough for that many rows, however they fall among the groups."""
-    return rounded_up(rows + groups * (SLAB - 1))
+    return rounded_up(rows + groups * (multiple - 1), multiple)
 
 
 @jax.tree_util.register_dataclass
@@ -34,15 +34,22 @@ class Slabs:
       counts: Each group's rows, without padding.
       slots: The rows of the buffer.
       even_rows: What the counts add up to at an even load. Work is declared by it.
+      multiple: Of each slab's size. It is 128 or a multiple of that.
     """
 
     counts: Int[Array, " groups"]
     slots: int = dataclasses.field(metadata={"static": True})
     even_rows: int = dataclasses.field(metadata={"static": True})
+    multiple: int = dataclasses.field(default=SLAB, metadata={"static": True})
+
+    @classmethod
+    def holding(cls, counts: Array, rows: int, even_rows: int, multiple: int = SLAB) -> "Slabs":
+        """In a buffer for up to `rows`."""
+        return cls(counts, count_slots(rows, len(counts), multiple), even_rows, multiple)
 
     @property
     def sizes(self) -> Int[Array, " groups"]:
-        return rounded_up(self.counts)
+        return rounded_up(self.counts, self.multiple)
 
     @property
     def ends(self) -> Int[Array, " groups"]:
@@ -52,7 +59,7 @@ class Slabs:
     def even_slots(self) -> int:
         """The rows that a GEMM multiplies at an even load."""
         groups = len(self.counts)
-        return min(groups * rounded_up(-(-self.even_rows // groups)), self.slots)
+        return min(groups * rounded_up(-(-self.even_rows // groups), self.multiple), self.slots)
 
     def masked(self, x: Array) -> Array:
         """`x`, and its gradient, with zeros in every slot that has no row."""

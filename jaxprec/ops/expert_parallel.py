@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from jaxprec.matmul.slabs import SLAB, Slabs, count_slots
+from jaxprec.matmul.slabs import Slabs
 from jaxprec.ops import nccl_exchange
 from jaxprec.ops.dispatch import (
     Order,
@@ -21,7 +21,7 @@ from jaxprec.ops.dispatch import (
     spread,
     weights_of_rows,
 )
-from jaxprec.ops.experts import Experts, SlabExperts, weighted
+from jaxprec.ops.experts import Experts, SlabExperts, slab_multiple, weighted
 from jaxprec.ops.kernels import current_kernels
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.recompute import keep_choice
@@ -52,7 +52,7 @@ def through_experts(
     order = sort_by_expert(routing.experts)
     tokens, top_k = math.prod(x.shape[:2]), routing.experts.shape[-1]
     if not owners and slab_experts:
-        slabs = Slabs(routing.load, count_slots(tokens * top_k, len(routing.load)), tokens * top_k)
+        slabs = Slabs.holding(routing.load, tokens * top_k, tokens * top_k, slab_multiple())
         order = in_slabs(order, slabs)
         rows = slab_experts(spread(x, order), weights_of_rows(routing.weights, order), slabs)
         y = checkpoint_name(add_up(rows, order), PRODUCT_NAME)
@@ -111,8 +111,8 @@ def _one_round_in_slabs(
     x: Array, routing: Routing, order: Order, experts: SlabExperts, schedule: Schedule, index: Array
 ) -> Array:
     """Likewise, but rows land in their slabs, and their weights travel with them."""
-    plan, count = schedule.round(index, multiple=SLAB), len(order.pair_of_row)
-    slabs = Slabs(plan.group_sizes, count_slots(schedule.capacity, len(plan.group_sizes)), count)
+    plan, count = schedule.round(index, multiple=slab_multiple()), len(order.pair_of_row)
+    slabs = Slabs.holding(plan.group_sizes, schedule.capacity, count, slab_multiple())
     rows, weights = (
         send_rows(values, plan.out, plan.back, schedule.axes, count, slabs.slots)
         for values in (dispatch(x, order), weights_of_rows(routing.weights, order)[:, None])

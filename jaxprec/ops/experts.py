@@ -3,6 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +12,7 @@ from jaxtyping import Float, Int
 
 from jaxprec.errors import InputError
 from jaxprec.formats.bf16_grouped import BF16_EXPERTS
+from jaxprec.formats.mxfp8 import cudnn_grouped as cudnn
 from jaxprec.matmul import Backend, Weight
 from jaxprec.matmul.activations import Activation
 from jaxprec.matmul.grouped import grouped_matmul, usable_slab_kernels
@@ -90,15 +92,16 @@ def experts_backend(matmul: Matmul, dtype: DTypeLike) -> Backend:
     if matmul == "native" and dtype == jnp.bfloat16:
         kernels = current_kernels()
         for name, backend in BF16_EXPERTS.items():
-            if kernels.experts in (name, "auto"):
+            if kernels.experts in (name, "auto", "cudnn"):
                 if not (reason := backend.obstacle_in(kernels.generation)):
                     return backend
                 if kernels.experts == name:
-                    raise InputError(
-                        f"The experts' kernel {name!r} cannot run: {reason}. "
-                        'Set kernels.experts="auto".'
-                    )
+                    raise _cannot_run(name, reason)
     return backend_for(matmul, dtype)
+
+
+def slab_multiple() -> int:
+    return cudnn.MULTIPLE if current_kernels().experts == "cudnn" else SLAB
 
 
 def weighted(experts: Experts) -> SlabExperts:
@@ -121,14 +124,38 @@ def fused_mlp(
 ) -> SlabExperts | None:
     """Experts of two BF16 or quantized layers, if they have a grouped GEMM and fit its tiles."""
     backend = experts_backend(matmul, jnp.bfloat16)
-    kernels, widths = usable_slab_kernels(backend, up, down), (up.shape[1], *down.shape[1:])
-    if not kernels or any(width % SLAB for width in widths):
+    widths = up.shape[1], *down.shape[1:]
+    if not usable_slab_kernels(backend, up, down) or any(width % SLAB for width in widths):
         return None
+    fused = _with_cudnn(backend, inner=widths[1])
+    kernels: Any = fused.slab_kernels()
 
     def run(rows: Array, weights: Array, slabs: Slabs) -> Array:
-        note_call(MatmulCall(backend, is_grouped=True))
+        for own in (backend, fused):
+            note_call(MatmulCall(own, is_grouped=True))
         note_flops(2 * slabs.even_rows * sum(w.shape[1] * w.shape[2] for w in (up, down)), matmul)
         operands = rows.astype(jnp.bfloat16), weights, up, activation, down
-        return slab_mlp(*operands, slabs, backend, kernels, EXPERT_PRODUCT_NAME)
+        return slab_mlp(*operands, slabs, fused, kernels, EXPERT_PRODUCT_NAME)
 
     return run
+
+
+def _with_cudnn(backend: Backend, inner: int) -> Backend:
+    """`backend`, or its variant with cuDNN's epilogues if that was asked for."""
+    kernels = current_kernels()
+    if kernels.experts != "cudnn" or not cudnn.Cudnn.extends(backend):
+        return backend
+    if inner % cudnn.MULTIPLE:
+        announce(
+            f"The experts do without cuDNN: it needs an inner width that 256 divides, not {inner}"
+        )
+        return backend
+    if reason := cudnn.Cudnn.obstacle_in(kernels.generation):
+        raise _cannot_run("cudnn", reason)
+    return cudnn.Cudnn()
+
+
+def _cannot_run(kernel: str, reason: str) -> InputError:
+    return InputError(
+        f'The experts\' kernel {kernel!r} cannot run: {reason}. Set kernels.experts="auto".'
+    )

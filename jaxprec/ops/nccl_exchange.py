@@ -15,9 +15,9 @@ from jax.sharding import Mesh
 
 from jaxprec.errors import InputError
 from jaxprec.hardware import te
-from jaxprec.matmul.slabs import SLAB, Slabs, count_slots, rounded_up
+from jaxprec.matmul.slabs import Slabs, count_slots, rounded_up
 from jaxprec.ops.dispatch import Order
-from jaxprec.ops.experts import SlabExperts
+from jaxprec.ops.experts import SlabExperts, slab_multiple
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.routing import Routing
 from jaxprec.parallel.collectives import Axes
@@ -48,7 +48,7 @@ def connect(
     wanted = {
         "num_experts": experts,
         "max_tokens_per_rank": rounded_up(tokens, 64),
-        "recv_capacity_per_rank": count_slots(capacity, experts // size),
+        "recv_capacity_per_rank": count_slots(capacity, experts // size, slab_multiple()),
         "hidden_dim": width,
     }
     public, sharding = te.load("ep"), te.load("sharding")
@@ -85,7 +85,7 @@ def one_round(
     )
     due = (chosen < len(routing.load)) & (schedule.round_of(row, chosen) == index)
     chosen = jnp.where(due, chosen, _NO_EXPERT)
-    slabs = Slabs(schedule.round(index).group_sizes, _slots(), chosen.size)
+    slabs = Slabs(schedule.round(index).group_sizes, _slots(), chosen.size, slab_multiple())
     # Kept whenever products are, so that rows which are sent again land in the same slots.
     handle = checkpoint_name(_call("Prepare", top_k, chosen, is_outer=False)[2], PRODUCT_NAME)
     rows, weights, handle = _dispatch(handle, chosen, x.reshape(len(chosen), -1), weights)
@@ -139,7 +139,7 @@ def _if_sent(tokens: Array, chosen: Array) -> Array:
 
 def _call(name: str, top_k: int, *operands: Array, **options: Any) -> Any:
     theirs = te.load("cpp_extensions.ep")
-    layer = vars(theirs.EpLayerConfig(top_k, SLAB))
+    layer = vars(theirs.EpLayerConfig(top_k, slab_multiple()))
     primitive = getattr(theirs, f"Ep{name}Primitive").inner_primitive
     # On XLA's stream for collectives, or two devices could wait for each other in different ones.
     bind = theirs._on_collective_stream(primitive.bind)

@@ -13,7 +13,6 @@ from jaxprec import train
 from jaxprec.checks import experts as checks
 from jaxprec.checks.harness import Harness
 from jaxprec.formats import FORMATS
-from jaxprec.formats.bf16_grouped import BF16_EXPERTS
 from jaxprec.formats.mxfp8 import MXFP8, te_grouped
 from jaxprec.matmul import Shard, Weight
 from jaxprec.matmul.grouped import grouped_matmul, prepare_experts
@@ -68,10 +67,20 @@ def test_bf16_experts_can_be_batched_and_differentiated_twice():
     assert relative_error(batched[1], by_hand(x[1], w, sizes)) < 0.01
 
 
-@pytest.mark.parametrize("format", slow_but(["bf16", "mxfp8", "fp8-block"], 0))
-def test_the_fused_mlp_equals_each_experts_own(format):
-    backend = BF16_EXPERTS["te"] if format == "bf16" else FORMATS[format].backends["te"]
-    outcome, _ = checks.mlp_check(Harness(train.make_mesh(data=1)), backend).run()
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bf16/te",
+        pytest.param("mxfp8/te", marks=pytest.mark.slow),
+        pytest.param("mxfp8/cudnn", marks=pytest.mark.slow),
+        pytest.param("fp8-block/te", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_fused_mlp_equals_each_experts_own(name):
+    harness = Harness(train.make_mesh(data=1))
+    every = (checks.mlp_check(harness, backend) for backend in checks.slab_backends())
+    outcome, _ = next(check for check in every if check.name == f"experts/{name}").run()
+    print(outcome.detail)
     assert outcome.status == "passed", outcome.detail
 
 
