@@ -20,6 +20,7 @@ from jaxprec.formats.fp8.base import Fp8Backend
 from jaxprec.formats.fp8.definition import Quantized
 from jaxprec.formats.fp8.scaling import largest_magnitude
 from jaxprec.hardware.gpus import needs_capability
+from jaxprec.matmul.activations import Activation
 from jaxprec.matmul.backend import Contract, Role
 from jaxprec.matmul.dot import may_be_added_up
 
@@ -56,6 +57,22 @@ class Xla(Fp8Backend):
         # XLA finds a segment's largest magnitude as it writes it. The whole's would take a pass.
         amax = functools.reduce(jnp.maximum, map(largest_magnitude, segments))
         return self.quantize(jnp.concatenate(segments, axis=1), "dy", statistic=amax)
+
+    def can_fuse(self, rows: int, widths: Sequence[int]) -> bool:
+        """XLA does the fusing. The gain is that a product is kept whole, not copied in segments."""
+        return not any(size % self.block for size in (rows, *widths))
+
+    def quantize_activated(self, activation: Activation, h: Array) -> tuple[Quantized, Quantized]:
+        segments = jnp.split(h.astype(jnp.float32), activation.inputs, axis=1)
+        return self.quantize(activation.forward(*segments).astype(h.dtype), "x")
+
+    def quantize_activated_gradient(
+        self, activation: Activation, h: Array, dy: Array
+    ) -> tuple[Quantized, Quantized]:
+        # Or XLA would see the forward pass's FP32 values again, and keep them until now.
+        h, dy = (x.astype(jnp.float32) for x in lax.optimization_barrier((h, dy)))
+        slopes = activation.backward(*jnp.split(h, activation.inputs, axis=1), dy)
+        return self.quantize_joined([x.astype(jnp.bfloat16) for x in slopes])
 
     def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
         # Or XLA would merge dots that share an operand, and scale their results afterwards.
