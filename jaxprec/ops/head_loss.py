@@ -89,6 +89,26 @@ class _Call:
         x_rows, _ = self.backend.quantize(self.backend.pad(x), "x", columns=False)
         return self.backend.gemm(x_rows, w_columns, (1, 0), jnp.float32)[: len(x), : self.classes]
 
+    @property
+    def transposes_dw(self) -> bool:
+        """A shard must be contiguous to be sent, and XLA cannot ask that of a custom kernel."""
+        return bool(self.shard and self.shard.dim == -1 and self.backend.custom_calls)
+
+    @property
+    def dw_shape(self) -> tuple[int, int]:
+        return (
+            (self.classes, self.features) if self.transposes_dw else (self.features, self.classes)
+        )
+
+    def dw(self, x: Operand, dy: Operand, dtype: DTypeLike) -> Array:
+        operands, (rows, columns) = (dy, x) if self.transposes_dw else (x, dy), self.dw_shape
+        return self.backend.gemm(*operands, (0, 0), dtype)[:rows, :columns]
+
+    def reduce(self, dw: Array) -> Array:
+        if self.shard and self.transposes_dw:
+            return self.shard.transposed().reduce(dw, self.w_dtype).T
+        return self.shard.reduce(dw, self.w_dtype) if self.shard else dw.astype(self.w_dtype)
+
     def chunks(self, tokens: int) -> tuple[int, int]:
         """How many, and their size. A format's blocks are then those of the whole."""
         count = -(-tokens // chunk_tokens(self.features, self.classes))
@@ -143,8 +163,7 @@ def _with_gradients(
         _, x_columns = backend.quantize(x, "x", rows=False)
         dy_rows, dy_columns = backend.quantize(dy, "dy")
         dx = backend.gemm(dy_rows, w_rows, (1, 1), call.x_dtype)[: losses.size, : call.features]
-        dw = backend.gemm(x_columns, dy_columns, (0, 0), dtype)[: call.features, : call.classes]
-        return dw, (losses, dx)
+        return call.dw(x_columns, dy_columns, dtype), (losses, dx)
 
     def add(total: Array, chunks: tuple[Array, Array, Array]) -> tuple[Array, Any]:
         dw, rest = products(chunks, total.dtype)
@@ -159,7 +178,7 @@ def _with_gradients(
         dtype = call.shard.grad_dtype if call.shard else call.w_dtype
         dw, (losses, dx) = products(tuple(a[0] for a in chunks), dtype)
     else:
-        zeros = jnp.zeros((call.features, call.classes), jnp.float32)
+        zeros = jnp.zeros(call.dw_shape, jnp.float32)
         dw, (losses, dx) = lax.scan(add, zeros, chunks)
     ends = list(itertools.accumulate(lengths))
     totals = jnp.stack([own.sum() for own in jnp.split(losses.ravel(), ends)[:-1]])
@@ -198,8 +217,7 @@ def _backward(call: _Call, residuals: tuple, cotangents: tuple) -> tuple:
     else:
         weights = weights * factor + jnp.stack(of_totals)
         _, dx, dw = _with_gradients(call, states, w, prepared, labels, weights)
-    dw = call.shard.reduce(dw, call.w_dtype) if call.shard else dw.astype(call.w_dtype)
-    return dx, dw, None, None, totals * factor
+    return dx, call.reduce(dw), None, None, totals * factor
 
 
 _head_loss.defvjp(_forward, _backward, symbolic_zeros=True)
