@@ -18,7 +18,7 @@ from jaxprec.stderr import say
 Attention = Literal["auto", "te", "cudnn", "tiled"]
 Norm = Literal["xla", "cudnn"]
 Exchange = Literal["xla", "nccl"]
-Experts = Literal["auto", "te", "mosaic", "loop"]
+Experts = Literal["auto", "cudnn", "te", "mosaic", "loop"]
 Scan = Literal["auto", "cudnn", "mosaic", "xla"]
 
 SCAN_GENERATIONS = {"cudnn": 10, "mosaic": 9}
@@ -66,7 +66,8 @@ def use_kernels(
       exchange: How tokens reach experts on other devices: by XLA's ragged all-to-all, or by NCCL
         EP through Transformer Engine.
       experts: The grouped GEMM of BF16 experts: Transformer Engine's, ours for Hopper, or a loop of
-        dense ones. "auto" takes the first that can run.
+        dense ones. "auto" takes the first that can run. "cudnn" is "auto", but in MXFP8 it fuses
+        the activation into the GEMMs.
       scan: Mamba-2's: cuDNN's on Blackwell, our Mosaic GPU kernel on Hopper, or ours in plain JAX.
         "auto" takes the one that fits the device and the call.
       device: The device to choose for; JAX's first by default. It may be a compile-only one.
