@@ -1,0 +1,32 @@
+"""Ways around what XLA:CPU does slowly. None of them changes a value."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def computed_once(x: Array) -> Array:
+    """Keep a small table from being fused into, and computed again by, each of its readers."""
+    # XLA:CPU drops barriers before it fuses, and repeats even a sine, but never a division.
+    ones = jnp.clip(lax.stop_gradient(x), 1, 1)
+    return lax.optimization_barrier(lax.div(x, ones))
+
+
+def widens_bf16_in_loops() -> bool:
+    """Whether a loop converts all of a BF16 array each time it writes a part of it.
+
+    It then also keeps the BF16 arrays that it reads in FP32. Integers are left alone.
+    """
+    return jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
+
+
+def as_bits(x: Array) -> Array:
+    """`x` as a loop should hold it. Bits have no derivative."""
+    if x.dtype == jnp.bfloat16 and widens_bf16_in_loops():
+        return lax.bitcast_convert_type(x, jnp.uint16)
+    return x
+
+
+def from_bits(x: Array) -> Array:
+    """The inverse of `as_bits`, for what was not `uint16` before."""
+    return lax.bitcast_convert_type(x, jnp.bfloat16) if x.dtype == jnp.uint16 else x
