@@ -1,7 +1,8 @@
 """Grouped-query attention over packed documents, in memory linear in the sequence.
 
 Scores are made one tile at a time, with a running FP32 softmax, and made again in the backward
-pass. Tiles that lie wholly in the future or in other documents are never visited.
+pass. Tiles that lie wholly in the future or in other documents are never visited. Unrolled, a tile
+of queries meets all keys up to its own in one product, with no loop and no running softmax.
 
 Axis letters: B batch, G key-value heads, T tokens, D and E the widths of keys and values, K the
 keys of a tile, and Q its queries: every query head of the group for each token in turn.
@@ -24,6 +25,7 @@ from jaxprec.matmul import wide_dot
 from jaxprec.matmul.twins import with_derivatives_of
 from jaxprec.ops.packing import document_starts
 from jaxprec.parallel.explicit import dims_of, with_output
+from jaxprec.programs.xla_cpu import as_bits, computed_once, from_bits
 
 # Finite, so that a row whose first tile is all masked does not compute inf - inf.
 _MASKED = float(jnp.finfo(jnp.float32).min)
@@ -37,6 +39,7 @@ class _Tiling:
     causal: bool
     scale: float
     passes: int
+    unrolled: bool
     skips: bool = True
     """Whether hidden tiles are skipped. Reverse mode cannot go through such a loop."""
 
@@ -60,25 +63,34 @@ class _Tiling:
                 return jnp.repeat(x.reshape(-1, rows, x.shape[1]), rows * self.passes // batch, 0)
             return x.reshape(self.passes, rows, -1, *x.shape[2:])
 
-        results = lax.map(lambda blocks: fn(*blocks), [split(x) for x in arrays])
-        return [x.reshape(batch, groups, *x.shape[3:]) for x in results]
+        def one_pass(blocks: list[Array]) -> list[Array]:
+            return [self.held(x) for x in fn(*map(from_bits, blocks))]
 
-    def get(self, x: Array, tile: Any, axis: int = 2) -> Array:
+        results = lax.map(one_pass, [self.held(split(x)) for x in arrays])
+        return [from_bits(x).reshape(batch, groups, *x.shape[3:]) for x in results]
+
+    def held(self, x: Array) -> Array:
+        """`x` as a loop carries it."""
+        return as_bits(x) if self.skips else x
+
+    def get(self, x: Array, tile: Any, axis: int = 2, tiles: int = 1) -> Array:
         size = x.shape[axis] // self.count
-        return lax.dynamic_slice_in_dim(x, tile * size, size, axis)
+        return lax.dynamic_slice_in_dim(x, tile * size, tiles * size, axis)
 
-    def put(self, whole: Array, block: Array, tile: Any) -> Array:
-        return lax.dynamic_update_slice_in_dim(whole, block, tile * block.shape[2], 2)
+    def put(self, whole: Array, block: Array, tile: Any, axis: int = 2) -> Array:
+        start = tile * block.shape[axis]
+        return lax.dynamic_update_slice_in_dim(whole, self.held(block), start, axis)
 
-    def add(self, total: Array, block: Array, tile: Any) -> Array:
-        return self.put(total, self.get(total, tile) + block, tile)
+    def add(self, total: Array, block: Array, tile: Any, axis: int) -> Array:
+        return self.put(total, self.get(total, tile, axis) + block, tile, axis)
 
-    def visible(self, starts: Array, i: Any, j: Any) -> Array:
-        start_BQ = jnp.repeat(self.get(starts, i, 1), self.group, 1)
-        visible = start_BQ[:, :, None] == self.get(starts, j, 1)[:, None, :]
+    def visible(self, starts: Array, i: Any, j: Any, tiles: tuple[int, int] = (1, 1)) -> Array:
+        """For so many tiles of queries from `i` on, and so many of keys from `j` on."""
+        start_BQ = jnp.repeat(self.get(starts, i, 1, tiles[0]), self.group, 1)
+        visible = start_BQ[:, :, None] == self.get(starts, j, 1, tiles[1])[:, None, :]
         if self.causal:
-            index = jnp.arange(self.size, dtype=jnp.int32)
-            query, key = jnp.repeat(i * self.size + index, self.group), j * self.size + index
+            query, key = (jnp.arange(count * self.size, dtype=jnp.int32) for count in tiles)
+            query, key = jnp.repeat(i * self.size + query, self.group), j * self.size + key
             visible &= query[None, :, None] >= key[None, None, :]
         return visible[:, None]
 
@@ -110,11 +122,13 @@ def attention(
     scale: float | None = None,
     tile: int = 512,
     max_scores: int | None = None,
+    unrolled: bool = False,
 ) -> Float[Array, "B T heads E"]:
     """Each token attends within its own document. Query heads share keys in runs: a, a, b, b.
 
     Args:
       max_scores: Take rows and heads in turn, so that about this many scores exist at once.
+      unrolled: For a causal mask over a few tiles. It skips the future, but not other documents.
     """
     check_shapes(q, k, v, segment_ids)
     batch, length, heads, width = q.shape
@@ -124,7 +138,7 @@ def attention(
     scale = width**-0.5 if scale is None else scale
     size, groups = -(-length // count), k.shape[2]
     passes = _passes(batch, groups, size * size * heads // groups, max_scores)
-    tiling = _Tiling(size, count, heads // groups, causal, scale, passes)
+    tiling = _Tiling(size, count, heads // groups, causal, scale, passes, unrolled and causal)
     padding = tiling.size * count - length
 
     def by_group(x: Array) -> Array:
@@ -138,11 +152,19 @@ def attention(
         else:
             starts = document_starts(segment_ids)
         starts = jnp.pad(starts, ((0, 0), (0, padding)), constant_values=length)
+        starts = computed_once(starts)
         out = _attend(tiling, by_group(q), by_group(k), by_group(v), starts)
         out = out.reshape(*out.shape[:2], length + padding, tiling.group, -1).swapaxes(1, 2)
         return out[:, :length].reshape(batch, length, heads, -1)
 
     return with_output(run, dims_of(q), q, k, v, segment_ids)
+
+
+def cpu_options(length: int, causal: bool) -> dict[str, Any]:
+    """For `attention`: scores that stay in cache, in tiles that skip most of a causal mask."""
+    if causal and length <= 512:
+        return {"tile": max(-(-length // 4), 64), "max_scores": 2**19, "unrolled": True}
+    return {"tile": 128 if causal else 256, "max_scores": 2**19}
 
 
 def check_shapes(q: Array, k: Array, v: Array, segment_ids: Array | None) -> None:
@@ -177,17 +199,14 @@ def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
     return wide_dot(a.astype(b.dtype), b, (((a_axis,), (b_axis,)), ((0, 1), (0, 1))))
 
 
-def _to_keys(tile_BGQK: Array, x_BGQD: Array) -> Array:
-    # XLA:CPU transposes the left operand in memory, so the narrow one goes there.
-    return _dot(x_BGQD, tile_BGQK.astype(x_BGQD.dtype), 2, 2).swapaxes(2, 3)
-
-
 def _finite(x: Array) -> Array:
     """For a matmul's operand: a hidden token has the weight zero, but zero times NaN is NaN."""
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tuple[Array, Array]:
+    if tiling.unrolled:
+        return _forward_unrolled(tiling, q, k, v, starts)
     wide = wide_dtype(q.dtype)
 
     def query_tile(i: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -211,8 +230,25 @@ def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tu
         return out, log_total
 
     zero = jnp.zeros_like(q[..., :1])
-    empty = jnp.repeat(zero, v.shape[-1], -1), zero.astype(wide)
-    return tiling.over_all(query_tile, empty)
+    empty = tiling.held(jnp.repeat(zero, v.shape[-1], -1)), zero.astype(wide)
+    out, log_total = tiling.over_all(query_tile, empty)
+    return from_bits(out), log_total
+
+
+def _forward_unrolled(
+    tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array
+) -> tuple[Array, Array]:
+    outs, log_totals = [], []
+    for i in range(tiling.count):
+        k_BGKD, v_BGKE = (tiling.get(x, 0, tiles=i + 1) for x in (k, v))
+        scores = _dot(tiling.get(q, i), k_BGKD, 3, 3) * tiling.scale
+        scores = jnp.where(tiling.visible(starts, i, 0, (1, i + 1)), scores, _MASKED)
+        peak = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(-1, keepdims=True)
+        outs.append((_dot(weights, v_BGKE, 3, 2) / total).astype(q.dtype))
+        log_totals.append(peak + jnp.log(total))
+    return jnp.concatenate(outs, 2), jnp.concatenate(log_totals, 2)
 
 
 def _backward(tiling: _Tiling, d_out: Array, *residuals: Array) -> tuple[Array, Array, Array]:
@@ -223,34 +259,53 @@ def _backward(tiling: _Tiling, d_out: Array, *residuals: Array) -> tuple[Array, 
     log_total = jnp.where(jnp.isfinite(mean_d_weight), log_total, jnp.nan)
     k, mean_d_weight = _finite(k), _finite(mean_d_weight)
 
-    def query_tile(i: Any, gradients: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        q_BGQD, d_out_BGQE, log_total_i, mean_i = (
-            tiling.get(x, i) for x in (q, d_out, log_total, mean_d_weight)
+    def queries(i: Any, tiles: int = 1) -> list[Array]:
+        rows = [_finite(tiling.get(x, i, tiles=tiles)) for x in (q, d_out)]
+        # XLA:CPU's dot is half as fast if it has to transpose its left operand. So the narrow
+        # arrays are transposed beforehand, and dk and dv come out with their keys last.
+        columns = lax.optimization_barrier([x.swapaxes(2, 3) for x in rows])
+        statistics = [tiling.get(x, i, tiles=tiles) for x in (log_total, mean_d_weight)]
+        return rows + columns + statistics
+
+    def gradients(of_queries: list[Array], j: Any, visible: Array) -> tuple[Array, Array, Array]:
+        q_BGQD, d_out_BGQE, q_BGDQ, d_out_BGEQ, log_total_BGQ, mean_BGQ = of_queries
+        k_BGKD, v_BGKE = tiling.get(k, j), tiling.get(v, j)
+        scores = _dot(q_BGQD, k_BGKD, 3, 3) * tiling.scale
+        weights = jnp.exp(jnp.where(visible, scores - log_total_BGQ, -jnp.inf))
+        d_weights = _dot(d_out_BGQE, v_BGKE, 3, 3)
+        d_scores = (weights * (d_weights - mean_BGQ) * tiling.scale).astype(q.dtype)
+        return (
+            _dot(d_scores, k_BGKD, 3, 2),
+            _dot(q_BGDQ, d_scores, 3, 2),
+            _dot(d_out_BGEQ, weights.astype(q.dtype), 3, 2),
         )
-        q_BGQD, d_out_BGQE = _finite(q_BGQD), _finite(d_out_BGQE)
+
+    def query_tile(i: Any, totals: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        of_queries = queries(i)
 
         def key_tile(j: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            dq_BGQD, dk, dv = carry
-            k_BGKD, v_BGKE = tiling.get(k, j), tiling.get(v, j)
-            scores = _dot(q_BGQD, k_BGKD, 3, 3) * tiling.scale
-            weights = jnp.exp(
-                jnp.where(tiling.visible(starts, i, j), scores - log_total_i, -jnp.inf)
-            )
-            d_weights = _dot(d_out_BGQE, v_BGKE, 3, 3)
-            d_scores = weights * (d_weights - mean_i) * tiling.scale
-            return (
-                dq_BGQD + _dot(d_scores, k_BGKD, 3, 2),
-                tiling.add(dk, _to_keys(d_scores, q_BGQD), j),
-                tiling.add(dv, _to_keys(weights, d_out_BGQE), j),
-            )
+            dq, dk, dv = gradients(of_queries, j, tiling.visible(starts, i, j))
+            return carry[0] + dq, tiling.add(carry[1], dk, j, 3), tiling.add(carry[2], dv, j, 3)
 
-        dq, dk, dv = gradients
-        dq_i, dk, dv = tiling.over_keys(key_tile, (jnp.zeros_like(q_BGQD, wide), dk, dv), starts, i)
-        return tiling.put(dq, dq_i.astype(q.dtype), i), dk, dv
+        empty = jnp.zeros_like(of_queries[0], wide), *totals[1:]
+        dq_i, dk, dv = tiling.over_keys(key_tile, empty, starts, i)
+        return tiling.put(totals[0], dq_i.astype(q.dtype), i), dk, dv
 
-    empty = jnp.zeros_like(q), jnp.zeros_like(k, wide), jnp.zeros_like(v, wide)
-    dq, dk, dv = tiling.over_all(query_tile, empty)
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype)
+    if tiling.unrolled:
+        rows, whole, parts = q.shape[2] // tiling.count, queries(0, tiling.count), []
+        for j in range(tiling.count):
+            later = tiling.count - j
+            axes = zip(whole, (2, 2, 3, 3, 2, 2), strict=True)
+            of_queries = [tiling.get(x, j, axis, later) for x, axis in axes]
+            dq, dk, dv = gradients(of_queries, j, tiling.visible(starts, j, j, (later, 1)))
+            parts.append((jnp.pad(dq, ((0, 0), (0, 0), (j * rows, 0), (0, 0))), dk, dv))
+        dqs, dks, dvs = zip(*parts, strict=True)
+        dq = functools.reduce(jnp.add, dqs).astype(q.dtype)
+        dk, dv = jnp.concatenate(dks, 3), jnp.concatenate(dvs, 3)
+    else:
+        dk, dv = (jnp.zeros_like(x, wide).swapaxes(2, 3) for x in (k, v))
+        dq, dk, dv = tiling.over_all(query_tile, (tiling.held(jnp.zeros_like(q)), dk, dv))
+    return from_bits(dq), dk.swapaxes(2, 3).astype(k.dtype), dv.swapaxes(2, 3).astype(v.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

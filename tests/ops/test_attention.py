@@ -50,10 +50,31 @@ def test_rows_and_heads_in_turn_give_the_same(max_scores):
     chex.assert_trees_all_close(with_gradients(ours, *qkv, cotangent=dy), expected, atol=2e-5)
 
 
-def test_bf16_is_within_its_rounding():
+def test_unrolled_it_equals_jaxs_attention_with_gradients():
+    *qkv, dy = inputs()
+    ours = functools.partial(attention, segment_ids=SEGMENTS, tile=16, unrolled=True)
+    expected = with_gradients(stock, *qkv, cotangent=dy)
+    chex.assert_trees_all_close(with_gradients(ours, *qkv, cotangent=dy), expected, atol=2e-5)
+
+
+def test_unrolled_a_nan_stays_in_its_document():
+    attend = functools.partial(attention, segment_ids=SEGMENTS, tile=16, unrolled=True)
+    run = jax.jit(lambda *arrays: with_gradients(attend, *arrays[:3], cotangent=arrays[3]))
+    clean, others = run(*inputs()), SEGMENTS != 2
+    for index in range(4):
+        arrays = inputs()
+        arrays[index] = arrays[index].at[:, 20].set(jnp.nan)
+        found = run(*arrays)
+        assert np.isnan(found[1][:, 20]).all()
+        for x, expected in zip(found, clean, strict=True):
+            np.testing.assert_array_equal(np.asarray(x)[others], np.asarray(expected)[others])
+
+
+@pytest.mark.parametrize("options", [{"tile": 8}, {"tile": 16, "unrolled": True, "max_scores": 1}])
+def test_bf16_is_within_its_rounding(options):
     *qkv, dy = inputs(BF16)
     ours = with_gradients(
-        functools.partial(attention, segment_ids=SEGMENTS, tile=8), *qkv, cotangent=dy
+        functools.partial(attention, segment_ids=SEGMENTS, **options), *qkv, cotangent=dy
     )
     chex.assert_type(ours, BF16)
     expected = with_gradients(stock, *(x.astype(F32) for x in qkv), cotangent=dy.astype(F32))
