@@ -1,42 +1,43 @@
 """Whole training steps beside PyTorch transformers and stock NNX.
 
-python benchmarks/steps.py [WORK ...]
+python benchmarks/steps.py [--quick] [WORK ...]
 
 Each rival has a process of its own, with the allocator settings of `jaxprec train`, and they take
-turns. A library is judged by its faster setting, eager or compiled.
+turns. PyTorch is judged by its fastest setting there: FP32 or autocast, eager or compiled.
 """
 
+import argparse
 import ctypes
 import importlib
 import multiprocessing
 import os
 import re
 import statistics
-import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from step_rivals.works import WORKS, Work
-from timing import describe_machine, race, report, report_ratio, time_call
+from timing import describe_machine, has_bf16, race, report, report_ratio, time_call
 
 from jaxprec.recipe.allocator import keep_freed_memory
 from jaxprec.train import make_mesh
 
-OURS, MXFP8, NNX = "jaxprec bf16", "jaxprec mxfp8", "stock NNX"
-AUTOCAST, FP32 = "PyTorch autocast", "PyTorch FP32"
+OURS, MXFP8, NNX, PYTORCH = "jaxprec bf16", "jaxprec mxfp8", "stock NNX", "PyTorch"
 SECONDS_A_WORK = 40
-# A rival this much slower than ours is timed by its first steps alone.
-FAR_BEHIND = 4
+# Autocast is left out where PyTorch's BF16 matmul is this much slower than its FP32 one.
+FAR_BEHIND = 3
 
 
-def serve(pipe, module_name: str, work: Work, options: dict) -> None:
+def serve(pipe, module_name: str, work: Work, keeps_cache: bool, options: dict) -> None:
     """Compile a step, and then run it, or say its peak memory, when asked to."""
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        if not keeps_cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         jax.config.update("jax_enable_compilation_cache", False)
         module = importlib.import_module(f"step_rivals.{module_name}")
         imported, start = resident_bytes("VmRSS"), time.perf_counter()
@@ -57,14 +58,16 @@ def resident_bytes(field: str) -> int:
 
 
 class Rival:
-    def __init__(self, module_name: str, work: Work, **options):
+    def __init__(self, module_name: str, work: Work, keeps_cache: bool, **options):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(theirs, module_name, work, options))
+        arguments = theirs, module_name, work, keeps_cache, options
+        self._process = context.Process(target=serve, args=arguments)
         self._process.start()
         theirs.close()
+
+    def wait_for_first_step(self) -> None:
         self.loss, self.start_seconds = self._pipe.recv()
-        self.seconds = time_call(self)
 
     def __call__(self) -> float:
         self._pipe.send("step")
@@ -76,18 +79,24 @@ class Rival:
         self._process.join()
 
 
-def best_pytorch(work: Work, autocast: bool, ours: Rival) -> tuple[str, Rival]:
-    eager = Rival("pytorch", work, autocast=autocast, compiled=False)
-    if eager.seconds > 2 * FAR_BEHIND * ours.seconds:
-        # Its time is in the matmuls, which its compiler leaves as they are.
-        return "eager", eager
-    rivals = {"eager": eager, "compiled": Rival("pytorch", work, autocast=autocast, compiled=True)}
-    for rival in rivals.values():
-        if rival.seconds < FAR_BEHIND * ours.seconds:
-            rival.seconds = min(rival.seconds, time_call(rival), time_call(rival))
-    faster, slower = sorted(rivals.items(), key=lambda pair: pair[1].seconds)
-    slower[1].stop()
-    return faster
+def start_rivals(name: str, autocasts: bool, quick: bool) -> Iterator[tuple[str, Rival]]:
+    work = WORKS[name]
+    yield OURS, Rival("ours", work, quick, preset="bf16")
+    if name == "llama-25m":
+        yield MXFP8, Rival("ours", work, quick, preset="mxfp8")
+    if work.model["name"] in ("llama", "esm2"):
+        yield NNX, Rival("stock_nnx", work, quick)
+    for precision in ("FP32", "autocast") if autocasts else ("FP32",):
+        for mode in ("eager", "compiled"):
+            options = {"autocast": precision == "autocast", "compiled": mode == "compiled"}
+            yield f"{PYTORCH} {precision}, {mode}", Rival("pytorch", work, quick, **options)
+
+
+def autocast_slowdown() -> float:
+    # Not imported at the top, where every rival's process would import it too.
+    from step_rivals.pytorch import matmul_seconds
+
+    return matmul_seconds(autocast=True) / matmul_seconds(autocast=False)
 
 
 def matmul_rate() -> float:
@@ -97,53 +106,66 @@ def matmul_rate() -> float:
     return 2 * size**3 / min(time_call(lambda x=x: dot(x, x)) for x in arrays * 8)
 
 
-def compare(name: str, work: Work) -> None:
+def compare(name: str, rivals: dict[str, Rival], quick: bool) -> None:
+    work, ours = WORKS[name], rivals[OURS]
     print(f"{name}, {work.rows} x {work.length} tokens", flush=True)
-    is_dense = work.model["name"] in ("llama", "esm2")
-    rivals = {OURS: (ours := Rival("ours", work, preset="bf16"))}
-    if name == "llama-25m":
-        rivals[MXFP8] = Rival("ours", work, preset="mxfp8")
-    if is_dense:
-        rivals[NNX] = Rival("stock_nnx", work)
-    for library in (AUTOCAST, FP32):
-        setting, rival = best_pytorch(work, library == AUTOCAST, ours)
-        rivals[f"{library}, {setting}"] = rival
-        assert abs(rival.loss - ours.loss) < 0.01, f"{library} does not run the same model"
-
-    close = {key: x for key, x in rivals.items() if x.seconds < FAR_BEHIND * ours.seconds}
-    rounds = max(int(SECONDS_A_WORK / sum(x.seconds for x in close.values())), 5)
-    times = race(close, rounds, warm_up=0)
+    settings = [key for key in rivals if key.startswith(PYTORCH)]
+    for key in settings:
+        assert abs(rivals[key].loss - ours.loss) < 0.01, f"{key} does not run the same model"
+    a_round = sum(time_call(rival) for rival in rivals.values())
+    times = race(rivals, max(int(SECONDS_A_WORK / (2 if quick else 1) / a_round), 5), warm_up=1)
     experiment, data = work.experiment("bf16").for_tracing(make_mesh())
     limit = sum(experiment.flops_per_batch(data).values()) / matmul_rate()
-    print("  Rival: tokens a second; share of the matmul limit; seconds to first step; peak MB")
+    print("  Rival: tokens a second; share of the matmul limit; peak MB; seconds to first step")
     for key, rival in rivals.items():
         rival.stop()
-        seconds = statistics.median(times.get(key, [rival.seconds]))
+        seconds = statistics.median(times[key])
         figures = f"{work.rows * work.length / seconds:9,.0f} {limit / seconds:5.0%}"
-        print(f"  {key:<28}{figures} {rival.start_seconds:5.0f} {rival.peak / 1e6:7.0f}")
+        start = "" if quick else f" {rival.start_seconds:5.0f}"
+        print(f"  {key:<28}{figures} {rival.peak / 1e6:7.0f}{start}")
 
-    for key, rival in rivals.items():
-        if key == MXFP8:
-            report_ratio(
-                f"{name}, mxfp8's time over bf16's", times[key], times[OURS], "1.3 or less"
-            )
-        elif key != OURS:
-            target = "" if key.startswith(FP32) else "1.25 or more" if is_dense else "2 or more"
-            theirs = times.get(key, [rival.seconds] * rounds)
-            report_ratio(f"{name}, speed over {key}", theirs, times[OURS], target)
-            memory = f"{ours.peak / rival.peak:.2f}"
-            report(f"{name}, memory over {key}", memory, "1 or less" if target and is_dense else "")
+    if MXFP8 in rivals:
+        report_ratio(f"{name}, mxfp8's time over bf16's", times[MXFP8], times[OURS], "1.3 or less")
+    fastest = min(settings, key=lambda key: statistics.median(times[key]))
+    target = work.target_with_bf16 if has_bf16() else 1
+    for key in (NNX, fastest) if NNX in rivals else (fastest,):
+        report_ratio(f"{name}, speed over {key}", times[key], times[OURS], f"{target} or more")
+        report(f"{name}, memory over {key}", f"{ours.peak / rivals[key].peak:.2f}", "1 or less")
 
 
-def main(names: tuple[str, ...] = ()) -> None:
+def main(names: Sequence[str] = (), quick: bool = False) -> None:
     # Several processes share a GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if unknown := set(names) - set(WORKS):
         raise SystemExit(f"No such work: {', '.join(unknown)}. Choose from {', '.join(WORKS)}.")
     print(describe_machine())
+    slowdown = autocast_slowdown()
+    autocasts = slowdown < FAR_BEHIND
+    verdict = "is among its settings" if autocasts else "is left out"
+    print(f"PyTorch's BF16 matmul takes {slowdown:.1f} times FP32's time, so autocast {verdict}.")
+    if quick:
+        started = {name: dict(start_rivals(name, autocasts, quick)) for name in names or WORKS}
+        for rivals in started.values():
+            for rival in rivals.values():
+                rival.wait_for_first_step()
+        for name, rivals in started.items():
+            compare(name, rivals, quick)
+        return
     for name in names or WORKS:
-        compare(name, WORKS[name])
+        rivals = {}
+        for key, rival in start_rivals(name, autocasts, quick):
+            rival.wait_for_first_step()
+            rivals[key] = rival
+        compare(name, rivals, quick)
 
 
 if __name__ == "__main__":
-    main(tuple(sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="WORK", help=f"of {', '.join(WORKS)}")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="start all rivals at once, and use PyTorch's cache of compiled code: this gives no "
+        "time to the first step",
+    )
+    main(**vars(parser.parse_args()))

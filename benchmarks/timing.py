@@ -17,14 +17,24 @@ def describe_machine() -> str:
     device = jax.devices()[0]
     name = device.device_kind
     if device.platform == "cpu":
-        info = Path("/proc/cpuinfo")
-        lines = info.read_text().splitlines() if info.exists() else []
-        models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
         name = platform.processor()
-        if models:
-            has = "with" if any("bf16" in line for line in lines) else "without"
-            name = f"{len(os.sched_getaffinity(0))} cores of {models[0]}, {has} BF16 instructions"
+        if model := _cpu_info("model name"):
+            flags = _cpu_info("flags").split()
+            vectors = " (AVX-512)" if "avx512f" in flags else " (AVX2)" if "avx2" in flags else ""
+            has = "with" if has_bf16() else "without"
+            name = f"{len(os.sched_getaffinity(0))} cores of {model}{vectors}, "
+            name += f"{has} BF16 instructions"
     return f"jax {jax.__version__} on {name}"
+
+
+def has_bf16() -> bool:
+    return jax.default_backend() != "cpu" or "bf16" in _cpu_info("flags") + _cpu_info("Features")
+
+
+def _cpu_info(field: str) -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), "")
 
 
 def race(

@@ -1,6 +1,7 @@
 """transformers' model with our weights: fused attention, fused AdamW and no key-value cache."""
 
 import tempfile
+import timeit
 
 import torch
 import transformers
@@ -8,10 +9,18 @@ import transformers
 from jaxprec import models
 from step_rivals import works
 
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def matmul_seconds(autocast: bool) -> float:
+    x = torch.ones(512, 512, device=_DEVICE)
+    with torch.autocast(_DEVICE, torch.bfloat16, enabled=autocast):
+        return min(timeit.repeat(lambda: (x @ x)[0, 0].item(), number=1, repeat=10))
+
 
 class Step:
     def __init__(self, work: works.Work, autocast: bool, compiled: bool):
-        self._device, self._autocast = "cuda" if torch.cuda.is_available() else "cpu", autocast
+        self._autocast = autocast
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         auto = transformers.AutoModelForCausalLM
@@ -21,7 +30,7 @@ class Step:
             models.save_pretrained(work.experiment("fp32").build_model(), folder)
             model = auto.from_pretrained(folder, attn_implementation="sdpa")
         model.config.use_cache = False
-        self._parameters = list(model.to(self._device).train().parameters())
+        self._parameters = list(model.to(_DEVICE).train().parameters())
         self._model = torch.compile(model) if compiled else model
         self._optimizer = torch.optim.AdamW(
             self._parameters,
@@ -30,13 +39,13 @@ class Step:
             weight_decay=works.WEIGHT_DECAY,
             fused=True,
         )
-        batch = {name: torch.tensor(x).long().to(self._device) for name, x in work.batch().items()}
+        batch = {name: torch.tensor(x).long().to(_DEVICE) for name, x in work.batch().items()}
         # transformers shifts a causal model's labels itself.
         self._ids = batch["input_ids"]
         self._labels = batch["labels"] if work.is_masked else self._ids
 
     def __call__(self) -> float:
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._autocast):
+        with torch.autocast(_DEVICE, torch.bfloat16, enabled=self._autocast):
             loss = self._model(input_ids=self._ids, labels=self._labels).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._parameters, works.CLIP_NORM)
@@ -45,4 +54,4 @@ class Step:
         return loss.item()
 
     def device_peak(self) -> int:
-        return torch.cuda.max_memory_allocated() if self._device == "cuda" else 0
+        return torch.cuda.max_memory_allocated() if _DEVICE == "cuda" else 0

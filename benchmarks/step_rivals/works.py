@@ -17,6 +17,8 @@ class Work:
     model: dict[str, Any]
     rows: int
     length: int
+    target_with_bf16: float = 1.25
+    """Our speed over a rival's, on a device with BF16 instructions. On others the target is 1."""
 
     @property
     def is_masked(self) -> bool:
@@ -90,5 +92,5 @@ WORKS = {
     "llama-25m": Work(_transformer("llama", 512, 1344, 8, 8), 2, 1024),
     "esm2-8m": Work(_transformer("esm2", 320, 1280, 6, 20), 4, 512),
     "deepseek-v3": Work(_DEEPSEEK, 4, 512),
-    "nemotron-h": Work(_NEMOTRON, 4, 512),
+    "nemotron-h": Work(_NEMOTRON, 4, 512, target_with_bf16=1.5),
 }
