@@ -17,12 +17,12 @@ from jaxprec.ops.assumptions import assume, is_optimistic, noting_assumptions
 from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.offload import offloading
-from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME, choices_and
+from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME, all_but_wide_arithmetic, choices_and
 
 Remat = Literal["none", "keep_matmuls", "keep_dense", "full"]
 Call = Callable[[Any, Any], tuple[Any, Any]]
 _SAVED = {
-    "none": jax.checkpoint_policies.everything_saveable,
+    "none": all_but_wide_arithmetic,
     "keep_matmuls": choices_and(PRODUCT_NAME, EXPERT_PRODUCT_NAME),
     "keep_dense": choices_and(PRODUCT_NAME),
     "full": choices_and(),

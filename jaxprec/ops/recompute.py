@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
@@ -15,6 +16,10 @@ _CHOICE_NAME = "jaxprec_choice"
 _CHOOSING = {"top_k", "approx_top_k", "sort", "argmax", "argmin"}
 _CUDNN_ATTENTION = "dot_product_attention_fwd_wrapper"
 """JAX gives its results no name, so it is kept whenever named products are."""
+_ELEMENTWISE = {
+    *("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow"),
+    *("exp", "logistic", "tanh", "erf", "erfc", "select_n", "broadcast_in_dim", "reshape"),
+}
 
 
 def keep_choice(x: Array) -> Array:
@@ -36,6 +41,13 @@ def choices_and(*names: str) -> Callable[..., bool]:
         return primitive.name in _CHOOSING or is_named(primitive, *operands, **params)
 
     return policy
+
+
+def all_but_wide_arithmetic(primitive: Any, *operands: Any, **params: Any) -> bool:
+    """A remat policy for no remat. One that kept everything would override `recomputed`."""
+    if primitive.name == "convert_element_type":
+        return params["new_dtype"] != jnp.float32
+    return primitive.name not in _ELEMENTWISE or all(x.dtype != jnp.float32 for x in operands)
 
 
 def recomputed(fn: Function) -> Function:

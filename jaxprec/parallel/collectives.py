@@ -10,15 +10,27 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxprec.dtypes import is_narrow, wide_dtype
+from jaxprec.parallel.mesh import joins_far_replicas
 
 Axes = tuple[str, ...]
 Groups = list[list[int]] | None
 """The positions along some axes that communicate among themselves. None is all of them."""
 
 
-def _send(collective: Callable[[Array], Array], x: Array) -> Array:
+def _has_own_stream(axes: Axes) -> bool:
+    """XLA queues all collectives on one stream, where one over the network would hold up a layer's.
+
+    Only all-gathers and all-to-alls can be given another. On a sum, XLA's compiler aborts.
+    """
+    return jax.__version_info__ >= (0, 12) and joins_far_replicas(axes)
+
+
+def _send(collective: Callable[[Array], Array], x: Array, axes: Axes) -> Array:
+    if _has_own_stream(axes):
+        collective = set_xla_metadata(_xla_stream_annotation="1")(collective)
     if not is_narrow(x.dtype):
         return collective(x)
     # XLA widens a collective on narrow floats where it sees fit, but never one on integers.
@@ -29,18 +41,20 @@ def _send(collective: Callable[[Array], Array], x: Array) -> Array:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def all_gather(shard: Array, axes: Axes, dim: int) -> Array:
     """Join the shards of the devices on `axes` along `dim`."""
-    return _send(lambda x: lax.all_gather(x, axes, axis=dim % shard.ndim, tiled=True), shard)
+    return _send(lambda x: lax.all_gather(x, axes, axis=dim % shard.ndim, tiled=True), shard, axes)
 
 
 def all_to_all(x: Array, axes: Axes, split: int, join: int, groups: Groups = None) -> Array:
     """Send each device a shard of dimension `split`, and join what arrives along `join`."""
     dims = split % x.ndim, join % x.ndim
-    return _send(lambda x: lax.all_to_all(x, axes, *dims, axis_index_groups=groups, tiled=True), x)
+    return _send(
+        lambda x: lax.all_to_all(x, axes, *dims, axis_index_groups=groups, tiled=True), x, axes
+    )
 
 
 def reduce_scatter(x: Array, axes: Axes, dim: int) -> Array:
     """This device's shard along `dim` of the sum over `axes`, in FP32."""
-    if not is_narrow(x.dtype):
+    if not (is_narrow(x.dtype) or _has_own_stream(axes)):
         return lax.psum_scatter(x, axes, scatter_dimension=dim % x.ndim, tiled=True)
     dim, size = dim % x.ndim, lax.axis_size(axes)
     shards = x.reshape(*x.shape[:dim], size, x.shape[dim] // size, *x.shape[dim + 1 :])
@@ -59,7 +73,7 @@ def all_reduce(x: Array, axes: Axes) -> Array:
     """The sum over `axes`, added in FP32 and rounded once to `x`'s dtype."""
     if not axes:
         return x
-    if not is_narrow(x.dtype):
+    if not (is_narrow(x.dtype) or _has_own_stream(axes)):
         return lax.psum(x, axes)
     flat = jnp.pad(x.ravel(), (0, -x.size % lax.axis_size(axes)))
     shard = reduce_scatter(flat, axes, 0).astype(x.dtype)

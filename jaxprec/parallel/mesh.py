@@ -138,6 +138,12 @@ def count_domains(axes: Sequence[str]) -> int:
     return count if (parts == parts[..., :1]).all() else 1
 
 
+def joins_far_replicas(axes: Sequence[str]) -> bool:
+    """Whether `axes` hold only replicas, and those are in different NVLink domains."""
+    are_replicas = all(axis in AXES and not AXES[axis] & Role.WEIGHTS for axis in axes)
+    return are_replicas and count_domains(axes) > 1
+
+
 def _in_whole_groups(devices: Sequence[Any], *sizes: int) -> list[Any]:
     """The devices by domain, less any that would make a group straddle two.
 

@@ -1,8 +1,8 @@
 """Changing what a traced function's scans do with their stacked outputs.
 
 Differentiating a scan over layers makes two: one stacks what the layers keep, and the other their
-gradients. JAX fills each stack with zeros first, and whatever is done with a gradient has to wait
-for the whole loop and read the stack again. Here both happen in the loop, or not at all.
+gradients. JAX fills each stack with zeros first, and copies each slice into it. Whatever is done
+with a gradient has to wait for the whole loop, and read the stack again.
 """
 
 import collections
@@ -57,35 +57,51 @@ def call_folding(
 def _run(program: Any, folds: Sequence[Fold], unfilled: bool) -> tuple[list[Any], set[int]]:
     """The program's results, and the positions of those that a scan has folded."""
     jaxpr, done = program.jaxpr, set()
-    known = dict(zip(jaxpr.constvars, program.consts, strict=True))
-    operands = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
-    reads = collections.Counter(x for x in operands if isinstance(x, core.Var))
+    reads = _count_reads(jaxpr)
     positions = {
         x: at
         for at, (x, fold) in enumerate(zip(jaxpr.outvars, folds, strict=False))
         if fold.where != "outside" and isinstance(x, core.Var) and reads[x] == 1
     }
 
+    def apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
+        stacks = _stacks(equation)
+        own = [folds[positions[x]] if x in positions else None for x in stacks]
+        empty = [unfilled and _is_worth_leaving_empty(x.aval) for x in stacks]
+        done.update(positions[x] for x in stacks if x in positions)
+        return _scan(equation, inputs, own, empty) if any(own + empty) else _bind(equation, inputs)
+
+    return _evaluate(program, [], apply, lambda _, value: value), done
+
+
+def _count_reads(jaxpr: Any) -> collections.Counter:
+    operands = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
+    return collections.Counter(x for x in operands if isinstance(x, core.Var))
+
+
+def _evaluate(program: Any, inputs: Sequence[Any], apply: Callable, store: Callable) -> list[Any]:
+    """`apply(equation, inputs)` gives the results, and readers get `store(variable, result)`."""
+    jaxpr = program.jaxpr
+    known = dict(zip(jaxpr.constvars, program.consts, strict=True))
+    known |= {x: store(x, value) for x, value in zip(jaxpr.invars, inputs, strict=True)}
+
     def read(x: Any) -> Any:
         return x.val if isinstance(x, core.Literal) else known[x]
 
     for equation in jaxpr.eqns:
-        primitive, source, stacks = equation.primitive, equation.source_info, _stacks(equation)
-        own = [folds[positions[x]] if x in positions else None for x in stacks]
-        empty = [unfilled and _is_worth_leaving_empty(x.aval) for x in stacks]
-        inputs, names = [*map(read, equation.invars)], source_info_util.current_name_stack()
-        with (
-            source_info_util.user_context(source.traceback, name_stack=names + source.name_stack),
-            equation.ctx.manager,
-        ):
-            if any(own) or any(empty):
-                results = _scan(equation, inputs, own, empty)
-                done |= {positions[x] for x in stacks if x in positions}
-            else:
-                results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-                results = results if primitive.multiple_results else [results]
-        known.update(zip(equation.outvars, results, strict=True))
-    return [*map(read, jaxpr.outvars)], done
+        source = equation.source_info
+        names = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(source.traceback, name_stack=names):
+            with equation.ctx.manager:
+                results = apply(equation, [*map(read, equation.invars)])
+            known |= {x: store(x, y) for x, y in zip(equation.outvars, results, strict=True)}
+    return [*map(read, jaxpr.outvars)]
+
+
+def _bind(equation: Any, inputs: list[Any]) -> Sequence[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
 
 
 def _stacks(equation: Any) -> list[Any]:
@@ -124,22 +140,40 @@ def _scan(
         elif empty[at]:
             buffers[at] = lax.empty(stack.aval.shape, stack.aval.dtype)
 
+    outputs = [x if isinstance(x, core.Var) else None for x in body.jaxpr.outvars[carried:]]
+    reread = {x for x, count in _count_reads(body.jaxpr).items() if count > 1}
+    # What the body itself goes on to use. Read back from the stack, it needs no copy there: XLA
+    # points the kernels that write and read it at the slice.
+    shared = {outputs[at]: at for at in buffers if not folds[at] and outputs[at] in reread}
+
     def step(state: tuple, slices: tuple) -> tuple[tuple, dict[int, Array]]:
         (count, carry, buffers), (xs, others) = state, slices
-        index = length - 1 - count if reverse else count
-        results = core.jaxpr_as_fun(body)(*constants, *carry, *xs)
-        ys, at_index = dict(enumerate(results[carried:])), {"allow_negative_indices": False}
-        for at, fold in enumerate(folds):
-            if fold and at in buffers:
-                other = lax.dynamic_index_in_dim(buffers[at], index, keepdims=False, **at_index)
-                ys[at] = fold.fn(ys[at], other, index)
-            elif fold:
-                ys[at] = fold.fn(ys[at], others[at], index)
-        buffers = {
-            at: lax.dynamic_update_index_in_dim(buffer, ys.pop(at), index, 0, **at_index)
-            for at, buffer in buffers.items()
-        }
-        return (count + 1, results[:carried], buffers), ys
+        index, written = length - 1 - count if reverse else count, {}
+
+        def read(stack: Array) -> Array:
+            return lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
+
+        def write(at: int, y: Array) -> None:
+            written[at] = lax.dynamic_update_index_in_dim(
+                buffers[at], y, index, 0, allow_negative_indices=False
+            )
+
+        def store(variable: Any, y: Any) -> Any:
+            if variable not in shared:
+                return y
+            write(shared[variable], y)
+            # Or XLA would see that this is `y`.
+            return read(lax.optimization_barrier(written[shared[variable]]))
+
+        results, ys = _evaluate(body, [*constants, *carry, *xs], _bind, store), {}
+        for at, (fold, y) in enumerate(zip(folds, results[carried:], strict=True)):
+            if fold:
+                y = fold.fn(y, read(buffers[at]) if at in buffers else others[at], index)
+            if at not in buffers:
+                ys[at] = y
+            elif at not in written:
+                write(at, y)
+        return (count + 1, results[:carried], written), ys
 
     state, slices = (jnp.int32(0), start, buffers), (inputs[first_sliced:], others)
     (_, end, written), ys = lax.scan(step, state, slices, length, reverse, options["unroll"])

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxprec.dtypes import wide_dtype
 from jaxprec.optim.rounding import Noise, round_stochastically
-from jaxprec.parallel.mesh import count_domains, split_axes
+from jaxprec.parallel.mesh import joins_far_replicas, split_axes
 from jaxprec.programs.scan_outputs import Fold, call_folding
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree
@@ -76,7 +76,7 @@ def device_gradients(
 
     # A last micro-batch of its own can hide the sum over the replicas. That doubles the program,
     # so it is only for a sum that crosses the network.
-    is_far = count_domains(layout.replica_axes if layout else ()) > 1
+    is_far = joins_far_replicas(layout.replica_axes if layout else ())
     looped = microbatches - 1 if microbatches == 1 or is_far else microbatches
     gradients, variables, terms = None, work.variables, []
     if looped:
