@@ -35,9 +35,7 @@ def attention(
     kernels = current_kernels()
     plain = functools.partial(tiled.attention, causal=causal, scale=scale)
     if kernels.platform == "cpu":
-        # Scores that stay in cache. Small tiles also skip more of what a causal mask hides. The
-        # sizes are not critical: others that fit the cache are within a tenth of this speed.
-        plain = functools.partial(plain, tile=128 if causal else 256, max_scores=2**19)
+        plain = functools.partial(plain, **tiled.cpu_options(q.shape[1], causal))
     if kernels.attention == "tiled" or not q.size:
         return plain(q, k, v, segment_ids)
     documents = None if segment_ids is None else min(kernels.max_documents, q.shape[1])

@@ -18,6 +18,7 @@ from jaxtyping import Float
 from jaxprec.dtypes import wide_dtype
 from jaxprec.errors import InputError, PrecisionError
 from jaxprec.ops.indices import as_indices
+from jaxprec.programs.xla_cpu import computed_once
 
 
 class RopeTable(NamedTuple):
@@ -150,7 +151,7 @@ def rope_table(
         steps = steps * (1 - slowed + slowed / scaling.factor)
         amplitude = scaling._amplitude()
     angles = _angles(as_indices("positions", positions)[..., None], steps)
-    return RopeTable(jnp.cos(angles) * amplitude, jnp.sin(angles) * amplitude)
+    return RopeTable(*(computed_once(f(angles) * amplitude) for f in (jnp.cos, jnp.sin)))
 
 
 def _angles(positions: Array, frequencies: np.ndarray) -> Array:
