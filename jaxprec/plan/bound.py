@@ -70,7 +70,9 @@ def bound_of(program: Program, target: Target, fabric: Fabric, dearest: int = 10
     line = play(program, target, fabric)
     parts = "matmuls", "other", "exposed"
     layers = collections.defaultdict[str, dict[str, float]](lambda: dict.fromkeys(parts, 0.0))
-    launches: collections.Counter[tuple[tuple[str, str, str, str, str], float]] = collections.Counter()
+    launches: collections.Counter[tuple[tuple[str, str, str, str, str], float]] = (
+        collections.Counter()
+    )
     for event in line.events:
         layer, work = _layer(program, event.instruction), event.work
         part = "exposed" if work is None else "matmuls" if work.is_matmul else "other"

@@ -1,11 +1,14 @@
 """What a recipe's step needs, from compiling it with no weight allocated."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
+from jax.stages import Lowered
 
 from jaxprec import nn
 from jaxprec.errors import InputError
@@ -14,25 +17,19 @@ from jaxprec.hardware import te
 from jaxprec.hardware.host import pinned_pool_bytes
 from jaxprec.parallel.mesh import Role, make_mesh, nvlink_domain, size_of
 from jaxprec.plan.bound import Bound, bound_of
+from jaxprec.plan.driverless import compile_quickly, without_a_driver
 from jaxprec.plan.links import Fabric
 from jaxprec.plan.memory import device_bytes, step_bytes
 from jaxprec.plan.published import published_rate
-from jaxprec.plan.targets import Target, without_a_driver
+from jaxprec.plan.targets import Target
 from jaxprec.plan.traffic import bytes_sent
 from jaxprec.programs.hlo import Program
 from jaxprec.recipe.build import Experiment, abstract_batch
 from jaxprec.recipe.schema import KernelsSection, Recipe
 from jaxprec.runs.checkpoint_budget import Budget
+from jaxprec.sharding.gradient_step import OVERFLOWED
 
 USABLE_MEMORY = 0.9
-QUICK_KERNELS = {
-    # With no GPU to time on, this pass would compile each kernel only to keep its first choice.
-    "xla_gpu_experimental_enable_fusion_autotuner": False,
-    # These act only on the machine code inside a kernel, which nothing here reads.
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_gpu_disable_gpuasm_optimizations": True,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +38,8 @@ class Plan:
 
     Attributes:
       memory: "parameters", "optimizer" and "temporaries" make up the peak. "gradients" and
-        "working_copy" are counted from shapes, and are among the temporaries.
+        "working_copy" are counted from shapes, and are among the temporaries. They are those of
+        the usual step or of the one that takes over after an overflow, whichever needs more.
       host_bytes_per_device: What a step offloads.
       checkpoint: Its "bytes" in all; the "bytes_per_device" that are written at most; the
         "host_bytes_per_device" that saving or restoring holds; the "seconds_allowed"; and whether
@@ -114,12 +112,17 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
     with without_a_driver(mesh), experiment.kernels(mesh.devices.flat[0]):
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             flops = experiment.flops_per_batch(data)
-        traced = steps.trace(state, batch)
-        compiled = traced.lower().compile(QUICK_KERNELS if for_gpu else {})
+        held = step_bytes(model, steps.layout, state.params, experiment.policy.grad_dtype)
+        traced = steps.trace(state, batch, np.int32(0))
+        lowered = [traced.lower()]
+        if OVERFLOWED in traced.out_info[1]:
+            lowered.append(steps.trace(state, batch, np.int32(0), general=True).lower())
+        with ThreadPoolExecutor() as threads:
+            compiled = list(threads.map(compile_quickly if for_gpu else Lowered.compile, lowered))
 
-    usage: Any = compiled.memory_analysis()
-    held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
-    peak = held + usage.temp_size_in_bytes
+    usages: list[Any] = [program.memory_analysis() for program in compiled]
+    usage = max(usages, key=_peak)
+    peak = _peak(usage)
     sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_axes)
     arithmetic = sum(
         n / (target.fp8_flops if k in FORMATS else target.bf16_flops) for k, n in flops.items()
@@ -128,12 +131,13 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
     for crossed, size in sent.items():
         links[target.nvlink if _within_domain(mesh, crossed, target) else target.network] += size
     fabric = Fabric.of(mesh, steps.layout.expert_axes)
-    bound = bound_of(Program(compiled), target, fabric) if for_gpu else None
+    bound = bound_of(Program(compiled[0]), target, fabric) if for_gpu else None
     kernels = bound.kernel_seconds if bound else arithmetic / mesh.size
     seconds = max(bound.seconds if bound else kernels, *(n / rate for rate, n in links.items()))
     parameters = sum(x.size for x in jax.tree.leaves(state.params)) - steps.layout.padding
     sizes = getattr(recipe.model, "vocab_size", None), getattr(recipe.data, "seq_len", None)
-    offloaded, pool = usage.host_temp_size_in_bytes, pinned_pool_bytes(recipe.runtime.environment)
+    offloaded = max(each.host_temp_size_in_bytes for each in usages)
+    pool = pinned_pool_bytes(recipe.runtime.environment)
     per_host = min(target.per_host, mesh.size)
     host_memory = int(target.host_memory) // per_host
     saving = Budget.of(state, devices=1, pool=pool, memory=host_memory, offloaded=offloaded)
@@ -150,7 +154,7 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
             "parameters": device_bytes(state.params),
             "optimizer": device_bytes(state.optimizer),
             "temporaries": usage.temp_size_in_bytes,
-            **step_bytes(model, steps.layout, state.params, experiment.policy.grad_dtype),
+            **held,
         },
         peak_bytes_per_device=peak,
         host_bytes_per_device=offloaded,
@@ -183,26 +187,22 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
 
 
 def _compilable(recipe: Recipe, mesh: Mesh) -> tuple[Recipe, list[str]]:
-    """The recipe with stand-ins for the kernels that need a driver, and what each one changes."""
+    """The recipe with stand-ins for the kernels that are not installed, and what each changes."""
     device, precision, kernels = mesh.devices.flat[0], recipe.precision, recipe.kernels
     caveats = []
     if device.platform == "cpu":
         precision = precision.model_copy(update={"backend": "portable"})
         kernels = KernelsSection()
         caveats.append("A GPU's memory will differ: install the `cuda` or `te` extra")
-    elif kernels.attention == "cudnn" or (kernels.attention == "auto" and te.missing()):
-        kernels = kernels.model_copy(update={"attention": "tiled"})
-        caveats.append("cuDNN needs a driver, so attention was compiled as tiled, with no mask")
     if te.missing() and (kernels.norm, kernels.exchange) != ("xla", "xla"):
         kernels = kernels.model_copy(update={"norm": "xla", "exchange": "xla"})
         caveats.append("Without the `te` extra, norms and the exchange were compiled as XLA's")
-    for format in (FORMATS[name] for name in precision.policy().formats):
-        backend = format.backends[format.select(precision.backend, device).backend]
-        if mesh.size > 1 and backend.compiles_with_driver:
-            caveats.append(
-                f"cuDNN needs a driver, so XLA compiled {format.title} matmuls as ordinary ones"
-            )
     return recipe.model_copy(update={"precision": precision, "kernels": kernels}), caveats
+
+
+def _peak(usage: Any) -> int:
+    held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    return held + usage.temp_size_in_bytes
 
 
 def _offloads(model: nnx.Module) -> bool:

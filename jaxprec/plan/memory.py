@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxprec import nn
 from jaxprec.dtypes import is_narrow
 from jaxprec.formats import FORMATS
-from jaxprec.matmul.format import TWIN
+from jaxprec.ops.linear import backend_for
 from jaxprec.parallel.mesh import count_devices
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.parameters import weights
@@ -49,6 +49,6 @@ def _copy_bytes(layer: Any) -> float:
     if isinstance(layer, nn.Embed):
         return 0
     format = FORMATS.get(layer.matmul)
-    if format and is_quantized_ahead(layer, format.backends[TWIN]):
+    if format and is_quantized_ahead(layer, backend_for(layer.matmul, layer.dtype)):
         return format.weight_bytes
     return 2 if is_narrow(layer.dtype) else 0

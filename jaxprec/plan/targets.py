@@ -1,19 +1,10 @@
 """GPUs to compile for, on a machine that has none."""
 
-import contextlib
 import dataclasses
-import importlib
 import math
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
-import jax
 from jax.experimental import topologies
-from jax.sharding import Mesh
-
-from jaxprec.hardware import cudnn_frontend, te
-from jaxprec.hardware.mosaic_target import any_architecture
 
 _DESCRIPTION = """
 platform_name: "CUDA"
@@ -98,48 +89,3 @@ TARGETS = {
         compiled_as="GB300",
     ),
 }
-
-
-@contextlib.contextmanager
-def without_a_driver(mesh: Mesh) -> Iterator[None]:
-    """Trace and compile for `mesh`'s compile-only devices.
-
-    Transformer Engine's questions to the driver go to a mock: every fused kernel exists,
-    and none needs scratch memory.
-    """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
-        device = mesh.devices.flat[0]
-        stack.enter_context(cudnn_frontend.mocked_driver(device))
-        stack.enter_context(any_architecture(device))
-        if device.platform != "cpu" and te.missing() is None:
-            capability = int(device.compute_capability.replace(".", ""))
-            for module, name, answer in _answers(capability):
-                stack.enter_context(mock.patch.object(module, name, lambda *_, _a=answer, **__: _a))
-            # The communicator that a trace sets up here is not a real one.
-            stack.enter_context(mock.patch.object(te.load("cpp_extensions.ep"), "_ep_config", None))
-        yield
-
-
-def _answers(capability: int) -> Iterator[tuple[Any, str, Any]]:
-    native = importlib.import_module("transformer_engine_jax")
-    scratch = [1], native.DType.kByte
-    answers = {
-        "get_device_compute_capability": capability,
-        "get_min_device_compute_capability": capability,
-        "get_all_device_compute_capability": (capability,),
-        "get_norm_fwd_workspace_sizes": (scratch,),
-        "get_norm_bwd_workspace_sizes": (scratch,),
-        "get_fused_attn_fwd_workspace_sizes": scratch,
-        "get_fused_attn_bwd_workspace_sizes": scratch,
-        "get_fused_attn_backend": (native.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen, ""),
-        # This way, unlike the other, Transformer Engine opens no communicator of its own.
-        "use_nccl_comm_from_xla": True,
-        "run_borrowed_comm_bootstrap": None,
-        "ep_handle_mem_size": 1,
-    }
-    kernels = ("attention", "ep", "gemm", "misc", "normalization", "quantization")
-    for module in (native, *(te.load(f"cpp_extensions.{kernel}") for kernel in kernels)):
-        yield from (
-            (module, name, answer) for name, answer in answers.items() if name in vars(module)
-        )

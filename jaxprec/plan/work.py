@@ -18,7 +18,7 @@ _PICKING = {"slice", "dynamic-slice", "gather"}
 _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}
 """These work in place on their first operand. Each has the position of its update."""
 
-_OWN_GEMMS = re.compile(r"__cublas\$|__cudnn\$blockScaledDot|__op\$block_scaled_dot")
+_OWN_GEMMS = re.compile(r"__cublas\$|__cudnn\$blockScaledDot|op\$block_scaled_dot")
 _RESULTS = {
     "te_gemm_v2_ffi": 1,
     "te_grouped_gemm_ffi": 1,
@@ -38,8 +38,8 @@ _RESULTS = {
     "TopK": 2,
 }
 """The libraries' kernels that are known. Their results past this many are scratch memory."""
-_CAUSAL_MASKS = {2, 3, 4, 5}
-"""Among Transformer Engine's `mask_type`s."""
+_CAUSAL_MASKS = {"2", "3", "4", "5", "CAUSAL", "PADDING_CAUSAL"}
+"""Transformer Engine's `mask_type`s, and cuDNN's."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,22 +137,19 @@ def _custom_call(program: Program, call: Instruction) -> Work:
         groups = max((s.size for s in operands if s.dtype == "s32"), default=1)
         count = 2 * math.sqrt(operands[0].size * operands[2].size * results[0].size / groups)
         return Work(target, moved, {_unit(operands[:3:2], "")[0]: count}, True)
-    if target in _RESULTS and "fused_attn" in target:
-        return Work(target, moved, {"bf16": _attention_flops(call)}, True)
+    if "cudnn$fmha" in target or (target in _RESULTS and "fused_attn" in target):
+        return Work(target, moved, {"bf16": _attention_flops(call, *operands[:3])}, True)
     return Work(target, moved, {}, is_known=target in _RESULTS)
 
 
-def _attention_flops(call: Instruction) -> float:
-    """For rows that are one document each."""
-
-    def option(name: str) -> int:
-        return int(call.find(rf"\b{name} = (\d+)"))
-
-    sizes = "input_batch", "attn_heads", "q_max_seqlen", "kv_max_seqlen"
-    pairs = math.prod(map(option, sizes)) / (2 if option("mask_type") in _CAUSAL_MASKS else 1)
-    query, value = option("qk_head_dim"), option("v_head_dim")
+def _attention_flops(call: Instruction, q: Shape, k: Shape, v: Shape) -> float:
+    """For rows that are one document each. Operands are [rows, tokens, heads, width]."""
+    mask = call.find(r"mask_type\W+(\w+)")
+    pairs = math.prod(q.dims[:3]) * k.dims[1] / (2 if mask in _CAUSAL_MASKS else 1)
+    query, value = q.dims[3], v.dims[3]
     # The backward pass computes the scores again.
-    return 2 * pairs * (3 * query + 2 * value if "backward" in call.target else query + value)
+    is_backward = "backward" in call.target.lower()
+    return 2 * pairs * (3 * query + 2 * value if is_backward else query + value)
 
 
 def _unit(operands: Sequence[Shape], attributes: str) -> tuple[str, int]:

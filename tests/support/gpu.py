@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from jaxprec import train
 from jaxprec.formats import use_backends
-from jaxprec.plan.estimate import QUICK_KERNELS
-from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.plan.driverless import QUICK_KERNELS, without_a_driver
+from jaxprec.plan.targets import TARGETS
 from jaxprec.train.step import Steps
 from support import BF16
 from support.hlo import Program

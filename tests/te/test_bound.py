@@ -18,9 +18,9 @@ from jaxprec import train
 from jaxprec.formats import use_backends
 from jaxprec.ops.fused_attention import attention
 from jaxprec.plan.bound import bound_of
-from jaxprec.plan.estimate import QUICK_KERNELS
+from jaxprec.plan.driverless import compile_quickly, without_a_driver
 from jaxprec.plan.links import Fabric
-from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.plan.targets import TARGETS
 from jaxprec.programs.declared import declared_cost
 from jaxprec.programs.hlo import Program
 from support import BF16, F32
@@ -33,7 +33,7 @@ BYTES, PRODUCT = 2 * N * N, 2 * N**3
 ONE_PASS = 2 * BYTES / 3.35e12
 
 
-def bound(fn, *arrays, gpu="h100", axes=None, donate=(), **options):
+def bound(fn, *arrays, gpu="h100", axes=None, donate=(), attention="auto", **options):
     target, axes = TARGETS[gpu], axes or {"data": 1}
     count = axes["data"] * axes.get("fsdp", 1)
     mesh = train.make_mesh(**axes, devices=target.devices(count)[:count])
@@ -43,10 +43,10 @@ def bound(fn, *arrays, gpu="h100", axes=None, donate=(), **options):
     with (
         without_a_driver(mesh),
         use_backends("te", device, needed=()),
-        jp.use_kernels(device=device),
+        jp.use_kernels(attention=attention, device=device),
     ):
         lowered = jax.jit(each, donate_argnums=donate).trace(*shapes).lower()
-        program = Program(lowered.compile(QUICK_KERNELS | options))
+        program = Program(compile_quickly(lowered, options))
     return bound_of(program, target, Fabric.of(mesh))
 
 
@@ -83,6 +83,12 @@ def test_a_thin_matmul_goes_at_the_rate_of_memory():
     assert found.kernel_seconds == approx((BYTES + 2 * 2 * 16 * N) / 3.35e12)
 
 
+def test_cudnns_block_scaled_matmul_goes_at_the_rate_of_fp8():
+    values, scales = ((1, N, N), jnp.float8_e4m3fn), ((1, N, N // 32), jnp.float8_e8m0fnu)
+    found = bound(jax.nn.scaled_matmul, values, values, scales, scales, gpu="gb200")
+    assert found.matmul_seconds == approx(PRODUCT / 5e15)
+
+
 def test_padding_is_paid_for():
     def product(x, w):
         with jax.named_scope("mlp"):
@@ -93,12 +99,13 @@ def test_padding_is_paid_for():
     assert not found.unknown_kernels
 
 
-def test_attention_costs_two_matmuls_forward_and_five_backward():
+@pytest.mark.parametrize("kernel", ["te", "cudnn"])
+def test_attention_costs_two_matmuls_forward_and_five_backward(kernel):
     def loss(q, k, v):
         return attention(q, k, v, None, causal=True, scale=None).astype(F32).sum()
 
     heads = [((2, N, count, 128), BF16) for count in (32, 8, 8)]
-    found = bound(jax.grad(loss, (0, 1, 2)), *heads)
+    found = bound(jax.grad(loss, (0, 1, 2)), *heads, attention=kernel)
     assert found.matmul_seconds == approx(7 * 2 * (2 * 32 * N * N / 2) * 128 / 989e12)
 
 
@@ -132,7 +139,7 @@ def test_a_custom_kernel_is_never_free():
             x = call(x)
         return call(x)
 
-    found = bound(kernels, MATRIX, xla_gpu_mock_custom_calls=True)
+    found = bound(kernels, MATRIX)
     assert [(x.name, x.limited_by, x.seconds) for x in found.dearest_kernels] == [
         ("ours", "fp8", approx(PRODUCT / 1979e12)),
         ("somebodys", "bytes", approx(ONE_PASS)),
