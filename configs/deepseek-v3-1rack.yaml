@@ -8,7 +8,9 @@ train:
   microbatches: 64
 
 kernels:
+  norm: cudnn
   exchange: nccl
+  experts: cudnn
 
 mesh:
   data: 1

@@ -20,5 +20,7 @@ precision:
   overrides: {head: mxfp8}
 
 kernels:
+  norm: cudnn
   exchange: nccl
+  experts: cudnn
   cuda_graphs: [fusion, cublas, cublaslt, cudnn]

@@ -50,6 +50,7 @@ runtime:
   xla:
     # nemotron-3-ultra says what these are for.
     xla_gpu_enable_latency_hiding_scheduler: true
+    xla_gpu_experimental_parallel_collective_overlap_limit: 8
     xla_gpu_enable_analytical_sol_latency_estimator: false
   environment:
     XLA_CLIENT_MEM_FRACTION: 0.9

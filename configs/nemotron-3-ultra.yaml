@@ -62,6 +62,8 @@ runtime:
   xla:
     # Start each gather early, and finish each reduction late, behind other layers' arithmetic.
     xla_gpu_enable_latency_hiding_scheduler: true
+    # Collectives still queue on their stream, but several can be started ahead.
+    xla_gpu_experimental_parallel_collective_overlap_limit: 8
     # With it, scheduling takes many minutes.
     xla_gpu_enable_analytical_sol_latency_estimator: false
     # cuBLAS takes the few matmuls that are not Transformer Engine's, with nothing to compile.

@@ -13,6 +13,7 @@ train:
 kernels:
   norm: cudnn
   exchange: nccl
+  experts: cudnn
 
 mesh:
   data: 1

@@ -26,6 +26,7 @@ precision:
 kernels:
   norm: cudnn
   exchange: nccl
+  experts: cudnn
   cuda_graphs: [fusion, cublas, cublaslt, cudnn]
 
 runtime:

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jax.sharding import Mesh
 from jax.stages import Compiled, Lowered
 
-from jaxprec.hardware import cudnn_frontend, te
+from jaxprec.hardware import cudnn_frontend, cudnn_grouped, te
 from jaxprec.hardware.mosaic_target import any_architecture
 
 QUICK_KERNELS = {
@@ -36,6 +36,7 @@ def without_a_driver(mesh: Mesh) -> Iterator[None]:
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh.abstract_mesh))
         device = mesh.devices.flat[0]
         stack.enter_context(cudnn_frontend.mocked_driver(device))
+        stack.enter_context(cudnn_grouped.mocked_driver(device))
         stack.enter_context(any_architecture(device))
         if device.platform != "cpu":
             for name, answer in _cudnn_answers(device.compute_capability).items():

@@ -194,9 +194,10 @@ def _compilable(recipe: Recipe, mesh: Mesh) -> tuple[Recipe, list[str]]:
         precision = precision.model_copy(update={"backend": "portable"})
         kernels = KernelsSection()
         caveats.append("A GPU's memory will differ: install the `cuda` or `te` extra")
-    if te.missing() and (kernels.norm, kernels.exchange) != ("xla", "xla"):
-        kernels = kernels.model_copy(update={"norm": "xla", "exchange": "xla"})
-        caveats.append("Without the `te` extra, norms and the exchange were compiled as XLA's")
+    plain = {"norm": "xla", "exchange": "xla", "experts": "auto"}
+    if te.missing() and kernels.model_dump(include=set(plain)) != plain:
+        kernels = kernels.model_copy(update=plain)
+        caveats.append("Without the `te` extra, the recipe's kernels gave way to the default ones")
     return recipe.model_copy(update={"precision": precision, "kernels": kernels}), caveats
 
 
