@@ -33,7 +33,8 @@ from jaxprec.formats.fp8_block.hopper.layout import BLOCK, row_blocks
 from jaxprec.formats.fp8_block.hopper.tiles import Tiles
 from jaxprec.hardware import te
 from jaxprec.matmul.slabs import Slabs, count_slots, take
-from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.plan.driverless import without_a_driver
+from jaxprec.plan.targets import TARGETS
 
 BF16 = jnp.bfloat16
 SECTION_SECONDS = 900

@@ -19,6 +19,7 @@ from jaxprec.matmul.slabs import Slabs, count_slots, rounded_up
 from jaxprec.ops.dispatch import Order
 from jaxprec.ops.experts import SlabExperts, slab_multiple
 from jaxprec.ops.linear import PRODUCT_NAME
+from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME
 from jaxprec.ops.routing import Routing
 from jaxprec.parallel.collectives import Axes
 from jaxprec.parallel.exchange import Schedule
@@ -105,8 +106,9 @@ def _dispatch(handle: Array, chosen: Array, tokens: Array, weights: Array) -> tu
 
 def _dispatch_forward(handle: Array, chosen: Array, *operands: Array) -> tuple[tuple, tuple]:
     rows, weights, handle = _dispatch(handle, chosen, *operands)
-    # Or the backward pass would send every row again only to get this.
-    handle = checkpoint_name(handle, PRODUCT_NAME)
+    # Kept with the experts' products, or every row would be sent again only to get this. Without
+    # them, it makes the rows travel first, so that the gradients travel behind the first GEMM.
+    handle = checkpoint_name(handle, EXPERT_PRODUCT_NAME)
     return (rows, weights, handle), (handle, chosen)
 
 

@@ -136,7 +136,8 @@ def test_routed_experts_give_what_the_loop_gives_and_move_rows_once(cls):
 
 @pytest.mark.whole_steps
 @pytest.mark.slow
-def test_rows_and_weights_cross_devices_into_their_slabs_in_several_rounds():
+@pytest.mark.parametrize("kernel", [pytest.param("auto", marks=pytest.mark.exhaustive), "cudnn"])
+def test_rows_and_weights_cross_devices_into_their_slabs_in_several_rounds(kernel):
     mesh = train.make_mesh(data=1, expert=2)
 
     @jax.shard_map(mesh=mesh, in_specs=P("expert"), out_specs=P("expert"), check_vma=False)
@@ -146,12 +147,17 @@ def test_rows_and_weights_cross_devices_into_their_slabs_in_several_rounds():
         return through_experts(x, routing, None, ("expert",), 1, experts)[0]
 
     x, weights, kernels, chosen = crowded(2, 100, 2, 8, np.array([0, 0, 0, 1, -9, 0.5]), BF16)
-    found, expected = (
-        with_gradients(
-            lambda *v, fn=fn: fn(*v, chosen), x, weights, kernels / 4, cotangent=normal(3, x.shape)
+    with jp.use_kernels(experts=kernel):  # cuDNN's slabs are twice as large.
+        found, expected = (
+            with_gradients(
+                lambda *v, fn=fn: fn(*v, chosen),
+                x,
+                weights,
+                kernels / 4,
+                cotangent=normal(3, x.shape),
+            )
+            for fn in (run, in_place)
         )
-        for fn in (run, in_place)
-    )
     assert max(map(relative_error, found, expected)) < 0.01
 
 

@@ -8,7 +8,8 @@ from jaxprec import train
 from jaxprec.formats.te_grouped_gemm import grouped_gemm
 from jaxprec.hardware import te
 from jaxprec.matmul.slabs import Slabs
-from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.plan.driverless import without_a_driver
+from jaxprec.plan.targets import TARGETS
 from jaxprec.plan.work import work_of
 from support import BF16, equations
 from support.gpu import compile_step
@@ -55,22 +56,28 @@ def test_the_kernel_is_called_as_its_public_function_calls_it(contract, target, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "unit"),
-    [("mxfp8", "fp8"), pytest.param("bf16", "bf16", marks=pytest.mark.exhaustive)],
+    ("preset", "experts", "passes"),
+    [
+        pytest.param("mxfp8", "auto", 0, marks=pytest.mark.exhaustive),
+        ("mxfp8", "cudnn", 0),
+        # XLA computes the activation, its gradient, and the activation again.
+        pytest.param("bf16", "auto", 4, marks=pytest.mark.exhaustive),
+    ],
 )
-def test_a_layer_multiplies_an_even_load_six_times_in_no_loop(preset, unit):
-    sizes = {"hidden_size": 256, "expert_size": 128, "num_layers": 1, "dense_layers": 0}
+def test_a_layer_multiplies_an_even_load_six_times_in_no_loop(preset, experts, passes):
+    sizes = {"hidden_size": 256, "expert_size": 256, "num_layers": 1, "dense_layers": 0}
     model = tiny_deepseek(preset, **sizes, mtp_depth=0, expert_capacity=2, remat="keep_matmuls")
     mesh = train.make_mesh(data=1, expert=4, devices=TARGETS["gb200"].devices(4))
-    program = Program(compile_step(model, mesh, (4, 512), exchange="nccl"))
-    kernels = [i for i in program.named.values() if i.target == "te_grouped_gemm_v2_ffi"]
-    rows = 512 * model.config.experts_per_token
-    assert len(kernels) == 6
+    program = Program(compile_step(model, mesh, (4, 1024), exchange="nccl", experts=experts))
+    calls = [i for i in program.named.values() if i.opcode == "custom-call"]
+    gemms = [(i, work) for i in calls if "grouped" in (work := work_of(program, i)).name]
+    rows = 1024 * model.config.experts_per_token
+    assert len(gemms) == 6
+    assert sum("cudnn" in work.name for _, work in gemms) == 2 * (experts == "cudnn")
     # The useful work exactly, though the buffers hold twice as many rows.
-    assert sum(work_of(program, i).flops[unit] for i in kernels) == 3 * 2 * rows * 3 * 256 * 128
+    assert sum(sum(work.flops.values()) for _, work in gemms) == 3 * 2 * rows * 3 * 256 * 256
     assert not [i for i in program.named.values() if i.opcode == "while" and "/moe/" in i.scope]
-    passes = [i for i in program.named.values() if i.opcode in ("fusion", "copy")]
-    slots = program.operand_shapes(kernels[0])[0].dims[0]
-    large = [i for i in passes if any(s.size >= slots * 128 and slots in s.dims for s in i.shapes)]
-    # In BF16, XLA computes the activation, its gradient, and the activation again.
-    assert len(large) <= (0 if preset == "mxfp8" else 4), large
+    slots = program.operand_shapes(gemms[0][0])[0].dims[0]
+    own = [i for i in program.named.values() if i.opcode in ("fusion", "copy")]
+    large = [i for i in own if any(s.size >= slots * 128 and slots in s.dims for s in i.shapes)]
+    assert len(large) <= passes, large

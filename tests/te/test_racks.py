@@ -10,7 +10,8 @@ import pytest
 from flax import nnx
 
 from jaxprec import train
-from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.plan.driverless import without_a_driver
+from jaxprec.plan.targets import TARGETS
 from jaxprec.plan.traffic import bytes_sent
 from jaxprec.recipe.load import load_recipe
 from jaxprec.train.step import Steps
@@ -181,9 +182,7 @@ def test_gathered_weights_do_not_pile_up_with_depth(preset, scan):
 
 def test_nccl_ep_and_offload_compile_and_the_large_product_waits_on_the_host():
     sizes = {"latent_size": 128, "expert_size": 1024, "remat": "keep_matmuls"}
-    model = tiny_nemotron(
-        "mxfp8", pattern="EE-EE-", intermediate_size=32, mtp_depth=0, offload_above=500_000, **sizes
-    )
+    model = tiny_nemotron("mxfp8", pattern="EE", mtp_depth=0, offload_above=500_000, **sizes)
     mesh = train.make_mesh(data=2, expert=2, tensor=2, devices=TARGETS["gb200"].devices(8))
     compiled = compile_step(model, mesh, (4, 128), exchange="nccl")
     found = calls(program := Program(compiled))
@@ -192,7 +191,7 @@ def test_nccl_ep_and_offload_compile_and_the_large_product_waits_on_the_host():
     assert [found[f"te_ep_{step}_ffi"] for step in steps] == [1, 1, 1, 1, 1]
     assert not traffic(program)["ragged-all-to-all"]
     # Slots for the worst case of 4 x 64 x 2 rows, and for padding each of two experts to 128.
-    assert compiled.memory_analysis().host_temp_size_in_bytes == 4 * 768 * 1024 * 2
+    assert compiled.memory_analysis().host_temp_size_in_bytes == 2 * 768 * 1024 * 2
 
 
 @pytest.mark.slow
