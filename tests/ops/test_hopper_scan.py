@@ -13,7 +13,7 @@ from jaxprec.ops.hopper_scan.decays import COARSE, FINE, FROM_START, TO_END, dec
 from jaxprec.ops.hopper_scan.tiles import OLDEST_JAX, Tiles
 from support import BF16, F32, f64, relative_error, with_gradients
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs jax 0.12.1")
+pytestmark = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs jax 0.11.2")
 
 NAMES = "y", "x", "dt", "a", "b", "c", "skip"
 # Two or three roundings to BF16, each of which costs a sum of random terms 0.17%.

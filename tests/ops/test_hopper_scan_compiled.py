@@ -24,7 +24,7 @@ from jaxprec.programs.hlo import Program
 
 pytestmark = [
     pytest.mark.te,
-    pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs jax 0.12.1"),
+    pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs jax 0.11.2"),
 ]
 
 # A device's rows, tokens, heads, groups and state size, and the tiles.

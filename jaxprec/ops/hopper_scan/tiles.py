@@ -11,7 +11,7 @@ from jaxprec.errors import InputError
 CHUNK = 64
 """Tokens, and also a head's width: the rows of one `wgmma`."""
 STATE_SIZES = 64, 128
-OLDEST_JAX = 0, 12, 1
+OLDEST_JAX = 0, 11, 2
 
 
 @dataclasses.dataclass(frozen=True)
