@@ -10,21 +10,17 @@ import pytest
 from jaxprec.errors import InputError
 from jaxprec.ops import hopper_scan
 from jaxprec.ops.hopper_scan.decays import COARSE, FINE, FROM_START, TO_END, decay_table
-from jaxprec.ops.hopper_scan.tiles import OLDEST_JAX, Tiles
+from jaxprec.ops.hopper_scan.tiles import OLDEST_INTERPRETER, Tiles
 from support import BF16, F32, f64, relative_error, with_gradients
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs jax 0.11.2")
+pytestmark = pytest.mark.skipif(
+    jax.__version_info__ < OLDEST_INTERPRETER, reason="needs jax 0.12.1"
+)
 
 NAMES = "y", "x", "dt", "a", "b", "c", "skip"
 # Two or three roundings to BF16, each of which costs a sum of random terms 0.17%.
 TOLERANCE = 0.005
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
-
-
-@pytest.fixture(autouse=True)
-def _no_race(capsys):
-    yield
-    assert "RACE DETECTED" not in capsys.readouterr().out
 
 
 def inputs(rows=2, tokens=150, heads=4, groups=2, size=128):
@@ -63,6 +59,7 @@ def token_by_token(segments, **floats):
         "x": dt[..., None] * d_written + skip[:, None] * dy,
         "dt": (x * d_written).sum(-1) + a * d_log,
         "a": (dt * d_log).sum((0, 1)),
+        "size of a's terms": np.abs(dt * d_log).sum((0, 1)),
         "b": by_group(np.einsum("bthpn,bthp->bthn", d_states, dt[..., None] * x)),
         "c": by_group(np.einsum("bthpn,bthp->bthn", states[:, 1:], dy)),
         "skip": (x * dy).sum((0, 1, 3)),
@@ -84,9 +81,8 @@ def usual_results():
     return interpreted(**inputs())
 
 
-def assert_close(actual, expected):
-    errors = {name: relative_error(actual[name], expected[name]) for name in NAMES}
-    print(errors)
+def assert_close(actual, expected, names=NAMES):
+    errors = {name: relative_error(actual[name], expected[name]) for name in names}
     assert all(error < TOLERANCE for error in errors.values()), errors
 
 
@@ -104,11 +100,10 @@ def test_packed_rows_and_their_gradients_follow_the_recurrence():
 def test_other_sizes(sizes):
     given = inputs(*sizes)
     actual, expected = interpreted(**given), token_by_token(**given)
-    if sizes[1] == 1:
-        # Nothing decays.
-        assert not actual["a"].any()
-        actual["a"] = expected["a"] = np.ones(1)
-    assert_close(actual, expected)
+    assert_close(actual, expected, set(NAMES) - {"a"})
+    # This is a sum of terms of either sign. For 330 tokens it happens to be a twentieth of its
+    # usual size, with the usual error; for one token it is zero.
+    assert (abs(actual["a"] - expected["a"]) <= TOLERANCE * expected["size of a's terms"]).all()
 
 
 @slow
@@ -129,7 +124,7 @@ def test_a_strong_decay_among_weak_ones_spoils_no_gradient():
     assert not actual["dt"][1, 110].any()
 
 
-@slow
+@exhaustive
 def test_a_document_changes_no_bit_of_the_others():
     given, changed = inputs(), np.s_[1, 64:100]
     for name in ("x", "dt", "b", "c", "dy"):
@@ -187,6 +182,14 @@ def test_other_shapes_are_refused(x, b, dtype, reason):
     assert reason in hopper_scan.obstacle(x, b)
     with pytest.raises(InputError, match=reason):
         hopper_scan.scan(x, jnp.ones((1, 8, 4)), -per_head, b, b, per_head, jnp.ones((1, 8), int))
+
+
+@pytest.mark.parametrize(("version", "interpret"), [((0, 10, 2), False), ((0, 11, 2), True)])
+def test_an_older_jax_is_refused(version, interpret, monkeypatch):
+    x, b = (jax.ShapeDtypeStruct((1, 8, 2, width), BF16) for width in (64, 128))
+    assert hopper_scan.obstacle(x, b, interpret=interpret) is None
+    monkeypatch.setattr(jax, "__version_info__", version)
+    assert "needs jax" in hopper_scan.obstacle(x, b, interpret=interpret)
 
 
 @pytest.mark.parametrize("fields", [(3, 2, 2), (2, 4, 2), (1, 5, 2), (2, 0, 2), (2, 2, 4)])

@@ -35,7 +35,7 @@ def scan(
     Args:
       interpret: Run the kernels on the CPU, in Pallas's interpreter, which looks for races.
     """
-    if reason := obstacle(x, b) or obstacle(x, c):
+    if reason := obstacle(x, b, interpret=interpret) or obstacle(x, c):
         raise InputError(f"The Hopper scan cannot run: {reason}. Use the plain scan.")
     require_wide("A state-space layer's time step", dt)
     require_wide("A state-space layer's decay rate", a)

@@ -12,6 +12,8 @@ CHUNK = 64
 """Tokens, and also a head's width: the rows of one `wgmma`."""
 STATE_SIZES = 64, 128
 OLDEST_JAX = 0, 11, 2
+OLDEST_INTERPRETER = 0, 12, 1
+"""Older ones take no `wgmma` operand from registers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +41,10 @@ class Tiles:
             )
 
 
-def obstacle(x: Any, b: Any) -> str | None:
+def obstacle(x: Any, b: Any, *, interpret: bool = False) -> str | None:
     """Why `scan` cannot take arrays of these shapes and dtypes, or None if it can."""
-    if jax.__version_info__ < OLDEST_JAX:
-        return f"it needs jax {'.'.join(map(str, OLDEST_JAX))} or later, not {jax.__version__}"
+    if jax.__version_info__ < (oldest := OLDEST_INTERPRETER if interpret else OLDEST_JAX):
+        return f"it needs jax {'.'.join(map(str, oldest))} or later, not {jax.__version__}"
     if wrong := [v.dtype for v in (x, b) if v.dtype != jnp.bfloat16]:
         return f"it needs BF16 activations, not {wrong[0]}"
     if x.shape[-1] != CHUNK:
