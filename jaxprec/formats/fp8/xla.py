@@ -69,10 +69,9 @@ class Xla(Fp8Backend):
     def quantize_activated_gradient(
         self, activation: Activation, h: Array, dy: Array
     ) -> tuple[Quantized, Quantized]:
-        # Or XLA would see the forward pass's FP32 values again, and keep them until now.
-        h, dy = (x.astype(jnp.float32) for x in lax.optimization_barrier((h, dy)))
-        slopes = activation.backward(*jnp.split(h, activation.inputs, axis=1), dy)
-        return self.quantize_joined([x.astype(jnp.bfloat16) for x in slopes])
+        segments = jnp.split(h.astype(jnp.float32), activation.inputs, axis=1)
+        slopes = activation.backward(*segments, dy.astype(jnp.float32))
+        return self.quantize_joined([x.astype(h.dtype) for x in slopes])
 
     def gemm(self, a: Quantized, b: Quantized, contract: Contract, dtype: DTypeLike) -> Array:
         # Or XLA would merge dots that share an operand, and scale their results afterwards.
