@@ -38,7 +38,9 @@ def test_the_whole_og2_step_compiles_for_72_gb200s():
     # Two layers are one scan over four kernels: each has a forward GEMM and two backward, and all
     # but the last, whose result no gradient needs, are computed again.
     assert calls(program)["te_gemm_v2_ffi"] == 4 * 3 + 3
-    assert calls(program)["te_dbias_quantize_ffi"] >= 2 * 4 + 4 + 2
+    # Its quantizer takes each weight once, and ours each x twice and each dy once.
+    assert calls(program)["te_dbias_quantize_ffi"] == 4
+    assert calls(program)["mosaic_gpu_v2"] == 2 * 4 + 4
     assert "u8" in {shape.dtype for shape in collectives(program, "all-gather")}
     assert {shape.dtype for shape in collectives(program, "all-to-all")} == {"u16"}
     # Scalars are all-reduced, but no gradient: together they are less than the smallest leaf.

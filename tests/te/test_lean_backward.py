@@ -8,11 +8,12 @@ import pytest
 from flax import nnx
 
 import jaxprec as jp
+from jaxprec.formats.mxfp8.fused import obstacle
 from jaxprec.plan.targets import without_a_driver
 from support.gpu import compile_for, one_gpu
 from support.projection import make_layer
 
-pytestmark = pytest.mark.te
+pytestmark = [pytest.mark.te, pytest.mark.skipif(bool(obstacle()), reason=str(obstacle()))]
 both_back_ends = pytest.mark.parametrize("backend", ["te", "xla"])
 
 TOKENS, HIDDEN, WIDTHS = 8192, 8192, (16384, 18432, 256)
