@@ -21,6 +21,13 @@ def _gated(gate: Array, up: Array) -> Array:
 
 
 @recomputed
+def _gated_halves(both: Array) -> Array:
+    """The backward pass then keeps the product whole, not a copy of each half."""
+    gate, up = jnp.split(both.astype(jnp.float32), 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
+@recomputed
 def squared_relu(x: Array) -> Array:
     return jnp.square(jax.nn.relu(x.astype(jnp.float32)))
 
@@ -65,6 +72,8 @@ class SwiGLU(nnx.Module):
     def __call__(self, x: Array, *group_sizes: Array) -> Array:
         if group_sizes:
             gate, up = jnp.split(self.gate_up(x, *group_sizes), 2, axis=-1)
+        elif self.gate_up.matmul == "native":
+            return self.down(_gated_halves(self.gate_up(x)))
         elif (y := fused_mlp(self.gate_up, SWIGLU, self.down, x)) is not None:
             return y
         else:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from jaxprec.dtypes import wide_dtype
-from jaxprec.ops.norm import _inverse_rms as inverse_rms
+from jaxprec.ops.norm import inverse_rms
 from jaxprec.parallel.collectives import vary_together
 
 _USES = 5

@@ -36,7 +36,7 @@ def normalize(
             # And again, or a row far from zero would keep its mean's rounding error. XLA:CPU fuses
             # `y + -mean` into its sum, but would write out a second `y - mean`.
             y = y - mean - (y + -mean).mean(axes, keepdims=True, where=mask)
-        inverse = _inverse_rms(epsilon, axes, y, mask)
+        inverse = inverse_rms(epsilon, axes, y, mask)
         if scale is None:
             y = y * inverse
         else:
@@ -64,16 +64,16 @@ def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _inverse_rms(epsilon: float, axes: int | Sequence[int], x: Array, mask: Array | None) -> Array:
+def inverse_rms(epsilon: float, axes: int | Sequence[int], x: Array, mask: Array | None) -> Array:
     # Squares overflow from 1e19, and those far below epsilon do not count: so shift them down.
     shift = 2.0 ** min(-48 - math.frexp(epsilon)[1] // 2, 0) if epsilon else 1.0
     power = jnp.square(x * shift).mean(axes, keepdims=True, where=mask) + epsilon * shift**2
     return jnp.where(jnp.isinf(power), jnp.nan, lax.rsqrt(power) * shift)
 
 
-@_inverse_rms.defjvp
+@inverse_rms.defjvp
 def _inverse_rms_jvp(epsilon: float, axes: Any, primals: tuple, tangents: tuple) -> tuple:
     # One factor at a time: autodiff's cube of the result would vanish from inputs of 1e13.
-    (x, mask), inverse = primals, _inverse_rms(epsilon, axes, *primals)
+    (x, mask), inverse = primals, inverse_rms(epsilon, axes, *primals)
     along = (x * (inverse * tangents[0])).mean(axes, keepdims=True, where=mask)
     return inverse, -inverse * (inverse * along)
