@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from jaxprec.dtypes import wide_dtype
 from jaxprec.ops.packing import document_positions
 from jaxprec.parallel.collectives import vary_together
+from jaxprec.programs.xla_cpu import computed_once
 
 
 def convolve_and_silu(
@@ -24,7 +25,7 @@ def convolve_and_silu(
     """Depthwise; the last tap is the token's own."""
     wide = wide_dtype(x.dtype)
     bias = jnp.zeros_like(kernel[0]) if bias is None else bias
-    positions = document_positions(segment_ids)[..., None]
+    positions = computed_once(document_positions(segment_ids))[..., None]
     return _activated(*vary_together(x, kernel.astype(wide), bias.astype(wide), positions))
 
 

@@ -41,6 +41,8 @@ def assert_passed(checks, prefix):
         *(f"format/{name}/" for name in FORMATS),
         "attention",
         "norm",
+        "scan",
+        "experts",
         "exchange/xla",
         "exchange/nccl",
     ],

@@ -9,7 +9,7 @@ import jaxprec as jp
 from jaxprec.hardware import cudnn_frontend
 from jaxprec.models.mamba2 import Mamba2Config, StateSpace
 from jaxprec.ops.assumptions import noting_assumptions
-from jaxprec.plan.estimate import QUICK_KERNELS
+from jaxprec.plan.driverless import QUICK_KERNELS
 from jaxprec.plan.work import work_of
 from support import require
 from support.gpu import one_gpu
