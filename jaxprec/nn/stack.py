@@ -18,6 +18,7 @@ from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.offload import offloading
 from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME, all_but_wide_arithmetic, choices_and
+from jaxprec.programs.xla_cpu import widens_bf16_in_loops
 
 Remat = Literal["none", "keep_matmuls", "keep_dense", "full"]
 Call = Callable[[Any, Any], tuple[Any, Any]]
@@ -140,7 +141,10 @@ def _hold_back(layer: nnx.Module, until: Any) -> Any:
 
 
 def _scanned(fn: Callable, *, length: int) -> Callable:
-    return repeated(length)(lambda x, variables: lax.scan(fn, x, variables, length=length))
+    # There each layer would convert what all layers keep for the backward pass.
+    unroll = length <= 8 and widens_bf16_in_loops()
+    scan = functools.partial(lax.scan, fn, length=length, unroll=unroll)
+    return repeated(length)(lambda x, variables: scan(x, variables))
 
 
 def _purely(transforms: list[Callable], call: Call, layer: nnx.Module, x: Any) -> tuple[Any, Any]:
