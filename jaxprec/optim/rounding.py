@@ -59,6 +59,19 @@ def round_stochastically(x: Array, bits: Array) -> Array:
 round_stochastically.defjvps(lambda tangent, rounded, *_: tangent.astype(rounded.dtype), None)
 
 
+def round_with_floats(x: Array, bits: Array) -> Array:
+    """As `round_stochastically`, by rounding to nearest after a shift of up to half a step.
+
+    XLA updates a slice of a larger array in one pass only with no bitcast or comparison on the way.
+    """
+    size = jnp.abs(x)
+    # The power of two at or below it, whose 128th part is a step.
+    power = jnp.minimum(lax.reduce_precision(0.75 * size, 8, mantissa_bits=0), 2.0**127)
+    shift = ((bits >> 17).astype(x.dtype) + (0.5 - 2**14)) * 2.0**-22
+    # Below that power the steps are shorter.
+    return (jnp.sign(x) * jnp.maximum(size + shift * power, power)).astype(jnp.bfloat16)
+
+
 def mix(x: Array) -> Array:
     """A bijection of uint32 in which every input bit reaches every output bit.
 

@@ -13,7 +13,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import core, source_info_util
+from jax.extend import core
+
+from jaxprec.programs.exchange_order import GemmsFirst
+from jaxprec.programs.replay import bind, replay
 
 _SMALLEST_UNFILLED = 2**16
 
@@ -34,18 +37,19 @@ class Fold:
 
 
 def call_folding(
-    fn: Callable[[], tuple[Any, Any]], folds: Any, *, unfilled: bool
+    fn: Callable[[], tuple[Any, Any]], folds: Any, *, for_gpu: bool
 ) -> tuple[Any, Any]:
     """`fn()`, with the tree `folds` applied to the first of its two results.
 
     Args:
-      unfilled: Whether large stacks start as memory that nothing has written.
+      for_gpu: Whether large stacks start as memory that nothing has written, and exchanges of
+        tokens are given GEMMs to run beside.
     """
     listed: list[Fold] = jax.tree.leaves(folds)
     done: set[int] = set()
-    if unfilled or any(fold.where != "outside" for fold in listed):
+    if for_gpu or any(fold.where != "outside" for fold in listed):
         program, shapes = jax.make_jaxpr(fn, return_shape=True)()
-        results, done = _run(program, listed, unfilled)
+        results, done = _run(program, listed, for_gpu)
         first, second = jax.tree.unflatten(jax.tree.structure(shapes), results)
     else:
         first, second = fn()
@@ -54,7 +58,7 @@ def call_folding(
     return jax.tree.unflatten(jax.tree.structure(first), folded), second
 
 
-def _run(program: Any, folds: Sequence[Fold], unfilled: bool) -> tuple[list[Any], set[int]]:
+def _run(program: Any, folds: Sequence[Fold], for_gpu: bool) -> tuple[list[Any], set[int]]:
     """The program's results, and the positions of those that a scan has folded."""
     jaxpr, done = program.jaxpr, set()
     reads = _count_reads(jaxpr)
@@ -64,14 +68,22 @@ def _run(program: Any, folds: Sequence[Fold], unfilled: bool) -> tuple[list[Any]
         if fold.where != "outside" and isinstance(x, core.Var) and reads[x] == 1
     }
 
+    def other(equation: Any, inputs: list[Any]) -> Sequence[Any]:
+        is_backward = for_gpu and equation.params.get("differentiated")
+        return (GemmsFirst() if is_backward else bind)(equation, inputs)
+
     def apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
         stacks = _stacks(equation)
         own = [folds[positions[x]] if x in positions else None for x in stacks]
-        empty = [unfilled and _is_worth_leaving_empty(x.aval) for x in stacks]
+        empty = [for_gpu and _is_worth_leaving_empty(x.aval) for x in stacks]
         done.update(positions[x] for x in stacks if x in positions)
-        return _scan(equation, inputs, own, empty) if any(own + empty) else _bind(equation, inputs)
+        return (
+            _scan(equation, inputs, own, empty, for_gpu)
+            if any(own + empty)
+            else other(equation, inputs)
+        )
 
-    return _evaluate(program, [], apply, lambda _, value: value), done
+    return replay(program, [], apply), done
 
 
 def _count_reads(jaxpr: Any) -> collections.Counter:
@@ -79,29 +91,21 @@ def _count_reads(jaxpr: Any) -> collections.Counter:
     return collections.Counter(x for x in operands if isinstance(x, core.Var))
 
 
-def _evaluate(program: Any, inputs: Sequence[Any], apply: Callable, store: Callable) -> list[Any]:
-    """`apply(equation, inputs)` gives the results, and readers get `store(variable, result)`."""
-    jaxpr = program.jaxpr
-    known = dict(zip(jaxpr.constvars, program.consts, strict=True))
-    known |= {x: store(x, value) for x, value in zip(jaxpr.invars, inputs, strict=True)}
-
-    def read(x: Any) -> Any:
-        return x.val if isinstance(x, core.Literal) else known[x]
-
+def _origins(jaxpr: Any) -> dict[Any, Any]:
+    """For a value that was only named, or rounded to its own dtype as a remat does, the first."""
+    origins: dict[Any, Any] = {}
     for equation in jaxpr.eqns:
-        source = equation.source_info
-        names = source_info_util.current_name_stack() + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=names):
-            with equation.ctx.manager:
-                results = apply(equation, [*map(read, equation.invars)])
-            known |= {x: store(x, y) for x, y in zip(equation.outvars, results, strict=True)}
-    return [*map(read, jaxpr.outvars)]
-
-
-def _bind(equation: Any, inputs: list[Any]) -> Sequence[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
+        name, params = equation.primitive.name, equation.params
+        if name == "reduce_precision":
+            info = jnp.finfo(equation.invars[0].aval.dtype)
+            name = (
+                "name"
+                if params == {"exponent_bits": info.nexp, "mantissa_bits": info.nmant}
+                else name
+            )
+        if name == "name" and isinstance(source := equation.invars[0], core.Var):
+            origins[equation.outvars[0]] = origins.get(source, source)
+    return origins
 
 
 def _stacks(equation: Any) -> list[Any]:
@@ -120,18 +124,33 @@ def _is_worth_leaving_empty(stack: Any) -> bool:
     )
 
 
+def _reread(body: Any, carried: int, stacks: Sequence[int]) -> dict[Any, int]:
+    """The values that go into these stacks and that the body uses too, each with its stack.
+
+    Read back from there, one needs no copy: XLA points its writer and its readers at the slice.
+    """
+    origins, uses = _origins(body), collections.Counter[Any]()
+    for x, count in _count_reads(body).items():
+        uses[origins.get(x, x)] += count
+    uses.subtract(origins.values())
+    outputs = {at: x for at in stacks if isinstance(x := body.outvars[carried + at], core.Var)}
+    return {first: at for at, x in outputs.items() if uses[first := origins.get(x, x)] > 1}
+
+
 def _scan(
-    equation: Any, inputs: list[Any], folds: Sequence[Fold | None], empty: Sequence[bool]
+    equation: Any,
+    inputs: list[Any],
+    folds: Sequence[Fold | None],
+    empty: Sequence[bool],
+    for_gpu: bool,
 ) -> list[Any]:
     body, options = equation.params["jaxpr"], equation.params
     length, reverse = options["length"], options["reverse"]
     pairs = zip(equation.invars, body.in_avals, strict=True)
     carried = len(equation.outvars) - len(folds)
     first_sliced = sum(outer.aval.ndim == inner.ndim for outer, inner in pairs)
-    constants, start = (
-        inputs[: first_sliced - carried],
-        inputs[first_sliced - carried : first_sliced],
-    )
+    constants = inputs[: first_sliced - carried]
+    start = inputs[len(constants) : first_sliced]
     # The stacks that this loop carries and writes itself, and the operands of the other folds.
     buffers, others = {}, {}
     for at, (fold, stack) in enumerate(zip(folds, equation.outvars[carried:], strict=True)):
@@ -140,20 +159,16 @@ def _scan(
         elif empty[at]:
             buffers[at] = lax.empty(stack.aval.shape, stack.aval.dtype)
 
-    outputs = [x if isinstance(x, core.Var) else None for x in body.jaxpr.outvars[carried:]]
-    reread = {x for x, count in _count_reads(body.jaxpr).items() if count > 1}
-    # What the body itself goes on to use. Read back from the stack, it needs no copy there: XLA
-    # points the kernels that write and read it at the slice.
-    shared = {outputs[at]: at for at in buffers if not folds[at] and outputs[at] in reread}
+    shared = _reread(body.jaxpr, carried, [at for at in buffers if not folds[at]])
 
     def step(state: tuple, slices: tuple) -> tuple[tuple, dict[int, Array]]:
-        (count, carry, buffers), (xs, others) = state, slices
+        (count, carry, buffers), (xs, others, position) = state, slices
         index, written = length - 1 - count if reverse else count, {}
 
-        def read(stack: Array) -> Array:
-            return lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
+        def read(stack: Array, index: Array) -> Array:
+            return lax.dynamic_index_in_dim(stack, index, allow_negative_indices=False)
 
-        def write(at: int, y: Array) -> None:
+        def write(at: int, y: Array, index: Array) -> None:
             written[at] = lax.dynamic_update_index_in_dim(
                 buffers[at], y, index, 0, allow_negative_indices=False
             )
@@ -161,20 +176,28 @@ def _scan(
         def store(variable: Any, y: Any) -> Any:
             if variable not in shared:
                 return y
-            write(shared[variable], y)
+            write(shared[variable], y, index)
             # Or XLA would see that this is `y`.
-            return read(lax.optimization_barrier(written[shared[variable]]))
+            return read(lax.optimization_barrier(written[shared[variable]]), index)[0]
 
-        results, ys = _evaluate(body, [*constants, *carry, *xs], _bind, store), {}
+        apply = GemmsFirst() if for_gpu and reverse else bind
+        results, ys = replay(body, [*constants, *carry, *xs], apply, store), {}
+        # XLA updates a slice in one kernel only if it sees one index, not the same sum twice. It
+        # fails on a barrier in an index that it could work out from the count.
+        fixed = lax.optimization_barrier(position)
         for at, (fold, y) in enumerate(zip(folds, results[carried:], strict=True)):
-            if fold:
-                y = fold.fn(y, read(buffers[at]) if at in buffers else others[at], index)
+            if fold and at in buffers:
+                # Nor may the slice be reshaped on the way.
+                y = fold.fn(y[None], read(buffers[at], fixed), index)
+            elif fold:
+                y = fold.fn(y, others[at], index)
             if at not in buffers:
                 ys[at] = y
             elif at not in written:
-                write(at, y)
+                write(at, y, fixed if fold else index)
         return (count + 1, results[:carried], written), ys
 
-    state, slices = (jnp.int32(0), start, buffers), (inputs[first_sliced:], others)
+    positions = lax.optimization_barrier(jnp.arange(length, dtype=jnp.int32))
+    state, slices = (jnp.int32(0), start, buffers), (inputs[first_sliced:], others, positions)
     (_, end, written), ys = lax.scan(step, state, slices, length, reverse, options["unroll"])
     return [*end, *((written | ys)[at] for at in range(len(folds)))]

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jaxprec.dtypes import wide_dtype
-from jaxprec.optim.rounding import Noise, round_stochastically
+from jaxprec.optim.rounding import Noise, round_with_floats
 from jaxprec.parallel.mesh import joins_far_replicas, split_axes
 from jaxprec.programs.scan_outputs import Fold, call_folding
 from jaxprec.sharding.layout import Layout
@@ -57,7 +57,7 @@ def device_gradients(
     def one_pass(folds: Any, variables: nnx.State, rows: Batch) -> tuple[Any, Any]:
         gradient_of = jax.grad(loss_of, has_aux=True)
         return call_folding(
-            lambda: gradient_of(work.values, variables, rows), folds, unfilled=on_gpu
+            lambda: gradient_of(work.values, variables, rows), folds, for_gpu=on_gpu
         )
 
     def accumulate(carry: tuple[Any, Any], microbatch: tuple[Array, Batch]) -> tuple[Any, Any]:
@@ -118,4 +118,4 @@ def add_gradient(total: Array, gradient: Array, noise: Noise, path: Any = ()) ->
     if total.dtype != jnp.bfloat16:
         return total + gradient
     exact = total.astype(jnp.float32) + gradient.astype(jnp.float32)
-    return round_stochastically(exact, noise.bits(total.shape, path, "gradient"))
+    return round_with_floats(exact, noise.bits(total.shape, path, "gradient"))

@@ -3,24 +3,25 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxprec.optim.rounding import Noise, redrawn, round_stochastically
+from jaxprec.optim.rounding import Noise, redrawn, round_stochastically, round_with_floats
 from support import BF16, f64
 
 pytestmark = pytest.mark.optimized
 STEPS = 4000
+each_way = pytest.mark.parametrize("to_bf16", [round_stochastically, round_with_floats])
 
 
 def over_steps(fn):
     return f64(jax.vmap(lambda step: fn(Noise(0, step)))(jnp.arange(STEPS)))
 
 
+@each_way
+@pytest.mark.parametrize("lower", [1, 2 - 2**-7])
 @pytest.mark.parametrize("fraction", [0.01, 0.25, 0.9])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_each_element_goes_to_a_neighbour_without_bias(fraction, sign):
-    x = jnp.full((4, 8), sign * (1 + fraction * 2**-7))
-    went_up = (
-        over_steps(lambda noise: round_stochastically(x, noise.bits(x.shape))) * sign - 1
-    ) * 2**7
+def test_each_element_goes_to_a_neighbour_without_bias(to_bf16, lower, fraction, sign):
+    x = jnp.full((4, 8), sign * (lower + fraction * 2**-7))
+    went_up = (over_steps(lambda noise: to_bf16(x, noise.bits(x.shape))) * sign - lower) * 2**7
     assert set(went_up.ravel()) == {0, 1}
     deviation = np.sqrt(fraction * (1 - fraction) / STEPS)
     np.testing.assert_allclose(went_up.mean(0), fraction, atol=4.5 * deviation)
@@ -43,9 +44,10 @@ def test_noise_does_not_repeat_after_2_to_the_32_elements():
     assert (corner[0] != corner[1]).mean() > 0.9
 
 
-def test_what_bf16_holds_exactly_is_left_alone():
+@each_way
+def test_what_bf16_holds_exactly_is_left_alone(to_bf16):
     nans = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001], np.uint32).view(np.float32)
     x = np.concatenate([np.float32([0, 1, -3.5, np.inf, -np.inf, jnp.finfo(BF16).max]), nans])
-    rounded = over_steps(lambda noise: round_stochastically(jnp.asarray(x), noise.bits(x.shape)))
+    rounded = over_steps(lambda noise: to_bf16(jnp.asarray(x), noise.bits(x.shape)))
     np.testing.assert_array_equal(rounded[:, :6], np.broadcast_to(x[:6], (STEPS, 6)))
     assert np.isnan(rounded[:, 6:]).all()

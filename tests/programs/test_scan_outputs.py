@@ -31,7 +31,7 @@ def test_a_fold_sees_each_slice_with_its_index_only_where_a_scan_gives_the_resul
             return 2 * x + other + jnp.float32(index)
 
         folds = jax.tree.map(lambda other: Fold(fold, other, where), WEIGHTS)
-        return call_folding(gradients, folds, unfilled=True)
+        return call_folding(gradients, folds, for_gpu=True)
 
     exact, means = jax.jit(gradients)()
     expected = jax.tree.map(lambda x, other: 2 * x + other, exact, WEIGHTS)
