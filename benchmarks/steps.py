@@ -23,7 +23,7 @@ import jax.numpy as jnp
 from step_rivals.works import WORKS, Work
 from timing import describe_machine, has_bf16, race, report, report_ratio, time_call
 
-from jaxprec.recipe.allocator import keep_freed_memory
+from jaxprec.recipe.allocator import keep_freed_memory, start_variables
 from jaxprec.train import make_mesh
 
 OURS, MXFP8, NNX, PYTORCH = "jaxprec bf16", "jaxprec mxfp8", "stock NNX", "PyTorch"
@@ -136,6 +136,7 @@ def compare(name: str, rivals: dict[str, Rival], quick: bool) -> None:
 def main(names: Sequence[str] = (), quick: bool = False) -> None:
     # Several processes share a GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.update(start_variables())
     if unknown := set(names) - set(WORKS):
         raise SystemExit(f"No such work: {', '.join(unknown)}. Choose from {', '.join(WORKS)}.")
     print(describe_machine())

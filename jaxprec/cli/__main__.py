@@ -1,3 +1,16 @@
-from jaxprec.cli import main
+"""The `jaxprec` command as a process of its own."""
 
-main(prog_name="jaxprec")
+import sys
+
+from jaxprec.cli import main
+from jaxprec.recipe.allocator import restart_if_needed
+
+
+def run() -> None:
+    if sys.argv[1:2] == ["train"]:
+        restart_if_needed()
+    main(prog_name="jaxprec")
+
+
+if __name__ == "__main__":
+    run()

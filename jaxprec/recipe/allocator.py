@@ -1,26 +1,52 @@
-"""Tuning the C library's allocator for training on a CPU."""
+"""Tuning the C library's allocator for training on a CPU.
+
+XLA:CPU allocates all of a step's temporaries afresh each time, as one block. Nothing here acts
+beside an accelerator, or if the user has tuned the allocator.
+"""
 
 import ctypes
 import os
 import platform
+import sys
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 _ACCELERATORS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd", "/dev/accel0", "/dev/vfio/0")
+_MOST_CORES = 16  # With no cache of its own, each thread takes the one arena's lock.
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing freed memory back to the kernel. Call it before JAX starts.
 
-    XLA:CPU allocates all of a step's temporaries afresh each time. glibc would map and unmap so
-    large a block, and every page would fault on every step. It does nothing beside an accelerator,
-    or if the user has tuned the allocator.
+    It would map and unmap so large a block, and every page would fault on every step.
     """
-    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(os.path.exists, _ACCELERATORS))
-    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    if is_tuned or not on_cpu or platform.libc_ver()[0] != "glibc":
+    if not _may_tune():
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_MMAP_MAX, 0)
     mallopt(_TRIM_THRESHOLD, -1)
     # Any arena but the first maps a large block whatever the settings above.
     mallopt(_ARENA_MAX, 1)
+
+
+def start_variables() -> dict[str, str]:
+    """What a process needs in its environment from its start, for each step to reuse the block.
+
+    glibc cuts slivers off a block to align it, and keeps them in the thread's cache. Without them
+    the freed block is too small to be aligned again, so the next step takes a second one.
+    """
+    if "GLIBC_TUNABLES" in os.environ or not _may_tune():
+        return {}
+    has_few_cores = len(os.sched_getaffinity(0)) <= _MOST_CORES
+    return {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"} if has_few_cores else {}
+
+
+def restart_if_needed() -> None:
+    """Run this process's command again with `start_variables`. Call it before anything else."""
+    if variables := start_variables():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)
+
+
+def _may_tune() -> bool:
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(os.path.exists, _ACCELERATORS))
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    return on_cpu and not is_tuned and platform.libc_ver()[0] == "glibc"
