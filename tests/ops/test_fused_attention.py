@@ -56,6 +56,7 @@ def kernel(request, monkeypatch):
     monkeypatch.setattr(fused_attention, "_with_te", by_spans)
     monkeypatch.setattr(cudnn_attention, "packed", by_spans)
     monkeypatch.setattr(cudnn_attention, "SPANS", 4)
+    monkeypatch.setattr(cudnn_attention, "takes_spans", lambda *_: True)
     faults.cudnn_on_cpu(monkeypatch)
     choice = {"attention": request.param, "max_documents": 4, "device": HOPPER}
     with jp.use_kernels(**choice), jax.numpy_rank_promotion("allow"):

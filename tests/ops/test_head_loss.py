@@ -10,6 +10,8 @@ from flax import nnx
 
 import jaxprec as jp
 from jaxprec import audit, models, train
+from jaxprec.formats import FORMATS
+from jaxprec.matmul import Shard, Weight, prepare
 from jaxprec.ops import head_loss as chunked
 from jaxprec.ops.flops import training_flops
 from jaxprec.ops.head_loss import Head, head_loss
@@ -139,6 +141,27 @@ def test_a_step_on_a_mesh_gives_what_it_does_in_one_chunk(case, request):
     found = step_gradients(make(), batch, data=1, **options)
     np.testing.assert_allclose(found[0], expected[0], rtol=1e-6)
     assert relative_error(found[1], expected[1]) < (1e-3 if case == "quantized" else 1e-5)
+
+
+def test_a_custom_kernel_writes_the_gradient_of_column_shards_transposed(small_chunks, monkeypatch):
+    states, _, labels = operands(64, 96)
+    kernel, mesh = normal(2, (64, 128)) / 4, train.make_mesh(data=1, fsdp=2)
+
+    def gradient(shard):
+        ahead = prepare(Weight(shard, shard=Shard(-1, ("fsdp",), F32)), backend)
+
+        def loss(value):
+            weight = Weight(value, ahead.prepared, ahead.shard)
+            return by_chunks(states, weight, labels, BF16, "mxfp8")[0] / 2
+
+        return jax.grad(loss)(shard)
+
+    expected = jax.jit(jax.grad(lambda w: at_once(states, w, labels, BF16, "mxfp8")[0]))(kernel)
+    specs = dict.fromkeys(["in_specs", "out_specs"], jax.P(None, "fsdp"))
+    backend = FORMATS["mxfp8"].backends["portable"]
+    monkeypatch.setattr(type(backend), "custom_calls", True)
+    found = jax.jit(jax.shard_map(gradient, mesh=mesh, **specs, check_vma=False))(kernel)
+    assert relative_error(found, expected) < 1e-3
 
 
 def task_loss(model, batch):
