@@ -11,7 +11,8 @@ import click
 @click.argument("recipe")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
+@click.option("--quick", is_flag=True, help="Compile only the usual step, in half the time.")
+def plan(recipe: str, overrides: tuple[str, ...], as_json: bool, quick: bool) -> None:
     """Compile RECIPE's step for its `hardware`, with no GPU, and report what it needs."""
     # The GPU compiler would print a warning for each kernel. Importing JAX sets a default too.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -25,5 +26,5 @@ def plan(recipe: str, overrides: tuple[str, ...], as_json: bool) -> None:
     loaded = load_recipe(recipe, overrides)
     target, for_gpu = TARGETS[loaded.hardware], has_cuda_plugin()
     use_cpu_devices(None if for_gpu else count_devices_for(loaded, target))
-    result = make_plan(loaded, target, for_gpu=for_gpu)
+    result = make_plan(loaded, target, for_gpu=for_gpu, quick=quick)
     click.echo(json.dumps(dataclasses.asdict(result), indent=2) if as_json else describe(result))

@@ -91,8 +91,11 @@ def count_devices_for(recipe: Recipe, target: Target) -> int:
     return group * (recipe.mesh.data or max(even, default=1))
 
 
-def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
-    """Without `for_gpu`, the CPU compiler stands in, and JAX must have enough CPU devices."""
+def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool, quick: bool = False) -> Plan:
+    """Without `for_gpu`, the CPU compiler stands in, and JAX must have enough CPU devices.
+
+    If `quick`, the program that takes over after an overflow is not compiled.
+    """
     if recipe.init_from is not None:
         raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
     count, group = count_devices_for(recipe, target), recipe.mesh.devices_per_replica
@@ -115,7 +118,9 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool) -> Plan:
         held = step_bytes(model, steps.layout, state.params, experiment.policy.grad_dtype)
         traced = steps.trace(state, batch, np.int32(0))
         lowered = [traced.lower()]
-        if OVERFLOWED in traced.out_info[1]:
+        if OVERFLOWED in traced.out_info[1] and quick:
+            caveats.append("A step that overflows its buffers may need more memory than this")
+        elif OVERFLOWED in traced.out_info[1]:
             lowered.append(steps.trace(state, batch, np.int32(0), general=True).lower())
         with ThreadPoolExecutor() as threads:
             compiled = list(threads.map(compile_quickly if for_gpu else Lowered.compile, lowered))

@@ -21,7 +21,7 @@ def describe(plan: Plan) -> str:
         "Sent by each device in a step",
         *([_size(axes, size) for axes, size in plan.wire_bytes.items()] or ["  nothing"]),
         f"{plan.model_flops_per_step:.3g} model FLOPs a step",
-        *(_time(plan.bound) if plan.bound else ()),
+        *(describe_bound(plan.bound) if plan.bound else ()),
         *_speed(plan),
         *plan.remarks,
     ]
@@ -56,7 +56,7 @@ def _memory(plan: Plan) -> list[str]:
     ]
 
 
-def _time(bound: Bound) -> Iterator[str]:
+def describe_bound(bound: Bound) -> Iterator[str]:
     other = bound.kernel_seconds - bound.matmul_seconds
     rows = {layer: list(parts.values()) for layer, parts in bound.seconds_by_layer.items()}
     rows["in all"] = [bound.matmul_seconds, other, bound.exposed_seconds]
