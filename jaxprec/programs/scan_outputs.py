@@ -7,6 +7,7 @@ with a gradient has to wait for the whole loop, and read the stack again.
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -19,6 +20,8 @@ from jaxprec.programs.exchange_order import GemmsFirst
 from jaxprec.programs.replay import bind, replay
 
 _SMALLEST_UNFILLED = 2**16
+_SHORTEST_LAGGING = 5
+"""In a scan this long, a fold runs a slice late. A layer's dw comes last, with nothing after it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,18 +154,23 @@ def _scan(
     first_sliced = sum(outer.aval.ndim == inner.ndim for outer, inner in pairs)
     constants = inputs[: first_sliced - carried]
     start = inputs[len(constants) : first_sliced]
+    stacks = [x.aval for x in equation.outvars[carried:]]
     # The stacks that this loop carries and writes itself, and the operands of the other folds.
-    buffers, others = {}, {}
-    for at, (fold, stack) in enumerate(zip(folds, equation.outvars[carried:], strict=True)):
-        if fold:
+    buffers, others, waiting = {}, {}, {}
+    for at, (fold, stack) in enumerate(zip(folds, stacks, strict=True)):
+        if fold and fold.where == "in scan" and length >= _SHORTEST_LAGGING:
+            waiting[at] = jnp.zeros(stack.shape[1:], stack.dtype)
+            result = jax.eval_shape(functools.partial(_late, fold), waiting[at], 0)
+            buffers[at] = lax.empty((length, *result.shape), result.dtype)
+        elif fold:
             (buffers if fold.where == "in place" else others)[at] = fold.other
         elif empty[at]:
-            buffers[at] = lax.empty(stack.aval.shape, stack.aval.dtype)
+            buffers[at] = lax.empty(stack.shape, stack.dtype)
 
     shared = _reread(body.jaxpr, carried, [at for at in buffers if not folds[at]])
 
     def step(state: tuple, slices: tuple) -> tuple[tuple, dict[int, Array]]:
-        (count, carry, buffers), (xs, others, position) = state, slices
+        (count, carry, buffers, waiting), (xs, others, position) = state, slices
         index, written = length - 1 - count if reverse else count, {}
 
         def read(stack: Array, index: Array) -> Array:
@@ -186,7 +194,12 @@ def _scan(
         # fails on a barrier in an index that it could work out from the count.
         fixed = lax.optimization_barrier(position)
         for at, (fold, y) in enumerate(zip(folds, results[carried:], strict=True)):
-            if fold and at in buffers:
+            if fold and at in waiting:
+                # The first time, what this writes is nothing, and is overwritten the next.
+                before = jnp.clip(index + (1 if reverse else -1), 0, length - 1)
+                write(at, _late(fold, waiting[at], before), before)
+                waiting = waiting | {at: y}
+            elif fold and at in buffers:
                 # Nor may the slice be reshaped on the way.
                 y = fold.fn(y[None], read(buffers[at], fixed), index)
             elif fold:
@@ -195,9 +208,24 @@ def _scan(
                 ys[at] = y
             elif at not in written:
                 write(at, y, fixed if fold else index)
-        return (count + 1, results[:carried], written), ys
+        return (count + 1, results[:carried], written, waiting), ys
 
     positions = lax.optimization_barrier(jnp.arange(length, dtype=jnp.int32))
-    state, slices = (jnp.int32(0), start, buffers), (inputs[first_sliced:], others, positions)
-    (_, end, written), ys = lax.scan(step, state, slices, length, reverse, options["unroll"])
+    state, slices = (
+        (jnp.int32(0), start, buffers, waiting),
+        (inputs[first_sliced:], others, positions),
+    )
+    (_, end, written, waiting), ys = lax.scan(
+        step, state, slices, length, reverse, options["unroll"]
+    )
+    last = 0 if reverse else length - 1
+    for at, fold in enumerate(folds):
+        if fold and at in waiting:
+            y = _late(fold, waiting[at], last)
+            written[at] = lax.dynamic_update_index_in_dim(written[at], y, last, 0)
     return [*end, *((written | ys)[at] for at in range(len(folds)))]
+
+
+def _late(fold: Fold, y: Array, index: Any) -> Array:
+    other = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), fold.other)
+    return fold.fn(y, other, index)

@@ -8,7 +8,7 @@ from jaxprec.programs.compiler import equations
 from jaxprec.programs.scan_outputs import Fold, call_folding
 from support import normal
 
-WEIGHTS, X = {"w": normal(0, (3, 8, 8)), "b": normal(1, (3, 8))}, normal(2, (4096, 8))
+WEIGHTS, X = {"w": normal(0, (5, 8, 8)), "b": normal(1, (5, 8))}, normal(2, (4096, 8))
 
 
 def gradients():
@@ -35,9 +35,7 @@ def test_a_fold_sees_each_slice_with_its_index_only_where_a_scan_gives_the_resul
 
     exact, means = jax.jit(gradients)()
     expected = jax.tree.map(lambda x, other: 2 * x + other, exact, WEIGHTS)
-    expected["w"] += jnp.arange(3.0)[:, None, None] * float(where != "outside")
+    expected["w"] += jnp.arange(5.0)[:, None, None] * float(where != "outside")
     chex.assert_trees_all_close(jax.jit(folded)(), (expected, means), atol=1e-6)
     program = list(equations(jax.make_jaxpr(folded)()))
-    assert {x.outvars[0].aval.shape for x in program if x.primitive.name == "empty"} == {
-        (3, 4096, 8)
-    }
+    assert (5, 4096, 8) in {x.outvars[0].aval.shape for x in program if x.primitive.name == "empty"}

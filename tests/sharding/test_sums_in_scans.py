@@ -38,7 +38,7 @@ class Model(nnx.Module):
     def __init__(self, preset, uses):
         rngs, self.uses = nnx.Rngs(0), uses
         self.embed = jp.nn.Embed(96, 32, rngs=rngs)
-        self.layers = jp.nn.Stack([Block(rngs) for _ in range(3)], remat="full")
+        self.layers = jp.nn.Stack([Block(rngs) for _ in range(5)], remat="full")
         jp.apply_policy(self, jp.Policy.named(preset))
 
     def __call__(self, input_ids, segment_ids):
@@ -101,12 +101,12 @@ def sent_by_scans(**options):
 
 
 def test_each_layer_gathers_its_weights_in_the_forward_scan_and_sums_in_the_backward_one():
-    assert sent_by_scans(distributed_optimizer=True) == [(3, {"all_gather"}), (3, {"all_to_all"})]
-    assert sent_by_scans() == [(3, set()), (3, {"all_to_all", "all_gather"})]
+    assert sent_by_scans(distributed_optimizer=True) == [(5, {"all_gather"}), (5, {"all_to_all"})]
+    assert sent_by_scans() == [(5, set()), (5, {"all_to_all", "all_gather"})]
 
 
 def test_only_across_domains_is_the_last_microbatch_apart_and_only_it_sums(request):
     options = {"distributed_optimizer": True, "microbatches": 3}
     assert sent_by_scans(**options) == [(3, set())]
     request.getfixturevalue("replicas_apart")
-    assert sent_by_scans(**options) == [(2, set()), (3, set()), (3, {"all_to_all"})]
+    assert sent_by_scans(**options) == [(2, set()), (5, set()), (5, {"all_to_all"})]
