@@ -2,7 +2,7 @@
 
 Scores are made one tile at a time, with a running FP32 softmax, and made again in the backward
 pass. Tiles that lie wholly in the future or in other documents are never visited. Unrolled, a tile
-of queries meets all keys up to its own in one product, with no loop and no running softmax.
+of queries meets all keys up to its own in one product, and keeps its weights for the backward pass.
 
 Axis letters: B batch, G key-value heads, T tokens, D and E the widths of keys and values, K the
 keys of a tile, and Q its queries: every query head of the group for each token in turn.
@@ -11,7 +11,7 @@ keys of a tile, and Q its queries: every query head of the group for each token 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -84,13 +84,13 @@ class _Tiling:
     def add(self, total: Array, block: Array, tile: Any, axis: int) -> Array:
         return self.put(total, self.get(total, tile, axis) + block, tile, axis)
 
-    def visible(self, starts: Array, i: Any, j: Any, tiles: tuple[int, int] = (1, 1)) -> Array:
-        """For so many tiles of queries from `i` on, and so many of keys from `j` on."""
-        start_BQ = jnp.repeat(self.get(starts, i, 1, tiles[0]), self.group, 1)
-        visible = start_BQ[:, :, None] == self.get(starts, j, 1, tiles[1])[:, None, :]
+    def visible(self, starts: Array, i: Any, j: Any, tiles: int = 1) -> Array:
+        """To query tile `i`, of so many key tiles from `j` on."""
+        start_BQ = jnp.repeat(self.get(starts, i, 1), self.group, 1)
+        visible = start_BQ[:, :, None] == self.get(starts, j, 1, tiles)[:, None, :]
         if self.causal:
-            query, key = (jnp.arange(count * self.size, dtype=jnp.int32) for count in tiles)
-            query, key = jnp.repeat(i * self.size + query, self.group), j * self.size + key
+            query = jnp.repeat(i * self.size + jnp.arange(self.size, dtype=jnp.int32), self.group)
+            key = j * self.size + jnp.arange(tiles * self.size, dtype=jnp.int32)
             visible &= query[None, :, None] >= key[None, None, :]
         return visible[:, None]
 
@@ -128,7 +128,8 @@ def attention(
 
     Args:
       max_scores: Take rows and heads in turn, so that about this many scores exist at once.
-      unrolled: For a causal mask over a few tiles. It skips the future, but not other documents.
+      unrolled: For a causal mask over a few tiles. It skips the future, but not other documents,
+        and its memory is quadratic in the sequence.
     """
     check_shapes(q, k, v, segment_ids)
     batch, length, heads, width = q.shape
@@ -162,8 +163,9 @@ def attention(
 
 def cpu_options(length: int, causal: bool) -> dict[str, Any]:
     """For `attention`: scores that stay in cache, in tiles that skip most of a causal mask."""
-    if causal and length <= 512:
-        return {"tile": max(-(-length // 4), 64), "max_scores": 2**19, "unrolled": True}
+    if causal and length <= 256:
+        # A loop of such small tiles would spend a quarter of its time on its threads.
+        return {"tile": 64, "max_scores": 2**19, "unrolled": True}
     return {"tile": 128 if causal else 256, "max_scores": 2**19}
 
 
@@ -205,8 +207,6 @@ def _finite(x: Array) -> Array:
 
 
 def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tuple[Array, Array]:
-    if tiling.unrolled:
-        return _forward_unrolled(tiling, q, k, v, starts)
     wide = wide_dtype(q.dtype)
 
     def query_tile(i: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -235,77 +235,106 @@ def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tu
     return from_bits(out), log_total
 
 
-def _forward_unrolled(
-    tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array
-) -> tuple[Array, Array]:
-    outs, log_totals = [], []
-    for i in range(tiling.count):
-        k_BGKD, v_BGKE = (tiling.get(x, 0, tiles=i + 1) for x in (k, v))
-        scores = _dot(tiling.get(q, i), k_BGKD, 3, 3) * tiling.scale
-        scores = jnp.where(tiling.visible(starts, i, 0, (1, i + 1)), scores, _MASKED)
-        peak = scores.max(-1, keepdims=True)
-        weights = jnp.exp(scores - peak)
-        total = weights.sum(-1, keepdims=True)
-        outs.append((_dot(weights, v_BGKE, 3, 2) / total).astype(q.dtype))
-        log_totals.append(peak + jnp.log(total))
-    return jnp.concatenate(outs, 2), jnp.concatenate(log_totals, 2)
-
-
 def _backward(tiling: _Tiling, d_out: Array, *residuals: Array) -> tuple[Array, Array, Array]:
     q, k, v, starts, out, log_total = residuals
-    wide = wide_dtype(q.dtype)
-    mean_d_weight = (d_out.astype(wide) * out.astype(wide)).sum(-1, keepdims=True)
-    # A query that met a NaN passes it on through its weights alone, which the mask confines.
-    log_total = jnp.where(jnp.isfinite(mean_d_weight), log_total, jnp.nan)
-    k, mean_d_weight = _finite(k), _finite(mean_d_weight)
+    wide, k = wide_dtype(q.dtype), _finite(k)
+    mean_d_weight, log_total = _row_statistics(d_out, out, log_total)
 
-    def queries(i: Any, tiles: int = 1) -> list[Array]:
-        rows = [_finite(tiling.get(x, i, tiles=tiles)) for x in (q, d_out)]
-        # XLA:CPU's dot is half as fast if it has to transpose its left operand. So the narrow
-        # arrays are transposed beforehand, and dk and dv come out with their keys last.
-        columns = lax.optimization_barrier([x.swapaxes(2, 3) for x in rows])
-        statistics = [tiling.get(x, i, tiles=tiles) for x in (log_total, mean_d_weight)]
-        return rows + columns + statistics
-
-    def gradients(of_queries: list[Array], j: Any, visible: Array) -> tuple[Array, Array, Array]:
-        q_BGQD, d_out_BGQE, q_BGDQ, d_out_BGEQ, log_total_BGQ, mean_BGQ = of_queries
-        k_BGKD, v_BGKE = tiling.get(k, j), tiling.get(v, j)
-        scores = _dot(q_BGQD, k_BGKD, 3, 3) * tiling.scale
-        weights = jnp.exp(jnp.where(visible, scores - log_total_BGQ, -jnp.inf))
-        d_weights = _dot(d_out_BGQE, v_BGKE, 3, 3)
-        d_scores = (weights * (d_weights - mean_BGQ) * tiling.scale).astype(q.dtype)
-        return (
-            _dot(d_scores, k_BGKD, 3, 2),
-            _dot(q_BGDQ, d_scores, 3, 2),
-            _dot(d_out_BGEQ, weights.astype(q.dtype), 3, 2),
-        )
-
-    def query_tile(i: Any, totals: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        of_queries = queries(i)
+    def query_tile(i: Any, gradients: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        queries = _Queries.of(tiling, i, q, d_out, mean_d_weight)
+        log_total_i = tiling.get(log_total, i)
 
         def key_tile(j: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            dq, dk, dv = gradients(of_queries, j, tiling.visible(starts, i, j))
+            k_BGKD = tiling.get(k, j)
+            scores = _dot(queries.q_BGQD, k_BGKD, 3, 3) * tiling.scale
+            weights = jnp.exp(
+                jnp.where(tiling.visible(starts, i, j), scores - log_total_i, -jnp.inf)
+            )
+            dq, dk, dv = queries.gradients(weights, k_BGKD, tiling.get(v, j), tiling.scale)
             return carry[0] + dq, tiling.add(carry[1], dk, j, 3), tiling.add(carry[2], dv, j, 3)
 
-        empty = jnp.zeros_like(of_queries[0], wide), *totals[1:]
+        dq, dk, dv = gradients
+        empty = jnp.zeros_like(queries.q_BGQD, wide), dk, dv
         dq_i, dk, dv = tiling.over_keys(key_tile, empty, starts, i)
-        return tiling.put(totals[0], dq_i.astype(q.dtype), i), dk, dv
+        return tiling.put(dq, dq_i.astype(q.dtype), i), dk, dv
 
-    if tiling.unrolled:
-        rows, whole, parts = q.shape[2] // tiling.count, queries(0, tiling.count), []
-        for j in range(tiling.count):
-            later = tiling.count - j
-            axes = zip(whole, (2, 2, 3, 3, 2, 2), strict=True)
-            of_queries = [tiling.get(x, j, axis, later) for x, axis in axes]
-            dq, dk, dv = gradients(of_queries, j, tiling.visible(starts, j, j, (later, 1)))
-            parts.append((jnp.pad(dq, ((0, 0), (0, 0), (j * rows, 0), (0, 0))), dk, dv))
-        dqs, dks, dvs = zip(*parts, strict=True)
-        dq = functools.reduce(jnp.add, dqs).astype(q.dtype)
-        dk, dv = jnp.concatenate(dks, 3), jnp.concatenate(dvs, 3)
-    else:
-        dk, dv = (jnp.zeros_like(x, wide).swapaxes(2, 3) for x in (k, v))
-        dq, dk, dv = tiling.over_all(query_tile, (tiling.held(jnp.zeros_like(q)), dk, dv))
+    dk, dv = (jnp.zeros_like(x, wide).swapaxes(2, 3) for x in (k, v))
+    dq, dk, dv = tiling.over_all(query_tile, (tiling.held(jnp.zeros_like(q)), dk, dv))
     return from_bits(dq), dk.swapaxes(2, 3).astype(k.dtype), dv.swapaxes(2, 3).astype(v.dtype)
+
+
+def _forward_unrolled(
+    tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array
+) -> tuple[Array, ...]:
+    """The result, each query's total weight, and each tile's weights before the division by it."""
+    outs, totals, kept = [], [], []
+    for i in range(tiling.count):
+        k_BGKD, v_BGKE = (tiling.get(x, 0, tiles=i + 1) for x in (k, v))
+        visible = tiling.visible(starts, i, 0, i + 1)
+        scores = _dot(tiling.get(q, i), k_BGKD, 3, 3) * tiling.scale
+        scores = jnp.where(visible, scores, _MASKED)
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+        total = weights.sum(-1, keepdims=True)
+        outs.append((_dot(weights, v_BGKE, 3, 2) / total).astype(q.dtype))
+        totals.append(total)
+        kept.append(weights)
+    return jnp.concatenate(outs, 2), jnp.concatenate(totals, 2), *kept
+
+
+def _backward_unrolled(
+    tiling: _Tiling, d_out: Array, *residuals: Array
+) -> tuple[Array, Array, Array]:
+    q, k, v, starts, out, total, *kept = residuals
+    mean_d_weight, inverse = _row_statistics(d_out, out, 1 / total)
+    dqs, dks, dvs = [], [], []
+    for i, weights in enumerate(kept):
+        k_BGKD, v_BGKE = (tiling.get(x, 0, tiles=i + 1) for x in (k, v))
+        visible = tiling.visible(starts, i, 0, i + 1)
+        weights = jnp.where(visible, weights * tiling.get(inverse, i), 0)
+        queries = _Queries.of(tiling, i, q, d_out, mean_d_weight)
+        dq, dk, dv = queries.gradients(weights, _finite(k_BGKD), v_BGKE, tiling.scale)
+        later_keys = [(0, 0)] * 3 + [(0, k.shape[2] - dk.shape[3])]
+        dqs.append(dq.astype(q.dtype))
+        dks.append(jnp.pad(dk, later_keys))
+        dvs.append(jnp.pad(dv, later_keys))
+    dk, dv = (functools.reduce(jnp.add, parts).swapaxes(2, 3) for parts in (dks, dvs))
+    return jnp.concatenate(dqs, 2), dk.astype(k.dtype), dv.astype(v.dtype)
+
+
+def _row_statistics(d_out: Array, out: Array, normalizer: Array) -> tuple[Array, Array]:
+    """The mean gradient of each query's weights, and `normalizer` with that mean's NaNs."""
+    mean = (d_out.astype(normalizer.dtype) * out.astype(normalizer.dtype)).sum(-1, keepdims=True)
+    # A query that met a NaN passes it on through its weights alone, which the mask confines.
+    return _finite(mean), jnp.where(jnp.isfinite(mean), normalizer, jnp.nan)
+
+
+class _Queries(NamedTuple):
+    """What the backward pass needs of one tile of queries."""
+
+    q_BGQD: Array
+    d_out_BGQE: Array
+    q_BGDQ: Array
+    d_out_BGEQ: Array
+    mean_d_weight: Array
+
+    @classmethod
+    def of(cls, tiling: _Tiling, i: Any, q: Array, d_out: Array, mean_d_weight: Array) -> Self:
+        q, d_out = (_finite(tiling.get(x, i)) for x in (q, d_out))
+        # XLA:CPU's dot is half as fast if it has to transpose its left operand itself.
+        q_BGDQ, d_out_BGEQ = lax.optimization_barrier((q.swapaxes(2, 3), d_out.swapaxes(2, 3)))
+        return cls(q, d_out, q_BGDQ, d_out_BGEQ, tiling.get(mean_d_weight, i))
+
+    def gradients(
+        self, weights: Array, k_BGKD: Array, v_BGKE: Array, scale: float
+    ) -> tuple[Array, Array, Array]:
+        """Their terms of dq, and of dk and dv with the keys last."""
+        d_weights = _dot(self.d_out_BGQE, v_BGKE, 3, 3)
+        d_scores = (weights * (d_weights - self.mean_d_weight) * scale).astype(k_BGKD.dtype)
+        return (
+            _dot(d_scores, k_BGKD, 3, 2),
+            _dot(self.q_BGDQ, d_scores, 3, 2),
+            _dot(self.d_out_BGEQ, weights.astype(v_BGKE.dtype), 3, 2),
+        )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -320,12 +349,13 @@ def _attend_and_keep(
     q = jnp.where(jnp.isfinite(q), q, jnp.nan)
     k = jnp.where(jnp.isfinite(k) & jnp.isfinite(v).all(-1, keepdims=True), k, jnp.nan)
     inputs = q, k, _finite(v), starts
-    out, log_total = tiling.run(_forward, *inputs)
-    return out, (*inputs, out, log_total)
+    results = tiling.run(_forward_unrolled if tiling.unrolled else _forward, *inputs)
+    return results[0], (*inputs, *results)
 
 
 def _attend_backward(tiling: _Tiling, residuals: tuple, d_out: Array) -> tuple:
-    return *tiling.run(_backward, d_out, *residuals), None
+    backward = _backward_unrolled if tiling.unrolled else _backward
+    return *tiling.run(backward, d_out, *residuals), None
 
 
 _attend.defvjp(_attend_and_keep, _attend_backward)
