@@ -4,11 +4,8 @@
 # Where this departs from the original, besides what llama3-8b lists:
 # - XLA chooses what CUDA graphs capture; the original captures the whole step.
 
-extends: llama3-8b.yaml
+extends: llama3-8b-h100.yaml
 hardware: gb200
-
-model:
-  remat: none
 
 train:
   microbatches: 8

@@ -8,4 +8,5 @@ extends: llama3-8b.yaml
 hardware: h100
 
 model:
-  remat: none
+  # cuBLAS's FP8 GEMM cannot work in place on what a scan keeps, so a scan would copy it.
+  scan_layers: false

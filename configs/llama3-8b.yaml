@@ -1,7 +1,7 @@
 # Llama 3 8B: 8,030,261,248 parameters on 8 GPUs, in per-tensor FP8, with the batch, optimizer and
 # precision of Megatron-Bridge's performance recipe. Give it data with data.path=FILE, or set
-# benchmark=true. It needs no Transformer Engine, and saves memory by computing whole layers again.
-# llama3-8b-h100, -gb200 and -gb300 compute nothing again, and have the original's micro-batches.
+# benchmark=true. It needs no Transformer Engine. llama3-8b-h100, -gb200 and -gb300 have the
+# original's micro-batches, and unroll the layers, which is faster to run and slower to compile.
 #
 # Where this departs from the original:
 # - Tokens are bytes, which leaves most of the vocabulary idle. init_from brings a real tokenizer.
@@ -21,7 +21,6 @@ model:
   rope_theta: 500000
   norm_eps: 1e-5
   init_std: 0.01
-  remat: full
 
 data:
   path: null
@@ -51,7 +50,9 @@ runtime:
     # nemotron-3-ultra says what these are for.
     xla_gpu_enable_latency_hiding_scheduler: true
     xla_gpu_experimental_parallel_collective_overlap_limit: 8
-    xla_gpu_enable_analytical_sol_latency_estimator: false
+    xla_gpu_enable_triton_gemm: false
+    # Tells the scheduler how long a matmul and a collective take.
+    xla_gpu_enable_analytical_sol_latency_estimator: true
   environment:
     XLA_CLIENT_MEM_FRACTION: 0.9
 

@@ -3,14 +3,11 @@
 # Give it data with data.path=FILE, or set benchmark=true. og2-7b says how its loss and its rows
 # depart from the original's.
 #
-# BioNeMo publishes 9,927 tokens a second a GPU for its BF16 run, which takes two rows at a time:
-# precision.preset=bf16 train.microbatches=4 model.remat=keep_matmuls.
+# BioNeMo publishes 9,927 tokens a second a GPU for its BF16 run: precision.preset=bf16. That run
+# takes two rows at a time, which here would need some of each layer computed again.
 
 extends: og2-7b.yaml
 hardware: h100
-
-model:
-  remat: none
 
 train:
   microbatches: 8

@@ -1,5 +1,6 @@
 # BioNeMo's OpenGenome2 Llama: 6,981,685,248 parameters, on 48 GPUs.
-# Give it data with data.path=FILE (FASTA or JSONL).
+# Give it data with data.path=FILE (FASTA or JSONL). A GB200 holds up to three rows at a time and an
+# H100 one, so with fewer GPUs raise train.microbatches.
 #
 # Where this departs from the original:
 # - The original trains in BF16 with FP32 gradient sums and Adam state, and its FP8 variant is not
@@ -21,7 +22,6 @@ model:
   norm_eps: 1e-5
   init_std: 0.02
   embedding_init_std: 1.0
-  remat: full
 
 data:
   path: null
@@ -59,7 +59,9 @@ runtime:
     # nemotron-3-ultra says what these are for.
     xla_gpu_enable_latency_hiding_scheduler: true
     xla_gpu_experimental_parallel_collective_overlap_limit: 8
-    xla_gpu_enable_analytical_sol_latency_estimator: false
+    xla_gpu_enable_triton_gemm: false
+    # Tells the scheduler how long a matmul and a collective take.
+    xla_gpu_enable_analytical_sol_latency_estimator: true
   environment:
     XLA_CLIENT_MEM_FRACTION: 0.9
 
