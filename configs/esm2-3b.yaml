@@ -7,7 +7,6 @@ model:
   intermediate_size: 10240
   num_layers: 36
   num_heads: 40
-  remat: full
 
 optimizer:
   warmup_steps: 20000

@@ -13,7 +13,6 @@ model:
   intermediate_size: 5120
   num_layers: 33
   num_heads: 20
-  remat: keep_matmuls
 
 data:
   path: null
