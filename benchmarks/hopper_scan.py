@@ -20,7 +20,8 @@ from jaxprec import train
 from jaxprec.ops import hopper_scan
 from jaxprec.ops.chunked_scan import chunked_scan
 from jaxprec.ops.hopper_scan.tiles import Tiles
-from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.plan.driverless import without_a_driver
+from jaxprec.plan.targets import TARGETS
 
 # Tokens, heads and groups.
 ULTRA, SMALL = (8192, 256, 8), (128, 2, 1)

@@ -51,6 +51,7 @@ runtime:
     xla_gpu_enable_latency_hiding_scheduler: true
     xla_gpu_experimental_parallel_collective_overlap_limit: 8
     xla_gpu_enable_triton_gemm: false
+    xla_disable_hlo_passes: rematerialization
     # Tells the scheduler how long a matmul and a collective take.
     xla_gpu_enable_analytical_sol_latency_estimator: true
   environment:

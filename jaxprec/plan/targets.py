@@ -6,8 +6,6 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from jaxprec.plan.driverless import without_a_driver  # noqa: F401
-
 _DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA {name}"

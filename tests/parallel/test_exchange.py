@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 from jaxprec import train
 from jaxprec.parallel.exchange import Schedule, gather_loads, send_rows
 from jaxprec.parallel.mesh import count_domains, knowing_domains
-from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.plan.driverless import without_a_driver
+from jaxprec.plan.targets import TARGETS
 from jaxprec.programs.hlo import Program
 
 pytestmark = pytest.mark.whole_steps

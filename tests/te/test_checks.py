@@ -10,7 +10,8 @@ from jaxprec.checks.matmul import dense_passes, experts_passes
 from jaxprec.checks.narrow_kernels import require_narrow_kernels
 from jaxprec.checks.outcome import Failed
 from jaxprec.formats import FORMATS
-from jaxprec.plan.targets import TARGETS, without_a_driver
+from jaxprec.plan.driverless import without_a_driver
+from jaxprec.plan.targets import TARGETS
 from jaxprec.train import make_mesh
 from support import BF16
 

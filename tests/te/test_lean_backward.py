@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxprec as jp
 from jaxprec.formats.mxfp8.fused import obstacle
-from jaxprec.plan.targets import without_a_driver
+from jaxprec.plan.driverless import without_a_driver
 from support.gpu import compile_for, one_gpu
 from support.projection import make_layer
 

@@ -7,8 +7,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxprec.optim.rounding import Noise
-from jaxprec.plan.estimate import QUICK_KERNELS
-from jaxprec.plan.targets import without_a_driver
+from jaxprec.plan.driverless import QUICK_KERNELS, without_a_driver
 from jaxprec.plan.work import work_of
 from jaxprec.programs.scan_outputs import Fold, call_folding
 from jaxprec.sharding.gradients import add_gradient
