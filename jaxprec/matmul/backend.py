@@ -44,8 +44,6 @@ class Backend:
     """Whether the kernels are opaque to `vmap` and to the partitioner."""
     one_weight_layout: ClassVar[bool] = False
     """Whether a weight has the same bytes along its rows as along its columns."""
-    compiles_with_driver: ClassVar[bool] = False
-    """Whether XLA needs a GPU's driver to compile the GEMM for several devices."""
 
     def obstacle(self, device: Any) -> str | None:
         """Why this back end cannot run on `device`, or None if it can."""

@@ -81,7 +81,6 @@ class TransformerEngine(_ThroughMxfp8):
 @dataclasses.dataclass(frozen=True)
 class Xla(_ThroughMxfp8):
     name: ClassVar[str] = "xla"
-    compiles_with_driver: ClassVar[bool] = True
 
 
 def _as_mxfp8(operand: Quantized, contracted: int) -> mx.Quantized:

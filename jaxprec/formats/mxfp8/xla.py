@@ -17,7 +17,6 @@ from jaxprec.matmul.backend import Contract, Role
 @dataclasses.dataclass(frozen=True)
 class Xla(Fusing):
     name: ClassVar[str] = "xla"
-    compiles_with_driver: ClassVar[bool] = True
 
     def obstacle(self, device: Any) -> str | None:
         return needs_blackwell(device)
