@@ -33,9 +33,9 @@ def check_positive(config: Any, or_zero: tuple[str, ...] = ()) -> None:
             raise InputError(f"{name} must be {least}, not {value}.")
 
 
-def kept(*heads: Array) -> tuple[Array, ...]:
+def kept(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
     """A remat that keeps products keeps these in their place, and need not make them again."""
-    return checkpoint_name(heads, PRODUCT_NAME)
+    return checkpoint_name((q, k, v), PRODUCT_NAME)
 
 
 class Attention(nnx.Module):

@@ -36,7 +36,7 @@ def scan_inputs(call: ScanCall, rows: int, length: int, groups: int = 2) -> list
     dy, x = (normal(seed, rows, length, heads, width, dtype=call.dtype) for seed in (0, 1))
     b, c = (normal(seed, rows, length, groups, state, dtype=call.dtype) for seed in (2, 3))
     dt = rng.uniform(1 / 64, 3 / 64, (rows, length, heads)).astype(np.float32)
-    a, skip = rng.uniform([[-2], [0.5]], [[-0.25], [1.5]], (2, heads)).astype(np.float32)
+    a, skip = rng.uniform([[-2.0], [0.5]], [[-0.25], [1.5]], (2, heads)).astype(np.float32)
     # Documents that end inside chunks. The first row has one, so it carries its state furthest.
     ends = rng.integers(1, length, (rows, min(call.documents, _DOCUMENTS) - 1, 1))
     ends[0] = length

@@ -34,7 +34,8 @@ def any_architecture(device: Any) -> Iterator[None]:
     def lower(*args: Any, **options: Any) -> Any:
         results = rule(*args, **options)
         attributes = results[0].owner.attributes
-        config = {entry.name: entry.attr for entry in ir.DictAttr(attributes[_CONFIG])}
+        entries: Any = ir.DictAttr(attributes[_CONFIG])
+        config = {entry.name: entry.attr for entry in entries}
         if not _first:
             _first.append((capability, config["kernel_hash"].value_bytes))
         if capability != _first[0][0]:

@@ -233,9 +233,10 @@ def slab_mlp(
     only what is named `kept_as`: x as dw takes it, the first product, the weights, and perhaps the
     activation.
     """
-    layers = (_Layer(backend, kernels, x.dtype, w.dtype, x.dtype) for w in (up, down))
+    first, second = (_Layer(backend, kernels, x.dtype, w.dtype, x.dtype) for w in (up, down))
+    call = _Mlp(first, second, activation, kept_as)
     stacks = (_stack(w, backend, x.dtype) for w in (up, down))
-    return _mlp(_Mlp(*layers, activation, kept_as), x, weights.astype(jnp.float32), *stacks, slabs)
+    return _mlp(call, x, weights.astype(jnp.float32), *stacks, slabs)
 
 
 def _mlp_forward(

@@ -63,19 +63,22 @@ def fused(
     documents: int | None,
 ) -> Array:
     """On that kernel, for any number of documents. "te" is compiled for `documents` in a row."""
-    options: dict[str, Any] = {"causal": causal, "scale": scale}
+
+    def with_options(attend: Callable) -> Callable:
+        return functools.partial(attend, causal=causal, scale=scale)
+
     if kernel == "cudnn":
-        masked = functools.partial(cudnn_attention.masked, **options)
+        masked = with_options(cudnn_attention.masked)
         if segment_ids is None or not cudnn_attention.takes_spans(q, v, generation):
             return masked(q, k, v, segment_ids)
-        packed, most = functools.partial(cudnn_attention.packed, **options), cudnn_attention.SPANS
+        packed, most = with_options(cudnn_attention.packed), cudnn_attention.SPANS
         return _long_and_short(packed, masked, most, q, k, v, segment_ids, causal)
-    packed, most = functools.partial(_with_te, **options), documents or 1
+    packed, most = with_options(_with_te), documents or 1
     ids = jnp.ones(q.shape[:2], jnp.int32) if segment_ids is None else segment_ids
     opens = document_opens(ids)
     if segment_ids is None or most >= q.shape[1] or assume(opens.sum(1) <= most):
         return packed(q, k, v, spans(opens, most))
-    plain = functools.partial(tiled.attention, **options)
+    plain = with_options(tiled.attention)
     return _long_and_short(packed, plain, most, q, k, v, segment_ids, causal)
 
 

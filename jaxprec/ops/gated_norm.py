@@ -46,7 +46,8 @@ def _backward(_: float, kept: tuple, d_out: Array) -> tuple[Array, Array, Array]
     along = inverse * _for_a_sum(_gated(2, y, gate) * d_out * scale).mean(-1, keepdims=True)
     d_scale = _for_a_sum(_gated(3, y, gate) * inverse * d_out).sum((0, 1), keepdims=True)
     gated, pullback = jax.vjp(functools.partial(_gated, 4), y, gate)
-    return *pullback(inverse * (d_out * scale - gated * inverse * along)), d_scale
+    dy, d_gate = pullback(inverse * (d_out * scale - gated * inverse * along))
+    return dy, d_gate, d_scale
 
 
 _normed.defvjp(_forward, _backward)

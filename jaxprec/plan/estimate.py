@@ -1,6 +1,7 @@
 """What a recipe's step needs, from compiling it with no weight allocated."""
 
 import dataclasses
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,7 +16,8 @@ from jaxprec.errors import InputError
 from jaxprec.formats import FORMATS
 from jaxprec.hardware import te
 from jaxprec.hardware.host import pinned_pool_bytes
-from jaxprec.parallel.mesh import Role, make_mesh, nvlink_domain, size_of
+from jaxprec.parallel.collectives import Axes
+from jaxprec.parallel.mesh import Role, make_mesh, size_of
 from jaxprec.plan.bound import Bound, bound_of
 from jaxprec.plan.driverless import compile_quickly, without_a_driver
 from jaxprec.plan.links import Fabric
@@ -50,7 +52,7 @@ class Plan:
       wire_bytes: Sent in a step, by the mesh axes that they cross.
       bound: From the compiled kernels and their schedule. None if the CPU compiler stood in.
       kernel_seconds_at_least: The bound's kernels; without one, the model's FLOPs at peak rate.
-      step_seconds_at_least: With exposed communication, and no less than a link's traffic takes.
+      step_seconds_at_least: With the exposed waits; without a bound, no less than the traffic.
       published_tokens_per_second_per_device: What NVIDIA measures for this model, GPU and format.
     """
 
@@ -129,16 +131,12 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool, quick: bool = Fa
     usage = max(usages, key=_peak)
     peak = _peak(usage)
     sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_axes)
-    arithmetic = sum(
-        n / (target.fp8_flops if k in FORMATS else target.bf16_flops) for k, n in flops.items()
-    )
-    links = {target.nvlink: 0.0, target.network: 0.0}
-    for crossed, size in sent.items():
-        links[target.nvlink if _within_domain(mesh, crossed, target) else target.network] += size
-    fabric = Fabric.of(mesh, steps.layout.expert_axes)
-    bound = bound_of(Program(compiled[0]), target, fabric) if for_gpu else None
-    kernels = bound.kernel_seconds if bound else arithmetic / mesh.size
-    seconds = max(bound.seconds if bound else kernels, *(n / rate for rate, n in links.items()))
+    if for_gpu:
+        bound = bound_of(Program(compiled[0]), target, Fabric.of(mesh, steps.layout.expert_axes))
+        kernels, seconds = bound.kernel_seconds, bound.seconds
+    else:
+        bound, kernels = None, _arithmetic_seconds(flops, target) / mesh.size
+        seconds = max(kernels, _traffic_seconds(sent, mesh, target))
     parameters = sum(x.size for x in jax.tree.leaves(state.params)) - steps.layout.padding
     sizes = getattr(recipe.model, "vocab_size", None), getattr(recipe.data, "seq_len", None)
     offloaded = max(each.host_temp_size_in_bytes for each in usages)
@@ -216,8 +214,15 @@ def _offloads(model: nnx.Module) -> bool:
     return any(stack.offload_above is not None for stack in stacks)
 
 
-def _within_domain(mesh: Mesh, axes: tuple[str, ...], target: Target) -> bool:
-    peers = mesh.devices[tuple(slice(None) if axis in axes else 0 for axis in mesh.axis_names)]
-    if peers.flat[0].platform == "cpu":
-        return peers.flat[-1].id - peers.flat[0].id < target.domain
-    return len({nvlink_domain(device) for device in peers.flat}) == 1
+def _arithmetic_seconds(flops: Mapping[str, float], target: Target) -> float:
+    return sum(n / target.peaks["fp8" if kind in FORMATS else "bf16"] for kind, n in flops.items())
+
+
+def _traffic_seconds(sent: Mapping[Axes, float], mesh: Mesh, target: Target) -> float:
+    """On the busier link, for a mesh of CPU devices in the order of the GPUs."""
+    links = {target.nvlink: 0.0, target.network: 0.0}
+    for axes, size in sent.items():
+        peers = mesh.devices[tuple(slice(None) if axis in axes else 0 for axis in mesh.axis_names)]
+        is_near = peers.flat[-1].id - peers.flat[0].id < target.domain
+        links[target.nvlink if is_near else target.network] += size
+    return max(size / rate for rate, size in links.items())

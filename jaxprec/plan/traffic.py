@@ -46,7 +46,9 @@ def _add(jaxpr: Any, sizes: Mapping[str, int], ep_axes: Axes, times: int, totals
         operands = [v.aval.size * v.aval.dtype.itemsize for v in equation.invars]
         # A ragged exchange moves the smaller of its two buffers; the other has spare capacity.
         size = min(operands[:2]) if name == "ragged_all_to_all" else sum(operands)
-        totals[axes] += times * size * _FRACTION_SENT[name](math.prod(sizes[axis] for axis in axes))
+        groups = params.get("axis_index_groups")
+        devices = len(groups[0]) if groups else math.prod(sizes[axis] for axis in axes)
+        totals[axes] += times * size * _FRACTION_SENT[name](devices)
 
 
 _FRACTION_SENT = {

@@ -81,7 +81,7 @@ def _fused(
     whole = collections.defaultdict(float, {result.name: 1.0 for result in results})
     picked: dict[str, float] = collections.defaultdict(float)
     flops: dict[str, float] = collections.defaultdict(float)
-    moved, is_matmul = sum(_written(program, result) for result in results), False
+    moved, is_matmul = float(sum(_written(program, result) for result in results)), False
     for inner in reversed(body):
         used = min(1.0, max(whole[inner.name], picked[inner.name]))
         if inner.name in sources:

@@ -63,7 +63,7 @@ def call_folding(
 
 def _run(program: Any, folds: Sequence[Fold], for_gpu: bool) -> tuple[list[Any], set[int]]:
     """The program's results, and the positions of those that a scan has folded."""
-    jaxpr, done = program.jaxpr, set()
+    jaxpr, done = program.jaxpr, set[int]()
     reads = _count_reads(jaxpr)
     positions = {
         x: at
@@ -156,7 +156,7 @@ def _scan(
     start = inputs[len(constants) : first_sliced]
     stacks = [x.aval for x in equation.outvars[carried:]]
     # The stacks that this loop carries and writes itself, and the operands of the other folds.
-    buffers, others, waiting = {}, {}, {}
+    buffers, others, waiting = (dict[int, Any]() for _ in range(3))
     for at, (fold, stack) in enumerate(zip(folds, stacks, strict=True)):
         if fold and fold.where == "in scan" and length >= _SHORTEST_LAGGING:
             waiting[at] = jnp.zeros(stack.shape[1:], stack.dtype)

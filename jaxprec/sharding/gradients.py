@@ -97,8 +97,7 @@ def device_gradients(
     outputs = jax.tree.map(lambda *xs: jnp.concatenate(xs), *terms)
     outputs = jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)).sum(0), outputs)
     loss, side = lax.psum(outputs, work.axes)
-    gradients, variables = work.per_layer(gradients, variables)
-    return gradients, variables, loss, side, norm
+    return *work.per_layer(gradients, variables), loss, side, norm
 
 
 def has_racing_loops(mesh: Mesh) -> bool:

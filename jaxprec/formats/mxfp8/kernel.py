@@ -123,6 +123,7 @@ def _kernel(
 
     def write(x: Array, index: Array) -> None:
         if job.masked:
+            assert real is not None
             x = jnp.where(_spread(_row_numbers(), (0, 1)) < real, x, 0)
         tile, inside = lax.div(index * _WIDE, BLOCKS), pl.ds(lax.rem(index * _WIDE, BLOCKS), _WIDE)
         if by_rows:

@@ -30,10 +30,10 @@ class Mxfp8Slabs:
         row_values: Sequence[Array] = (),
         **options: Any,
     ) -> tuple[Swizzled | None, Swizzled | None, Array | None]:
-        groups = {"ends": slabs.ends, "counts": slabs.counts}
+        groups: dict[str, Any] = {"ends": slabs.ends, "counts": slabs.counts}
         return quantize_map(fn, inputs, row_values, **groups, **options, how=self.how)
 
-    def quantize_stack(self, w: Array, **layouts: bool) -> tuple[Swizzled | None, ...]:
+    def quantize_stack(self, w: Array, **layouts: Any) -> tuple[Swizzled | None, ...]:
         *stack, k, n = w.shape
         ends = k * jnp.arange(1, math.prod(stack) + 1, dtype=jnp.int32)
         both = quantize_map(None, [w.reshape(-1, n)], ends=ends, **layouts, how=self.how)[:2]

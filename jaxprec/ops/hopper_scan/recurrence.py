@@ -50,7 +50,8 @@ def recur(
 
     def body(operands: tuple, outputs: tuple, *, barriers: list[Ref], **scratch: Ref) -> None:
         ring = Ring(length // CHUNK, stages, together, *barriers)
-        kernel = _Kernel(reverse, heads // groups, ring, *operands, outputs, **scratch)
+        refs: tuple = *operands, outputs
+        kernel = _Kernel(reverse, heads // groups, ring, *refs, **scratch)
         ring.run(kernel.load, kernel.carry)
 
     matrices = [v.reshape(batch * length, v.shape[2] * v.shape[3]) for v in (values, keys, queries)]
