@@ -85,6 +85,8 @@ def device_gradients(
         first = jnp.arange(looped), jax.tree.map(lambda x: x[:looped], rows)
         (gradients, variables), outputs = lax.scan(accumulate, start, first)
         batch, terms = jax.tree.map(lambda x: x[-1], rows), [outputs]
+        # Or XLA may start the last micro-batch first, and hold its activations during the loop.
+        batch, gradients = lax.optimization_barrier((batch, gradients))
     if looped < microbatches:
         sums = work.sums(gradients, in_scans=overlaps)
         gradients, (variables, outputs) = one_pass(sums, variables, batch)
