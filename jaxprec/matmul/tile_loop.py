@@ -20,7 +20,7 @@ from jaxprec.dtypes import wide_dtype
 from jaxprec.matmul.backend import Backend, Groups, Native
 from jaxprec.matmul.twins import with_derivatives_of
 from jaxprec.matmul.weight import Operand
-from jaxprec.programs.xla_cpu import as_bits, from_bits
+from jaxprec.programs.xla_cpu import as_bits, from_bits, is_for_cpu
 
 _TALLEST = 1024
 
@@ -42,7 +42,7 @@ class TileLoop:
         unit = math.lcm(32, backend.block, backend.rows_per_scale)
         size = max(min(mean_group, _TALLEST) // unit, 1) * unit
         # A CPU pays for each padded row, and little for a call.
-        is_worth_it = size // 4 >= max(unit, 64) and jax.default_backend() == "cpu"
+        is_worth_it = size // 4 >= max(unit, 64) and is_for_cpu()
         return cls(backend, size, short_size=size // 4 // unit * unit if is_worth_it else None)
 
     def grouped_forward(

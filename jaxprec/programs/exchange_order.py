@@ -17,6 +17,7 @@ from jaxprec.programs.replay import bind, replay
 
 _EXCHANGE = re.compile(r"te_ep_(dispatch|combine)|ragged_all_to_all")
 _GEMM = re.compile(r"gemm|dot_general|ffi_call|pallas_call|mpmd_map")
+_EPILOGUE = {"mul", "convert_element_type"}
 
 
 class GemmsFirst:
@@ -31,6 +32,12 @@ class GemmsFirst:
             results = bind(equation, inputs)
             if any(map(_GEMM.search, names)):
                 self._products += results[:1]
+            elif equation.primitive.name in _EPILOGUE:
+                # A second reader of the bare product would keep XLA from scaling it in the GEMM.
+                self._products = [
+                    results[0] if any(x is product for x in inputs) else product
+                    for product in self._products
+                ]
             return results
         if equation.params.get("differentiated"):
             # A remat's backward pass.

@@ -5,6 +5,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
+def is_for_cpu() -> bool:
+    """Whether what is being traced is. A plan traces for a GPU on a machine that has none."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.device_kind if device else jax.default_backend()) == "cpu"
+
+
 def computed_once(x: Array) -> Array:
     """Keep a small table from being fused into, and computed again by, each of its readers."""
     # XLA:CPU drops barriers before it fuses, and repeats even a sine, but never a division.
@@ -17,7 +23,7 @@ def widens_bf16_in_loops() -> bool:
 
     It then also keeps the BF16 arrays that it reads in FP32. Integers are left alone.
     """
-    return jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
+    return jax.__version_info__ < (0, 12) and is_for_cpu()
 
 
 def as_bits(x: Array) -> Array:

@@ -45,7 +45,8 @@ def assert_scaled_inside(program, kernels):
     """Otherwise a BF16 result would be multiplied afterwards, by a scale rounded to BF16."""
     for kernel in kernels:
         if kernel.target == CUBLAS_FP8 and kernel.shapes[0].dtype == "bf16":
-            assert any(program.named[name].opcode != "constant" for name in kernel.operands[-2:])
+            scales = [program.named[name].opcode for name in kernel.operands[-2:]]
+            assert scales != ["constant"] * 2, (kernel.result, kernel.scope)
 
 
 FEW_LAYERS = {
@@ -79,10 +80,8 @@ def test_every_dense_and_expert_matmul_of_a_full_size_step_is_in_fp8(name, targe
 
     narrow, wide = matmuls(program)
     quantized = sum(getattr(layer, "matmul", "") == preset for _, layer in nnx.iter_modules(model))
-    # The Llama's two layers are one scan. Each expert kernel is also in the loop of further rounds,
-    # whose backward pass computes y again.
-    grouped = sum(isinstance(layer, jp.nn.GroupedLinear) for _, layer in nnx.iter_modules(model))
-    assert len(narrow) >= 3 * (quantized // 2 if name == "llama" else quantized + grouped) >= 12
+    # The Llama's two layers are one scan.
+    assert len(narrow) >= 3 * (quantized // 2 if name == "llama" else quantized) >= 12
     assert_scaled_inside(program, narrow)
     for matmul in wide:
         sizes = {

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.te
 
 def test_the_whole_og2_step_compiles_for_72_gb200s():
     # At its full width. Depth adds only to the optimizer, and to the time that this takes.
-    overrides = ["data.path=unused", "model.num_layers=4"]
+    overrides = ["data.path=unused", "model.num_layers=4", "model.remat=full"]
     recipe = load_recipe("og2-7b", overrides)
     experiment = Experiment(recipe)
     mesh = train.make_mesh(**recipe.mesh.model_dump(), devices=TARGETS["gb200"].devices(72))

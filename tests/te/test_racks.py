@@ -124,8 +124,8 @@ def test_the_partitioner_adds_gradients_in_bf16_and_the_step_does_not():
     assert crossing(steps.train, steps.abstract_state, x) == {("all-to-all", "u16")}
 
 
-def recipe_options():
-    recipe = load_recipe("nemotron3-ultra-gb200", ["data.path=x"])
+def recipe_options(name="nemotron3-ultra-gb200"):
+    recipe = load_recipe(name, ["data.path=x"])
     return {"xla_options": recipe.runtime.xla}
 
 
@@ -153,10 +153,15 @@ def wide_llama(preset, **changes):
 def test_gathers_and_reductions_run_beside_matmuls():
     mesh = train.make_mesh(data=1, fsdp=8, devices=TARGETS["gb200"].devices(8))
     model = wide_llama("mxfp8", num_layers=3, remat="full")
-    program = Program(compile_step(model, mesh, (8, 2048), **recipe_options()))
+    program = Program(compile_step(model, mesh, (8, 2048), **recipe_options("llama3-8b-gb200")))
+
+    def is_gemm(kernel):
+        # One that works on a slice of a stack is wrapped in a fusion.
+        return any("gemm" in inner.target for inner in program.inside(kernel))
+
     for kind in ("all-gather", "all-to-all"):
         assert overlapped(program, kind, lambda kernel: True) > 0.9
-        assert overlapped(program, kind, lambda kernel: "gemm" in kernel.target) > 0.5
+        assert overlapped(program, kind, is_gemm) > 0.5
 
 
 @pytest.mark.parametrize(
@@ -225,9 +230,10 @@ def test_a_plan_counts_nccl_ep_as_the_all_to_all_that_it_replaces():
 @pytest.mark.parametrize("hardware", ["gb300", "vrnvl72"])
 def test_our_own_kernel_lowers_for_the_later_gpus(hardware):
     mesh = train.make_mesh(devices=TARGETS[hardware].devices(1)[:1])
-    traced = compile_step(tiny_llama("mxfp8", num_layers=1), mesh, (1, 32), trace_only=True)
+    model = tiny_llama("mxfp8", num_layers=1, hidden_size=128, intermediate_size=128)
+    traced = compile_step(model, mesh, (1, 128), trace_only=True)
     with without_a_driver(mesh):
-        assert "jaxprec_quantize" in traced.lower().as_text()
+        assert "jaxprec_mxfp8_quantize" in traced.lower().as_text()
 
 
 def test_a_plan_uses_the_gpu_compiler_and_the_recipes_hardware():
