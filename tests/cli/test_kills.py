@@ -25,7 +25,7 @@ def test_a_run_that_is_killed_in_three_writes_ends_as_an_unbroken_one(monkeypatc
     assert {"jit__train", "jit__evaluate"} <= set(found[1].split(", "))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.whole_steps
 def test_random_events_lose_and_leak_nothing():
     result = in_a_process(ROOT / "scripts" / "random_events.py", "--events", 20)

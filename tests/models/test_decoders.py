@@ -14,7 +14,7 @@ from jaxprec.models.hf.description import describe
 from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
 from jaxprec.train import CausalLM
-from support import AXIS_TYPES, F32, GOLDEN, relative_error, user_mesh
+from support import AXIS_TYPES, F32, GOLDEN, exhaustive, relative_error, user_mesh
 from support.checkpoints import logits_of
 from support.training import (
     dna_batch,
@@ -90,8 +90,13 @@ def test_later_tokens_never_change_earlier_logits(build, preset):
 
 
 @pytest.mark.whole_steps
-@every_model
-@pytest.mark.parametrize("preset", ["fp32", "mxfp8"])
+@pytest.mark.parametrize(
+    ("build", "preset"),
+    [
+        *((tiny_llama, "fp32"), exhaustive(tiny_deepseek, "fp32"), (tiny_nemotron, "fp32")),
+        *((tiny_llama, "mxfp8"), (tiny_deepseek, "mxfp8"), exhaustive(tiny_nemotron, "mxfp8")),
+    ],
+)
 @pytest.mark.slow
 def test_what_padding_holds_changes_no_loss_or_gradient(build, preset):
     model, batch = build(preset), dna_batch(0)
@@ -115,7 +120,7 @@ def test_the_amount_of_padding_changes_no_loss_or_gradient(build):
 
 @pytest.mark.whole_steps
 @every_model
-@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("axis_type", [exhaustive(AXIS_TYPES[0]), AXIS_TYPES[1]])
 @pytest.mark.slow
 def test_the_model_works_under_a_users_mesh(build, axis_type):
     expected = loss_and_gradients(build(), dna_batch(0))

@@ -13,7 +13,7 @@ from scipy.special import log_softmax
 import jaxprec as jp
 from jaxprec import models, train
 from jaxprec.sharding.trees import split_model
-from support import BF16, F32, f64, relative_error
+from support import BF16, F32, exhaustive, f64, relative_error
 from support.checkpoints import logits_of
 from support.training import (
     dna_batch,
@@ -36,8 +36,8 @@ def moe(model):
     return layer.mlp if hasattr(layer, "mlp") else layer.mixer
 
 
-@both_models
-@pytest.mark.parametrize("preset", [pytest.param("bf16", marks=pytest.mark.exhaustive), "mxfp8"])
+@pytest.mark.parametrize("build", [tiny_deepseek, exhaustive(tiny_nemotron)])
+@pytest.mark.parametrize("preset", [exhaustive("bf16"), "mxfp8"])
 @pytest.mark.slow
 def test_an_expert_with_no_tokens_gets_a_gradient_of_exactly_zero(build, preset):
     model = build(preset)
@@ -130,7 +130,7 @@ def test_a_depth_sees_as_far_as_its_own_token_and_no_further(build):
         assert (np.asarray(a) != np.asarray(b)).any(-1).argmax() == 10 - depth
 
 
-@both_models
+@pytest.mark.parametrize("build", [exhaustive(tiny_deepseek), tiny_nemotron])
 @pytest.mark.slow
 def test_meshes_microbatches_scanning_and_remat_change_no_gradient(build):
     deeper = {"num_layers": 3} if build is tiny_deepseek else {"pattern": "MEME"}

@@ -74,6 +74,11 @@ def user_mesh(axis_type):
     return jax.make_mesh((4, 2), ("rows", "model"), axis_types=(axis_type,) * 2)
 
 
+def exhaustive(*case):
+    """A case for `parametrize` that runs only with `--exhaustive`."""
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
+
+
 def slow_but(cases, *quick):
     """`cases` for `parametrize`. Only those at the indices `quick` run without `--slow`."""
     return [

@@ -15,7 +15,7 @@ from jaxprec import models, train
 from jaxprec.plan.targets import TARGETS
 from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
-from support import AXIS_TYPES, BF16, equations
+from support import AXIS_TYPES, BF16, equations, exhaustive
 from support.gpu import calls, collectives, compile_for, compile_step, native_gemms, one_gpu
 from support.hlo import Program
 from support.linen_model import Transformer, users_step
@@ -172,7 +172,7 @@ def test_on_several_gpus_xla_and_attention_lower_to_cudnn(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("axis_type", [exhaustive(AXIS_TYPES[0]), AXIS_TYPES[1]])
 def test_a_converted_linen_model_compiles_and_gathers_no_tokens(axis_type):
     devices = np.array(TARGETS["gb200"].devices(8)[:8]).reshape(4, 2)
     mesh = Mesh(devices, ("rows", "model"), axis_types=(axis_type,) * 2)

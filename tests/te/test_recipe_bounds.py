@@ -12,12 +12,12 @@ pytestmark = [pytest.mark.te, pytest.mark.slow]
 
 # Milliseconds of kernels, and with the exposed waits. Lower a figure when a change improves it.
 FEW_LAYERS = {
-    "nemotron3-ultra-gb300 model.pattern=ME*ME* model.mtp_depth=0": (1, 1),
+    "nemotron3-ultra-gb300 model.pattern=ME*ME* model.mtp_depth=0": (67.5, 84.5),
     "deepseek-v3-gb300 model.num_layers=2 model.dense_layers=0 model.mtp_depth=0"
-    " train.microbatches=1 train.batch_size=256": (1, 1),
-    "llama3-8b-h100 model.num_layers=2 train.microbatches=2 train.batch_size=16": (1, 1),
+    " train.microbatches=1 train.batch_size=256": (19.8, 38.0),
+    "llama3-8b-h100 model.num_layers=2 train.microbatches=2 train.batch_size=16": (110.4, 120.7),
     "og2-7b-h100 precision.preset=bf16 model.num_layers=4"
-    " train.microbatches=1 train.batch_size=48": (1, 1),
+    " train.microbatches=1 train.batch_size=48": (58.7, 72.1),
 }
 
 
