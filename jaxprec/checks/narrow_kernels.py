@@ -21,7 +21,7 @@ def require_narrow_kernels(compiled: jax.stages.Compiled) -> str:
     """For a program of three passes, and no other matmul."""
     program, narrow, wide = Program(compiled), [], []
     for instruction in program.named.values():
-        dtypes = [x.dtype for name in instruction.operands for x in program.named[name].shapes]
+        dtypes = [x.dtype for x in program.operand_shapes(instruction)]
         elements = [dtype for dtype in dtypes if _NARROW.match(dtype) and dtype != _SCALE]
         name = instruction.target or instruction.opcode
         if len(elements) >= 2 and _may_multiply_narrowly(instruction):

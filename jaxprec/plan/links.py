@@ -14,8 +14,8 @@ from jaxprec.programs.hlo import Instruction, Program
 _GATHERING = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2}
 """Each with its number of passes around a ring."""
 _DIRECT = {"all-to-all", "ragged-all-to-all"}
-_NCCL_EP = {
-    "te_ep_prepare_ffi": 0,
+_NCCL_EP_PREPARE = "te_ep_prepare_ffi"
+NCCL_EP = {
     "te_ep_dispatch_ffi": 2,
     "te_ep_combine_ffi": 2,
     "te_ep_dispatch_bwd_ffi": 3,
@@ -55,11 +55,12 @@ def transfer_of(program: Program, step: Instruction, fabric: Fabric) -> dict[str
 def _transfer(program: Program, step: Instruction, fabric: Fabric) -> dict[str, float] | None:
     kind, operands = step.opcode.removesuffix("-start"), program.operand_shapes(step)
     size: float = sum(shape.bytes for shape in operands)
-    if kind == "custom-call" and step.target in _NCCL_EP:
+    if kind == "custom-call" and step.target == _NCCL_EP_PREPARE:
+        return _direct(operands[0].bytes, fabric.expert_group, fabric)
+    if kind == "custom-call" and step.target in NCCL_EP:
         # With experts evenly loaded. A token's row goes to every one of its experts.
-        tokens = [*operands, *step.shapes][_NCCL_EP[step.target]]
-        copies = 1 if "prepare" in step.target else int(step.find(r"top_k = (\d+)"))
-        return _direct(tokens.bytes * copies, fabric.expert_group, fabric)
+        tokens = [*operands, *step.shapes][NCCL_EP[step.target]]
+        return _direct(tokens.bytes * int(step.find(r"top_k = (\d+)")), fabric.expert_group, fabric)
     if kind in _DIRECT:
         if kind == "ragged-all-to-all":
             # The larger of its two buffers has spare capacity.

@@ -9,6 +9,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxprec.parallel.collectives import Axes
+from jaxprec.plan.links import NCCL_EP
 
 
 def bytes_sent(closed_jaxpr: Any, sizes: Mapping[str, int], ep_axes: Axes) -> dict[Axes, float]:
@@ -31,9 +32,9 @@ def _add(jaxpr: Any, sizes: Mapping[str, int], ep_axes: Axes, times: int, totals
             inner = [inner[platforms.index(None)]]
         for body in inner:
             _add(body, sizes, ep_axes, times * (params["length"] if name == "scan" else 1), totals)
-        if name in _NCCL_EP:
+        if name in NCCL_EP:
             # Each token's row goes to every one of its experts.
-            tokens = (*equation.invars, *equation.outvars)[_NCCL_EP[name]].aval
+            tokens = (*equation.invars, *equation.outvars)[NCCL_EP[name]].aval
             size = tokens.size * tokens.dtype.itemsize * params["top_k"]
             devices = math.prod(sizes[axis] for axis in ep_axes)
             totals[ep_axes] += times * size * _FRACTION_SENT["all_to_all"](devices)
@@ -56,10 +57,3 @@ _FRACTION_SENT = {
     **dict.fromkeys(["all_to_all", "ragged_all_to_all", "reduce_scatter"], lambda n: 1 - 1 / n),
     **dict.fromkeys(["psum", "pmax"], lambda n: 2 - 2 / n),
 }
-_NCCL_EP = {
-    "te_ep_dispatch_ffi": 2,
-    "te_ep_combine_ffi": 2,
-    "te_ep_dispatch_bwd_ffi": 3,
-    "te_ep_combine_bwd_ffi": 1,
-}
-"""Where the sender's own tokens are, among each one's operands and results."""
