@@ -1,0 +1,40 @@
+"""Where the layers of a model with scanned runs lie in the model as it is stored."""
+
+from typing import Any
+
+from flax import nnx
+
+from jaxprec.nn.stack import Run, Stack
+
+Path = tuple[Any, ...]
+
+
+class StackedPaths:
+    """Of a model after `stack_runs`."""
+
+    def __init__(self, model: nnx.Module):
+        self._layers: dict[Path, list[Path]] = {}
+        for path, stack in nnx.iter_modules(model):
+            if isinstance(stack, Stack) and any(isinstance(entry, Run) for entry in stack):
+                self._add(path, stack)
+
+    def __call__(self, path: Path) -> list[Path]:
+        """The stored paths that `path` stands for: within a run, one for each repeat."""
+        for end in range(len(path) + 1):
+            if layers := self._layers.get(path[:end]):
+                return [(*layer, *path[end:]) for layer in layers]
+        return [path]
+
+    def _add(self, path: Path, stack: Stack) -> None:
+        start = 0
+        for index, entry in enumerate(stack):
+            if isinstance(entry, Run):
+                period = len(entry.body)
+                end = start + period * entry.length
+                for place in range(period):
+                    stored = [(*path, at) for at in range(start + place, end, period)]
+                    self._layers[(*path, index, "body", place)] = stored
+                start = end
+            else:
+                self._layers[(*path, index)] = [(*path, start)]
+                start += 1
