@@ -4,6 +4,7 @@ from jaxprec.parallel.mesh import make_mesh
 from jaxprec.sharding.layout import init_sharded
 from jaxprec.train.loop import fit
 from jaxprec.train.metrics.trackers import Tracker
+from jaxprec.train.metrics.wandb_tracker import WandB
 from jaxprec.train.tasks.forces import EnergyAndForces
 from jaxprec.train.tasks.language import CausalLM, MaskedLM
 from jaxprec.train.tasks.task import Task
@@ -14,6 +15,7 @@ __all__ = [
     "MaskedLM",
     "Task",
     "Tracker",
+    "WandB",
     "fit",
     "init_sharded",
     "make_mesh",

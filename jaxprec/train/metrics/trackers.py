@@ -38,13 +38,16 @@ class Tracker(abc.ABC):
     def sync(self) -> None:  # noqa: B027
         """Called before a checkpoint, so that a power cut cannot keep that and lose the log."""
 
+    def close(self, failed: bool) -> None:  # noqa: B027
+        """Called last, however the command ends, if `open` was called."""
+
 
 class JsonLines(Tracker):
     """`metrics.jsonl`."""
 
     def open(self, folder: Path, start: int) -> None:
         self._path = folder / METRICS
-        self._rewrite(record for record in read_records(folder) if record["step"] <= start)
+        self._rewrite(old for old in read_records(folder) if start and old["step"] <= start)
 
     def write(self, values: Values) -> None:
         _append(self._path, f"{json.dumps(values)}\n".encode())
@@ -71,7 +74,7 @@ class TensorBoard(Tracker):
         with writing(self._path):
             self._path.parent.mkdir(exist_ok=True)
         self._add_event(file_version="brain.Event:2")
-        self._add_event(step=start + 1, session_log=SessionLog(status=SessionLog.START))
+        self._add_event(step=start + bool(start), session_log=SessionLog(status=SessionLog.START))
 
     def write(self, values: Values) -> None:
         scalars = [
