@@ -15,7 +15,7 @@ from jaxprec.convert.exemptions import Exemptions, Kind
 from jaxprec.convert.report import Path
 from jaxprec.dtypes import is_narrow
 from jaxprec.linen import layers
-from jaxprec.nn.flax_attention import full_precision, wide_scores
+from jaxprec.nn.flax_attention import full_precision, fused, wide_scores
 from jaxprec.nn.flax_options import is_complex, layer_dtype, overridden, own_hooks
 from jaxprec.policy import LayerPrecision, Policy
 
@@ -192,6 +192,8 @@ def _attention(*operands: Any, dtype: Any = None, **options: Any) -> Any:
         return jnp.einsum(equation, weights.astype(values.dtype), values)
 
     dtype = layer_dtype(dtype, *operands[:3])
+    if len(operands) == 3 and (mixed := fused(*operands, dtype=dtype, **options)) is not None:
+        return mixed
     if options.get("qk_attn_weights_einsum") is None and is_narrow(dtype):
         options |= {"qk_attn_weights_einsum": wide_scores, "attn_weights_value_einsum": weigh}
         options["precision"] = None

@@ -5,6 +5,7 @@ from jax.typing import DTypeLike
 
 from jaxprec.nn.flax_options import Unquantized, layer_dtype
 from jaxprec.ops.fused_attention import attention
+from jaxprec.programs.marks import settled
 
 
 class AttentionCore(Unquantized):
@@ -27,6 +28,7 @@ class AttentionCore(Unquantized):
         self.scale = scale
         self.dtype = dtype
 
+    @settled()
     def __call__(self, q: Array, k: Array, v: Array, segment_ids: Array | None = None) -> Array:
         """q, k, v: [batch, tokens, heads, width]. A document is a run of equal `segment_ids`."""
         dtype = layer_dtype(self.dtype, q, k, v)

@@ -13,6 +13,7 @@ from jaxprec.nn.flax_hooks import DenseHooks
 from jaxprec.nn.flax_options import refuse_own_hooks, value_of
 from jaxprec.ops.linear import linear
 from jaxprec.ops.scatter import gather
+from jaxprec.programs.marks import settled
 
 
 class Embed(nnx.Embed):
@@ -44,11 +45,13 @@ class Embed(nnx.Embed):
         return logits if out_sharding is None else jax.sharding.reshard(logits, out_sharding)
 
 
+@settled()
 def look_up(table: Array, ids: Array, dtype: DTypeLike | None) -> Array:
     """As in Flax, a table of one row gives it for every id."""
     return gather(table, jnp.zeros_like(ids) if len(table) == 1 else ids, dtype=dtype)
 
 
+@settled()
 def attend(
     table: Array, query: Array, dtype: DTypeLike | None, out_dtype: DTypeLike | None = None
 ) -> Array:

@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 
 from jaxprec.dtypes import is_narrow, wide_dtype
 from jaxprec.nn.flax_options import Overridden, layer_dtype
+from jaxprec.ops.masked_attention import fused_or_none
+from jaxprec.programs.marks import settled
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -39,15 +41,37 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         super().init_cache(input_shape, dtype)
 
 
+@settled()
 def attention(query: Array, key: Array, value: Array, *args: Any, **options: Any) -> Array:
     """`nnx.dot_product_attention`, with its softmax in FP32 and its two products in `dtype`."""
     dtype = options["dtype"] = layer_dtype(options.get("dtype"), query, key, value)
+    if not args and (mixed := fused(query, key, value, **options)) is not None:
+        return mixed
     with full_precision(dtype):
         is_plain = not options.get("dropout_rate") and options.get("module") is None
         if is_plain or not is_narrow(dtype):
             return nnx.dot_product_attention(query, key, value, *args, **options)
         # Here Flax would take the softmax in `dtype`.
         return _with_weights(*(x.astype(dtype) for x in (query, key, value)), *args, **options)
+
+
+def fused(
+    *operands: Array,
+    dtype: DTypeLike,
+    mask: Array | None = None,
+    is_causal: bool = False,
+    **options: Any,
+) -> Array | None:
+    """NNX's or Linen's attention on a GPU's fused kernel, or None where its options forbid."""
+    obstacle = None
+    if options.get("dropout_rate") and not options.get("deterministic"):
+        obstacle = "it drops attention weights, which a kernel would draw otherwise"
+    elif options.get("module") is not None:
+        obstacle = "it sows its attention weights"
+    elif any(options.get(name) is not None for name in ("bias", "qk_attn_weights_einsum")):
+        obstacle = "it has a bias or an einsum of its own"
+    query, key, value = (x.astype(dtype) for x in operands)
+    return fused_or_none(query, key, value, mask, causal=is_causal, obstacle=obstacle)
 
 
 def full_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager:

@@ -10,6 +10,7 @@ from jaxprec.errors import check_choice
 from jaxprec.nn.flax_hooks import DenseHooks
 from jaxprec.nn.flax_options import Overridden, refuse_own_hooks
 from jaxprec.policy import MATMULS, Matmul
+from jaxprec.programs.marks import settled
 
 
 class LinearGeneral(nnx.LinearGeneral):
@@ -38,6 +39,7 @@ class Einsum(nnx.Einsum):
         return _with_hooks(self, nnx.Einsum, inputs, *args, **options)
 
 
+@settled()
 def _with_hooks(layer: Any, flax_class: Any, inputs: Array, *args: Any, **options: Any) -> Array:
     hooks = DenseHooks(layer.dtype, layer.matmul, layer.preferred_element_type)
     view = Overridden(layer, **hooks.for_nnx())

@@ -13,6 +13,7 @@ from jaxprec.ops.experts import grouped_dot
 from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME
 from jaxprec.parallel.declarations import ExpertParallel
 from jaxprec.policy import MATMULS, Matmul
+from jaxprec.programs.marks import settled
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
 
@@ -41,6 +42,7 @@ class GroupedLinear(nnx.Module):
         self.dtype, self.param_dtype, self.matmul = dtype, param_dtype, matmul
         self.parallel = parallel
 
+    @settled()
     def __call__(
         self, rows: Float[Array, "m n_in"], group_sizes: Int[Array, " groups"]
     ) -> Float[Array, "m n_out"]:

@@ -14,6 +14,7 @@ from jaxprec.ops.linear import split_linear
 from jaxprec.parallel.declarations import ColumnParallel, Parallel, RowParallel
 from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 from jaxprec.policy import MATMULS, Matmul
+from jaxprec.programs.marks import settled
 
 
 class Linear(nnx.Linear):
@@ -65,6 +66,7 @@ class Linear(nnx.Linear):
         return _project(self, inputs, [width // shards for width in widths], mean_factor)
 
 
+@settled()
 def _project(
     layer: Linear, inputs: Array, widths: Sequence[int], mean_factor: float = 1
 ) -> list[Array]:

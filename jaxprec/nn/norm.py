@@ -15,6 +15,7 @@ from jaxprec.nn.flax_options import Overridden, is_complex, layer_dtype, refuse_
 from jaxprec.ops.fused_norm import cudnn_norm
 from jaxprec.ops.kernels import current_kernels
 from jaxprec.ops.norm import normalize
+from jaxprec.programs.marks import settled
 
 
 def _is_per_token(norm: Any) -> bool:
@@ -49,6 +50,7 @@ class LayerNorm(nnx.LayerNorm):
         return _apply(self, x, mask, None if self.bias is None else self.bias[...], centre=True)
 
 
+@settled()
 def _apply(
     norm: RMSNorm | LayerNorm, x: Array, mask: Array | None, bias: Array | None, *, centre: bool
 ) -> Array:

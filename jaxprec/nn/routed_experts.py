@@ -16,6 +16,7 @@ from jaxprec.ops.expert_parallel import connect, through_experts
 from jaxprec.ops.experts import SlabExperts, experts_backend, fused_mlp, weighted
 from jaxprec.ops.routing import Routing, routing_of
 from jaxprec.parallel.declarations import expert_axes
+from jaxprec.programs.marks import settled
 
 
 class RoutedExperts(nnx.Module):
@@ -52,6 +53,7 @@ class RoutedExperts(nnx.Module):
         """Each token's sum of its chosen experts' outputs, weighted, in the weights' dtype."""
         return self.apply_routing(x, routing_of(chosen, weights, self.num_experts))[0]
 
+    @settled()
     def apply_routing(self, x: Array, routing: Routing) -> tuple[Array, Routing]:
         axes = getattr(self._layers()[0].kernel.get_value(), "expert_axes", ())
         return through_experts(x, routing, self.experts, axes, self.capacity, self._in_slabs(x))

@@ -18,6 +18,7 @@ from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.offload import offloading
 from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME, all_but_wide_arithmetic, choices_and
+from jaxprec.programs.marks import settled
 from jaxprec.programs.xla_cpu import widens_bf16_in_loops
 
 Remat = Literal["none", "keep_matmuls", "keep_dense", "full"]
@@ -78,9 +79,11 @@ class Stack(nnx.List):
         self.remat = remat
         self.offload_above = offload_above
 
+    @settled()
     def __call__(self, x: Any, *shared: Any) -> Any:
         return self._apply(self, lambda layer, x: (layer(x, *shared), None), x)[0]
 
+    @settled()
     def with_side_outputs(self, x: Any, *shared: Any) -> tuple[Any, list[Any]]:
         """For layers that return `(x, side)`: the last x, and each layer's side output."""
         return self._apply(self, lambda layer, x: layer(x, *shared), x)
