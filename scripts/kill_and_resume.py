@@ -165,7 +165,7 @@ def outcome(run: Path) -> dict[str, Any]:
     arrays = ocp.StandardCheckpointer().restore(run / "checkpoints" / str(STEPS))
     return {
         "steps": [record["step"] for record in records],
-        "losses": [(record["loss"], record.get("eval_loss")) for record in records],
+        "losses": [(record.get("loss"), record.get("eval_loss")) for record in records],
         "weights and optimizer state": jax.tree.map(lambda x: np.asarray(x).tobytes(), arrays),
         "files": {path.name for path in [*run.iterdir(), *run.glob("checkpoints/*")]},
     }

@@ -137,6 +137,7 @@ class Experiment:
             "cuda_graphs": self.recipe.kernels.cuda_graphs,
             "distributed_optimizer": self.recipe.optimizer.distributed,
             "xla_options": self.recipe.runtime.xla,
+            "spike_factor": self.recipe.train.spike_factor,
         }
 
     def steps(self, mesh: Mesh, **changes: Any) -> Steps:

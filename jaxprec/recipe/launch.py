@@ -22,14 +22,15 @@ from jaxprec.recipe.record import FREE_MODEL_OPTIONS, RecipeRecord
 from jaxprec.recipe.registry import MODELS
 from jaxprec.recipe.schema import Component, Recipe
 from jaxprec.runs import run_folder
+from jaxprec.runs.branches import find_parent
 from jaxprec.runs.checkpoints import usable_checkpoints, where_it_resumes
-from jaxprec.runs.history import Phase, phase_of, read_history
+from jaxprec.runs.history import Parent, Phase, phase_of, read_history
 from jaxprec.runs.origin import read_origin
 from jaxprec.runs.run_record import cannot_resume, facts_to_agree_on
 from jaxprec.sharding.layout import Blueprint, Layout
 from jaxprec.sharding.trees import split_model
 from jaxprec.stderr import say
-from jaxprec.train import CausalLM, MaskedLM, fit
+from jaxprec.train import CausalLM, MaskedLM, WandB, fit
 
 
 def run_recipe(recipe: Recipe) -> list[dict[str, float]]:
@@ -59,12 +60,15 @@ def prepare_data(recipe: Recipe, workers: int | None = None) -> str:
 def _run(recipe: Recipe) -> list[dict[str, float]]:
     # Mistakes show before a checkpoint is fetched or the data is read, which can take hours.
     resolve_data(recipe, unread=recipe.benchmark)
+    wandb = WandB(**recipe.log.wandb.model_dump()) if recipe.log.wandb else None
     mesh = make_mesh(**recipe.mesh.model_dump())
+    with failing_together():
+        parent = find_parent(recipe.branch_from, recipe.run_dir, recipe.train.steps)
     run_folder.check_available(recipe.run_dir)
-    resumed = _resumed_phase(Path(recipe.run_dir).expanduser())
+    resumed = _resumed_phase(Path(recipe.run_dir).expanduser(), parent)
     source = tokenizer = None
     if recipe.init_from is not None:
-        recipe, source, provenance = _starting_point(recipe, resumed)
+        recipe, source, provenance = _starting_point(recipe, resumed, parent)
         tokenizer = provenance.tokenizer(recipe.init_from)
     experiment = Experiment(recipe)
     with experiment.kernels(mesh.devices.flat[0]):
@@ -96,42 +100,52 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
             data.train_batch,
             steps=recipe.train.steps,
             run_dir=recipe.run_dir,
+            branch_from=recipe.branch_from,
             policy=experiment.policy,
             mesh=mesh,
             eval_batches=data.eval_batches(recipe.eval.batches),
             eval_every=recipe.eval.every,
             log_every=recipe.log.every,
+            numerics_every=recipe.log.numerics_every,
+            numerics_fraction=recipe.log.numerics_fraction,
             checkpoint_every=recipe.checkpoint.every,
             checkpoint_keep=recipe.checkpoint.keep,
+            checkpoint_keep_every=recipe.checkpoint.keep_every,
+            skip_batches=recipe.train.skip_batches,
             max_skipped_steps=recipe.train.max_skipped_steps,
             schedule=experiment.schedule,
             flops_per_step=flops,
             profile_steps=recipe.log.profile_steps,
+            trackers=[wandb.with_config(resolved)] if wandb else [],
             save=not recipe.benchmark,
             record=record,
             **experiment.step_options,
         )
 
 
-def _resumed_phase(folder: Path) -> Phase | None:
-    """That of the newest checkpoint, if there is one."""
+def _resumed_phase(folder: Path, parent: Parent | None) -> Phase | None:
+    """That of the checkpoint which the run starts from, if there is one."""
+    if parent:
+        return phase_of(read_history(Path(parent.folder)), parent.step)
     saved = usable_checkpoints(folder) if (history := read_history(folder)) else {}
     return phase_of(history, max(saved)) if saved else None
 
 
 def _starting_point(
-    recipe: Recipe, resumed: Phase | None
+    recipe: Recipe, resumed: Phase | None, parent: Parent | None
 ) -> tuple[Recipe, Checkpoint | None, Provenance]:
     """The architecture and the weights of `init_from`. A run that resumes has its own of both."""
     if resumed is None:
         recipe, source = open_checkpoint(recipe)
         return recipe, source, source.provenance
-    folder, section = Path(recipe.run_dir).expanduser(), resumed.section("model")
+    folder = Path(parent.folder if parent else recipe.run_dir).expanduser()
+    section = resumed.section("model")
     if (before := resumed.settings.get("init_from")) != recipe.init_from:
-        raise cannot_resume(folder, [f"init_from was {before} and is now {recipe.init_from}"])
+        change = f"init_from was {before} and is now {recipe.init_from}"
+        raise cannot_resume(folder, [change], parent)
     # A run folder is data, so it may not name code to import.
     if str(section.get("name")) not in MODELS:
-        raise InputError(f"{recipe.run_dir} records an unknown model, {section.get('name')!r}.")
+        raise InputError(f"{folder} records an unknown model, {section.get('name')!r}.")
     return _with_model(recipe, section), None, read_origin(folder)
 
 

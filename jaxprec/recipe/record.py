@@ -14,7 +14,6 @@ from jaxprec.recipe.registry import MODELS
 from jaxprec.recipe.yaml_files import to_yaml
 from jaxprec.runs import migrations, run_folder
 from jaxprec.runs.history import Phase
-from jaxprec.runs.origin import write_origin
 from jaxprec.runs.run_record import RunRecord, cannot_resume, facts_of
 from jaxprec.stderr import say
 
@@ -25,6 +24,8 @@ FREE_MODEL_OPTIONS = ("remat", "scan_layers", "expert_capacity", "offload_above"
 class RecipeRecord(RunRecord):
     """Refuses a folder whose checkpoints are of another model, tokenizer or data.
 
+    A branch may begin on other data.
+
     Args:
       tokenizer: Its name, if there is one.
       origin: That of the weights which this command starts from, if they are not the run's own.
@@ -33,7 +34,10 @@ class RecipeRecord(RunRecord):
     def __init__(
         self, resolved: dict, data: Dataset, tokenizer: str | None, origin: Provenance | None = None
     ):
-        super().__init__(traverse_util.flatten_dict(resolved, sep="."), data.train_batch)
+        settings = traverse_util.flatten_dict(resolved, sep=".")
+        # It is no setting of any step, and a phase records the parent itself.
+        settings.pop("branch_from", None)
+        super().__init__(settings, data.train_batch)
         self._resolved, self._source = resolved, data
         self._tokenizer, self._origin = tokenizer, origin
 
@@ -41,7 +45,7 @@ class RecipeRecord(RunRecord):
         super().open(folder, newest)
         if not self.history:
             return
-        before, changes = self.history[-1], self.changes(newest)
+        before, changes = self.history[-1], self.changes(self._newest)
         free = {f"model.{name}" for name in FREE_MODEL_OPTIONS}
         refused = [
             text
@@ -57,18 +61,17 @@ class RecipeRecord(RunRecord):
                 x.get("data.path", x.get("data.name")) for x in (before.settings, self._settings)
             )
             how = "its contents have changed" if was == now else f"that was {was}"
-            if migrations.was_misread(folder, before, now):
+            if migrations.was_misread(self._recorded_in, before, now):
                 say(f"{migrations.CORRECTED}{now} is unchanged, but was misread")
-            else:
+            elif self._newest != self.first_step:
                 refused.append(f"{now} is not the data that it was trained on ({how})")
         if refused:
-            raise cannot_resume(folder, refused)
+            raise cannot_resume(folder, refused, self.unsaved_parent)
 
     def commit(self) -> None:
-        if self._origin is not None:
-            write_origin(self._folder, self._origin)
         super().commit()
-        run_folder.replace_file(self._folder / run_folder.RECIPE, to_yaml(self._resolved).encode())
+        recipe = self._resolved | ({"branch_from": self._parent.given} if self._parent else {})
+        run_folder.replace_file(self._folder / run_folder.RECIPE, to_yaml(recipe).encode())
 
     def _changes(self, old: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         was, now = (traverse_util.unflatten_dict(x, sep=".") for x in (old, self._settings))

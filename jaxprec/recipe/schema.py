@@ -10,6 +10,7 @@ from jaxprec.ops.kernels import Attention, Exchange, Experts, Norm, Scan
 from jaxprec.optim.adam import Rounding
 from jaxprec.parallel.mesh import AXES
 from jaxprec.policy import Matmul, Policy
+from jaxprec.runs.history import batch_ranges
 
 STRICT = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -40,6 +41,13 @@ class TrainSection(_Section):
     batch_size: PositiveInt
     microbatches: PositiveInt = 1
     max_skipped_steps: PositiveInt = 10
+    skip_batches: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
+    spike_factor: Annotated[float, pydantic.Field(gt=1)] | None = None
+
+    @pydantic.field_validator("skip_batches", mode="before")
+    @classmethod
+    def _as_ranges(cls, given: Any) -> Any:
+        return batch_ranges(given)
 
 
 class OptimizerSection(_Section):
@@ -117,6 +125,7 @@ MeshSection: Any = pydantic.create_model("MeshSection", __base__=_Replicas, **_O
 class CheckpointSection(_Section):
     every: NonNegativeInt = 1000
     keep: PositiveInt = 3
+    keep_every: NonNegativeInt = 0
 
 
 class EvalSection(_Section):
@@ -124,9 +133,21 @@ class EvalSection(_Section):
     batches: PositiveInt | None = None
 
 
+class WandbSection(_Section):
+    project: Annotated[str, pydantic.Field(min_length=1)]
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    tags: tuple[str, ...] = ()
+    mode: Literal["online", "offline"] | None = None
+
+
 class LogSection(_Section):
     every: NonNegativeInt = 10
+    numerics_every: NonNegativeInt = 0
+    numerics_fraction: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.25
     profile_steps: tuple[PositiveInt, PositiveInt] | None = None
+    wandb: WandbSection | None = None
 
 
 class Recipe(_Section):
@@ -135,6 +156,7 @@ class Recipe(_Section):
     hardware: Literal["h100", "gb200", "gb300", "vrnvl72"] = "gb200"
     benchmark: bool = False
     init_from: Annotated[str, pydantic.Field(min_length=1)] | None = None
+    branch_from: Annotated[str, pydantic.Field(min_length=1)] | None = None
     model: Component | None = None
     task: Component = Component()
     data: DataSection

@@ -32,6 +32,8 @@ class Summary(pydantic.BaseModel, frozen=True):
       awaits_evaluation: Its evaluation was interrupted.
       stuck: The run failed, and must go on from an earlier checkpoint.
       general_until: The last step that takes the general program, since one before it overflowed.
+      since_logged: What the next log line will say of the steps since the last, such as their
+        largest loss.
     """
 
     eval_loss: pydantic.FiniteFloat | None = None
@@ -40,6 +42,7 @@ class Summary(pydantic.BaseModel, frozen=True):
     stuck: bool = False
     general_until: int = 0
     divergence: Divergence = Divergence()
+    since_logged: dict[str, pydantic.FiniteFloat | int] = pydantic.Field(default_factory=dict)
 
 
 def read_metadata(where: Path) -> dict[str, Any]:

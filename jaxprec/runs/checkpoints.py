@@ -22,6 +22,7 @@ from jaxprec.parallel.hosts import failing_together
 from jaxprec.runs import orbax_handlers, stored_state
 from jaxprec.runs.checkpoint_budget import Budget
 from jaxprec.runs.checkpoint_files import Damaged, Summary, amend, read_summary, reason
+from jaxprec.runs.history import Parent
 from jaxprec.runs.retention import Summaries
 from jaxprec.runs.run_folder import CHECKPOINTS, saved_steps, unwritable, writing
 from jaxprec.runs.stored_state import Leaves, StoredCheckpoint, Trim
@@ -61,8 +62,11 @@ class Checkpoints:
         self._quiet = lambda record: not record.exc_info
         logging.getLogger("absl").addFilter(self._quiet)
 
-    def restore(self, like: Any) -> tuple[int, Any]:
-        """The newest step that is intact and its state, or else 0 and None. It changes no file."""
+    def restore(self, like: Any, parent: Parent | None = None) -> tuple[int, Any]:
+        """The newest step that is intact and its state, or else the parent's, or else 0 and None.
+
+        It changes no file. The parent's gets a summary at once, and is for the caller to save.
+        """
         faults = []
         for step, summary in sorted(self._found.items(), reverse=True):
             where = self._where(step)
@@ -83,7 +87,19 @@ class Checkpoints:
                 f"{faults[0]} No other can be read in its place. Restore it from a copy, or set "
                 "run_dir to a new folder."
             )
-        return 0, None
+        return (parent.step, self._inherit(parent, like)) if parent else (0, None)
+
+    def _inherit(self, parent: Parent, like: Any) -> Any:
+        where = Path(parent.folder, CHECKPOINTS, str(parent.step))
+        # Read first, since a parent that is still running may remove it at any time.
+        with failing_together():
+            summary = read_summary(where) or Summary()
+        try:
+            state = stored_state.restore(where, like, self._trim, Budget.here(like).batch)
+        except Damaged as error:
+            raise InputError(f"{error} Branch from another step.") from error
+        self.summaries[parent.step] = summary.model_copy(update={"awaits_evaluation": False})
+        return state
 
     def begin(self) -> None:
         """Make way for new checkpoints: set aside those that `restore` passed over."""
@@ -96,6 +112,7 @@ class Checkpoints:
                     self._where(step).rename(self._folder / free)
                     say(f"warning: {why} It is kept as {free}.")
                 self._remove(f"{_UNFINISHED}|{_DISCARDED}")
+        self._passed_over.clear()
 
     def prepare(self, state: Any, offloaded: int = 0) -> None:
         """Compile what saving needs now, and not in the seconds that a pre-emption leaves.

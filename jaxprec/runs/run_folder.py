@@ -21,13 +21,15 @@ MANIFEST = "run.json"
 RECIPE = "recipe.yaml"
 METRICS = "metrics.jsonl"
 PLOT = "loss.png"
+NUMERICS_PLOT = "numerics.png"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 ORIGIN = "origin"
 PROFILE = "profile"
 _LOCK = ".lock"
-_REPLACED = (RECIPE, METRICS, PLOT, CHECKPOINTS, ORIGIN)
+_REPLACED = (RECIPE, METRICS, PLOT, NUMERICS_PLOT, CHECKPOINTS, ORIGIN)
 _LARGEST_MANIFEST = 64_000_000
+_ADDRESS = re.compile(r"://|^(gs|gcs|s3a?|az|abfss?):/")
 # Orbax or TensorStore takes each of these for something other than a plain name.
 _MISREAD = re.compile(r"\*\*|\\|\.__lock$|^(gs|s3|az):$")
 
@@ -38,7 +40,7 @@ def open_run_folder(run_dir: PathLike) -> Iterator[Path]:
 
     Every process of a job calls this, and the first holds the lock.
     """
-    folder = _path(run_dir)
+    folder = resolve(run_dir)
     with contextlib.ExitStack() as stack:
         with failing_together():
             if is_first_process():
@@ -56,7 +58,7 @@ def open_run_folder(run_dir: PathLike) -> Iterator[Path]:
 
 def check_available(run_dir: PathLike) -> None:
     """Refuse a folder that is in use, of a newer release or out of reach, without making one."""
-    folder = _path(run_dir)
+    folder = resolve(run_dir)
     with failing_together():
         if is_first_process():
             with _locked(folder, probe=not read_manifest(folder)):
@@ -137,15 +139,22 @@ def _names(folder: Path) -> list[str]:
     return []
 
 
-def _path(run_dir: PathLike) -> Path:
-    if "://" in os.fspath(run_dir):
-        raise InputError(f"run_dir must be a folder on a mounted file system, not {run_dir}.")
+def resolve(run_dir: PathLike, key: str = "run_dir") -> Path:
+    """The absolute path, if orbax can keep checkpoints there. An error calls it `key`."""
+    # `Path` makes one slash of an address's two.
+    if _ADDRESS.search(os.fspath(run_dir)):
+        raise InputError(
+            f"{key} must be a folder on a mounted file system, not {run_dir}: orbax cannot keep "
+            "checkpoints on S3, and no object store has the lock and the renames that protect a "
+            "run. Train on a disk or a shared file system, and copy the folder to the store and "
+            "back, as with `aws s3 sync`. A copy resumes, branches and exports as the run does."
+        )
     folder = Path(run_dir).expanduser().resolve()
     for name in folder.parts[1:]:
         if _MISREAD.search(name) or not fnmatch.fnmatchcase(name, name):
             raise InputError(
-                f"{folder} cannot be the run_dir: orbax takes {name!r} for a pattern or an "
-                "address, and could not read its checkpoints. Rename that folder, or set run_dir "
+                f"{folder} cannot be the {key}: orbax takes {name!r} for a pattern or an "
+                f"address, and could not read its checkpoints. Rename that folder, or set {key} "
                 "to a path outside it."
             )
     return folder

@@ -1,7 +1,8 @@
 """What one checkpoint holds: a pytree, as nested dicts of arrays. No Python class is stored.
 
 Its metadata has a `Summary`, a checksum of each array, and the unpadded shape of each array that
-its mesh padded. Arrays under a top-level "params" must be finite.
+its mesh padded. Arrays under a top-level "params" must be finite. The scalars under a top-level
+"spikes" are in the metadata too, and are 0 in a checkpoint that has none.
 """
 
 import contextlib
@@ -29,12 +30,14 @@ from jaxprec.stderr import say
 Leaves = dict[tuple[str, ...], Any]
 Trim = Callable[[Any], Any]
 """Takes the padding off a tree."""
+_SCALARS = "spikes"
 
 
 def to_stored(state: Any, trim: Trim) -> tuple[Tree, dict]:
     """The arrays to write, and the metadata that they are checked against."""
-    arrays = _leaves(bits := _keys_to_bits(state))
-    unpadded = _leaves(jax.eval_shape(trim, bits))
+    arrays = _arrays(bits := _keys_to_bits(state))
+    unpadded = _arrays(jax.eval_shape(trim, bits))
+    scalars = jax.device_get({at[-1]: x for at, x in _leaves(bits).items() if at not in arrays})
     if name := _first_non_finite(arrays):
         raise TrainingError(f"{name} is not finite, so it is not saved. Check the initial weights.")
     metadata = {
@@ -44,6 +47,7 @@ def to_stored(state: Any, trim: Trim) -> tuple[Tree, dict]:
         "unpadded_shapes": {
             "/".join(at): list(x.shape) for at, x in unpadded.items() if x.shape != arrays[at].shape
         },
+        _SCALARS: {name: x.item() for name, x in scalars.items()},
     }
     return traverse_util.unflatten_dict(arrays), metadata
 
@@ -54,7 +58,7 @@ def restore(where: Path, like: Any, trim: Trim, in_flight: int) -> Any:
     About `in_flight` bytes are read at a time.
     """
     bits = jax.eval_shape(_keys_to_bits, like)
-    placed, unpadded = _leaves(like), _leaves(jax.eval_shape(trim, bits))
+    placed, unpadded = _leaves(like), _arrays(jax.eval_shape(trim, bits))
     wanted = {at: x.update(sharding=placed[at].sharding) for at, x in _leaves(bits).items()}
     damage = None
     with failing_together():
@@ -74,6 +78,11 @@ def restore(where: Path, like: Any, trim: Trim, in_flight: int) -> Any:
         raise Damaged(f"The checkpoint {where} is of no use: {name} is not finite.")
     for at in outdated.keys() & wanted.keys():
         arrays[at] = migrations.repadded(arrays[at], unpadded[at].shape, wanted[at])
+    for at, x in wanted.items():
+        if at[0] == _SCALARS:
+            arrays[at] = jax.device_put(
+                np.array(stored.scalars.get(at[-1], 0), x.dtype), x.sharding
+            )
     if recast := [at for at in wanted if arrays[at].dtype != wanted[at].dtype]:
         say(
             f"warning: converting {len(recast)} stored array(s) to this run's dtypes, such as "
@@ -88,6 +97,7 @@ class StoredCheckpoint:
 
     Attributes:
       shapes: Each array's dtype and unpadded shape.
+      scalars: Those that the metadata holds in place of arrays.
       is_old: Whether it is of run format 1.
     """
 
@@ -101,6 +111,7 @@ class StoredCheckpoint:
             metadata, self._written = read_metadata(where), _leaves(reader.metadata(where).tree)
             self.is_old = migrations.is_old_checkpoint(metadata)
             self._checksums = metadata["checksums" if self.is_old else "ordered_checksums"]
+            self.scalars = {name: float(x) for name, x in metadata.get(_SCALARS, {}).items()}
             unpadded = metadata["unpadded_shapes"]
             self.shapes = {
                 at: jax.ShapeDtypeStruct(unpadded.get("/".join(at), x.shape), x.dtype)
@@ -169,7 +180,7 @@ class StoredCheckpoint:
                 raise InputError(
                     f"The checkpoint {self._where} is of another model or optimizer: "
                     f"{'/'.join(at)} {there} there and {here} here. "
-                    "Undo that change, or set run_dir to a new folder."
+                    "Undo that change, or start afresh in a new run_dir."
                 )
 
 
@@ -200,6 +211,10 @@ def _first_non_finite(arrays: Leaves) -> str | None:
 
 def _leaves(tree: Any) -> Leaves:
     return {tree_path(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _arrays(tree: Any) -> Leaves:
+    return {at: leaf for at, leaf in _leaves(tree).items() if at[0] != _SCALARS}
 
 
 def _is_key(x: Any) -> bool:

@@ -50,8 +50,9 @@ class Steps:
         cuda_graphs: Sequence[str] | None = None,
         distributed_optimizer: bool = False,
         xla_options: Mapping[str, Any] | None = None,
+        spike_factor: float | None = None,
     ):
-        self._task, self._microbatches = task, microbatches
+        self._task, self._microbatches, self._spike_factor = task, microbatches, spike_factor
         self.layout = Layout(model, mesh, task, over_data=distributed_optimizer)
         self._step = GradientStep(
             model, self.layout, grad_dtype=grad_dtype, microbatches=microbatches
@@ -166,12 +167,14 @@ class Steps:
             # only reduced, and made again in place from inputs that XLA cannot tell are the same.
             inputs = self._updater.gated(gradients, norm, finite)
             params, optimizer = self._updater.apply(state.params, state.optimizer, *inputs)
+        spikes, is_spike = state.spikes.after(norm, finite, self._spike_factor)
+        kept = finite & ~is_spike
         params, variables, optimizer = jax.tree.map(
-            functools.partial(lax.select, finite), (params, variables, optimizer), old
+            functools.partial(lax.select, kept), (params, variables, optimizer), old
         )
 
         unlabelled = lacks_labels(counts, loss)
-        skipped = jnp.where(finite | ~taken, state.skipped, state.skipped + 1)
+        skipped = jnp.where(kept | ~taken, state.skipped, state.skipped + 1)
         in_a_row = jnp.where(finite, 0, state.skipped_in_a_row + 1)
         uncounted = ~taken | (unlabelled & ~jnp.isfinite(loss))
         in_a_row = jnp.where(uncounted, state.skipped_in_a_row, in_a_row)
@@ -179,10 +182,12 @@ class Steps:
         metrics |= {"loss": loss, "grad_norm": norm, "tokens": counts.get("tokens", 0)}
         metrics |= {"skipped_steps": skipped, "skipped_in_a_row": in_a_row}
         metrics["unlabelled"] = unlabelled
+        if self._spike_factor is not None:
+            metrics["skipped_spikes"] = spikes.skipped
         if overflowed is not None:
             metrics[OVERFLOWED] = overflowed
         seen = jnp.where(taken, state.step + 1, state.step)
-        return TrainState(params, variables, optimizer, seen, skipped, in_a_row), metrics
+        return TrainState(params, variables, optimizer, seen, skipped, in_a_row, spikes), metrics
 
     def _evaluate(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> dict:
         return self._step.totals(self._task.evaluate, state.params, state.variables, batch, counts)

@@ -47,6 +47,8 @@ class Cadence:
     max_skipped_steps: int
     profile_steps: tuple[int, int] | None
     save: bool
+    numerics_every: int = 0
+    numerics_fraction: float = 0.25
 
     def is_due(self, step: int, every: int) -> bool:
         return step == self.steps or (every > 0 and step % every == 0)
@@ -60,6 +62,7 @@ class Trainer:
         # Of the current step: whether it may be saved, and how far its evaluation has come.
         self._savable, self._evaluating = False, False
         self._eval_loss: float | None = None
+        self._first_scores: dict[str, float] = {}
         # Whether each program that is compiled is the general one, and the kernels that they call.
         self._programs: set[bool] = set()
         self._checked: list[Call] = []
@@ -70,13 +73,14 @@ class Trainer:
 
     @contextlib.contextmanager
     def restored(self, folder: Path, model: nnx.Module | Blueprint) -> Iterator[None]:
-        """From the newest intact checkpoint, or else from `model`."""
+        """From the newest intact checkpoint, or else from the parent's, or else from `model`."""
         self._folder = folder
         with contextlib.closing(Checkpoints(folder, self._compiled.layout.trim)) as checkpoints:
             require_agreement({"the newest checkpoint in run_dir": checkpoints.newest})
             with failing_together():
                 self._record.open(folder, checkpoints.newest)
-            self._start, restored = checkpoints.restore(self._compiled.abstract_state)
+            parent = self._record.unsaved_parent
+            self._start, restored = checkpoints.restore(self._compiled.abstract_state, parent)
             self._checkpoints, state = checkpoints, restored or self._compiled.start(model)
             until = checkpoints.summaries.get(self._start, Summary()).general_until
             self._stepper = Stepper(self._compiled, state, until, self._prepare)
@@ -90,19 +94,29 @@ class Trainer:
         changes = self._record.changes(start)
         summary = checkpoints.summaries.get(start)
         unevaluated = summary and summary.awaits_evaluation and changes.keys() <= {"train.steps"}
-        if start > steps or (start == steps and not unevaluated):
+        parent = self._record.unsaved_parent
+        if start > steps or (start == steps and not (unevaluated or parent)):
             return self._take_no_step(changes)
 
         self._evaluate = Evaluator(self._compiled, self._task, eval_batches)
         with failing_together():
             batches = self._record.resume(start, self._evaluate.fingerprint)
-        say(f"resuming from step {start}" if start else f"starting a run in {self._folder}")
+        if parent:
+            say(f"starting a branch in {self._folder}, from step {start} of {parent.folder}")
+        else:
+            say(f"resuming from step {start}" if start else f"starting a run in {self._folder}")
         if start < steps:
             self._compile(first_batch, general=start < self._stepper.general_until)
         if summary and self._record.has_the_same_loss(start):
             log.divergence = summary.divergence
         self._log = log
         with log.following(self._folder, self._state, steps):
+            if parent and self._cadence.save:
+                # From here on, the branch no longer needs its parent.
+                with log.paused():
+                    self._begin()
+                    checkpoints.save(start, self._state, checkpoints.summaries[start])
+                    checkpoints.wait()
             if unevaluated and self._record.holds_out_the_same(start):
                 with log.paused():
                     log.add_evaluation(scores := self._evaluate(self._state))
@@ -113,6 +127,7 @@ class Trainer:
     def _run(self, batches: Batches) -> None:
         with StopSignals() as self._signals:
             try:
+                self._evaluate_first()
                 step = self._take_steps(batches)
             except failure.Stuck as error:
                 raise self._give_up(error, batches) from None
@@ -127,6 +142,14 @@ class Trainer:
                 say(f"stopped at step {step}{saved}")
             else:
                 say(f"finished; the losses are plotted in {save_plot(self._folder)}")
+
+    def _evaluate_first(self) -> None:
+        """The weights that a run begins with, unless its parent was scored on the same data."""
+        record, start, cadence = self._record, self._start, self._cadence
+        is_due = cadence.eval_every and start == record.first_step < cadence.steps
+        if is_due and self._evaluate.fingerprint and not record.holds_out_the_same(start):
+            with self._log.paused():
+                self._first_scores = self._evaluate(self._state, self._signals.should_stop)
 
     def _take_no_step(self, changes: dict[str, str]) -> None:
         say(f"{self._folder} is already at step {self._start}; ask for more steps to go on")
@@ -183,7 +206,8 @@ class Trainer:
                 stopping = self._signals.should_stop()
                 summaries, history = self._checkpoints.with_unfinished, self._record.history
                 is_best = retention.is_best(self._eval_loss, summaries, history)
-                if stopping or is_best or cadence.is_due(step, cadence.checkpoint_every):
+                is_kept = is_best or retention.is_permanent(step, history)
+                if stopping or is_kept or cadence.is_due(step, cadence.checkpoint_every):
                     self._save()
                 if stopping:
                     break
@@ -232,6 +256,8 @@ class Trainer:
                 self._log.open()
                 (self._folder / PLOT).unlink(missing_ok=True)
                 self._record.commit()
+                if self._first_scores:
+                    self._log.add_evaluation(self._first_scores)
 
     def _save(self) -> None:
         if self._savable:

@@ -161,21 +161,32 @@ def test_data_that_cannot_be_read_costs_no_step(tmp_path):
     assert saved_steps(tmp_path) == [7]
 
 
+class Signalling(list):
+    """Held-out batches. Pass 0 over them counts the labels, and pass 1 is step 0's evaluation."""
+
+    def __init__(self, in_pass):
+        super().__init__(map(batch, range(50)))
+        self.reads, self._at = 0, in_pass * len(self) + 3
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if self.reads == self._at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().__getitem__(index)
+
+
+def test_a_signal_interrupts_the_evaluation_at_step_0(tmp_path):
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path, 3, eval_batches=(held_out := Signalling(in_pass=1)))
+    assert held_out.reads < 55
+    assert saved_steps(tmp_path) == [1]
+
+
 def test_a_signal_interrupts_an_evaluation_and_the_next_command_completes_it(tmp_path):
-    class Signalling(list):
-        reads = 0
-
-        def __getitem__(self, index):
-            self.reads += 1
-            # The first pass only counts the labels.
-            if self.reads == len(self) + 3:
-                os.kill(os.getpid(), signal.SIGTERM)
-            return super().__getitem__(index)
-
-    held_out = Signalling(map(batch, range(50)))
+    held_out = Signalling(in_pass=2)
     with pytest.raises(SystemExit, match="143"):
         train(tmp_path / "cut", 3, eval_batches=held_out)
-    assert held_out.reads < 55
+    assert held_out.reads < 105
     assert saved_steps(tmp_path / "cut") == [3]
     assert "eval_loss" not in read_metrics(tmp_path / "cut")[-1]
     for name in ("cut", "whole"):

@@ -109,5 +109,7 @@ def step_gradients(model, batch, grad_dtype="float32", **options):
     return loss, jax.device_get(steps.layout.trim(gradients))
 
 
-def read_metrics(run_dir):
-    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+def read_metrics(run_dir, first=1):
+    """From step `first` on. Step 0 has only an evaluation."""
+    records = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return [record for record in records if record["step"] >= first]
