@@ -1,12 +1,14 @@
-"""What readers and writers of files have in common: atomic writes, and checks before a read."""
+"""What readers and writers of files have in common: atomic writes, checks, and object stores."""
 
 import contextlib
+import functools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from jaxprec.errors import InputError
+from jaxprec.errors import InputError, MissingExtra, require_extra
 
 PathLike = str | os.PathLike[str]
 
@@ -66,6 +68,49 @@ def confine(folder: Path, names: Iterable[str], also: Iterable[Path] = ()) -> No
             waiting += [path / name for name in folders + files]
         elif not os.path.isfile(target) and os.path.exists(target):
             raise InputError(f"{path} is a pipe or a device, not a file. Remove it.")
+
+
+def is_url(name: PathLike) -> bool:
+    return re.match(r"[a-zA-Z][\w+.-]+://", os.fspath(name)) is not None
+
+
+def object_store(url: str) -> tuple[Any, str]:
+    """fsspec's file system for an address, and the path within it. It caches no listing.
+
+    Credentials come from the environment and the usual files. A cloud's metadata service is asked
+    for them only under `AWS_EC2_METADATA_DISABLED=false`, or `FSSPEC_GS_TOKEN=cloud`.
+    """
+    scheme = url.partition("://")[0]
+    require_extra("storage", "fsspec")
+    import fsspec
+
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if scheme in ("s3", "s3a"):
+        require_extra("storage", "s3fs")
+        if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
+            profile = fsspec.config.conf.get("s3", {}).get("profile")
+            options["session"] = _aws_session(profile, os.getpid())
+    elif scheme in ("gs", "gcs"):
+        settings = fsspec.config.conf.get("gs", {}) | fsspec.config.conf.get("gcs", {})
+        login = Path("~/.config/gcloud/application_default_credentials.json").expanduser()
+        file = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or (login.is_file() and str(login))
+        options["token"] = settings.get("token") or file or "anon"
+    try:
+        return fsspec.core.url_to_fs(url, **options)
+    except ImportError as error:
+        raise MissingExtra(f"{url} cannot be read: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{url} cannot be read: {error}") from None
+
+
+@functools.cache
+def _aws_session(profile: str | None, process: int) -> Any:
+    """One for each process, so that fsspec reuses its connections."""
+    from aiobotocore.session import AioSession
+
+    session = AioSession(profile=profile)
+    session.get_component("credential_provider").remove("iam-role")
+    return session
 
 
 def cache_home() -> Path:
