@@ -4,6 +4,7 @@ The standard handler has no such option for saving. Its name is stored in a chec
 and the handler inside it is replaced.
 """
 
+import logging
 from typing import Any
 
 import jax
@@ -21,8 +22,16 @@ class _InBatches(types.DefaultSerializationStatusCallback):
         return types.TransferPriority.ASYNCHRONOUS_DEPRIORITIZED
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """When one write fails, orbax abandons the others, and each logs the same error once freed."""
+    message = record.getMessage()
+    return not ("exception was never retrieved" in message and "orbax" in message)
+
+
 def writer(budget: Budget) -> ocp.AsyncCheckpointer:
     """Unless `budget.in_background`, the arrays must stay as they are until it has finished."""
+    # It stays, since they may be freed long after the run has raised that error in a sentence.
+    logging.getLogger("asyncio").addFilter(_is_news)
     handler = ocp.StandardCheckpointHandler()
     if not budget.in_background:
         arrays = ocp.type_handlers.ArrayHandler(

@@ -1,6 +1,8 @@
 """Signals, damage, full disks and other people's folders, on a model that compiles at once."""
 
+import asyncio
 import contextlib
+import gc
 import json
 import os
 import resource
@@ -126,6 +128,20 @@ def test_a_full_disk_is_named_and_costs_no_checkpoint(run, unbroken, caplog, siz
     assert {step: contents(run / "checkpoints" / str(step)) for step in saved_steps(run)} == before
     assert "Traceback" not in caplog.text
     assert train(run) == unbroken
+
+
+def test_a_write_that_orbax_abandons_prints_no_traceback_after_the_run(unbroken, caplog):
+    async def fail(message):
+        raise OSError(message)
+
+    async def abandon(message):
+        await asyncio.wait([asyncio.create_task(fail(message))])
+
+    for message in ("8.orbax-checkpoint-tmp is too large", "the user's own"):
+        asyncio.run(abandon(message))
+    gc.collect()
+    assert "too large" not in caplog.text
+    assert "the user's own" in caplog.text
 
 
 @pytest.mark.parametrize(
