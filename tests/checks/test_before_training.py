@@ -9,7 +9,7 @@ from jaxprec.checks import before_training
 from jaxprec.checks.harness import Harness
 from jaxprec.formats import FORMATS
 from jaxprec.programs.kernel_calls import noting_calls
-from support import faults
+from support import exhaustive, faults
 from support.cli import SHORT, command
 from support.training import dna_batch, make_steps, tiny_deepseek, tiny_llama
 
@@ -21,7 +21,7 @@ def fit(model, folder):
     return train.fit(model, train.CausalLM(), optax.sgd(0.1), dna_batch, **options)
 
 
-@pytest.mark.parametrize("goes_on", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("goes_on", [False, exhaustive(True)])
 @pytest.mark.slow
 def test_a_wrong_kernel_stops_the_command_and_names_a_key_that_works(
     tmp_path, monkeypatch, goes_on

@@ -82,7 +82,7 @@ def test_only_a_run_that_the_time_limit_cut_short_is_requeued(stop, status, requ
     assert "--cpus-per-task=4" in Path("srun.log").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_run_saves_its_last_step_before_it_is_requeued():
     recipe = ["esm2-tiny", *SHORT, "train.steps=100000", "checkpoint.every=0", "mesh.data=2"]
     recipe += ["precision.preset=fp32", "model.num_layers=1", "run_dir=run", "--cpu-devices=1"]

@@ -106,7 +106,7 @@ def test_the_recipe_sets_the_depth_that_the_stored_predictors_can_serve(
         np.testing.assert_array_equal(params["mtp"][0]["merge"]["kernel"], kernel)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.whole_steps
 def test_the_advice_for_starting_from_a_force_fields_run_works():
     frame = (

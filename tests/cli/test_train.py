@@ -6,7 +6,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from jaxprec.configs import find_recipe
-from support import ROOT
+from support import ROOT, exhaustive
 from support.cli import SHORT, command, in_a_process
 from support.training import read_metrics
 
@@ -73,7 +73,7 @@ def test_one_device_eight_devices_and_four_microbatches_give_the_same_fp32_losse
     np.testing.assert_allclose(losses("four", "train.microbatches=4"), one, atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_recipe_can_name_a_users_own_class(tmp_path):
     name = f"{ROOT}/examples/train_own_model.py:WindowModel"
     model = f"model={{name: '{name}', window: 4}}"
@@ -156,8 +156,8 @@ def test_cpu_devices_makes_a_mesh_possible():
     "preset",
     [
         "fp8",
-        pytest.param("fp8-block", marks=pytest.mark.exhaustive),
-        pytest.param("mxfp8", marks=pytest.mark.exhaustive),
+        exhaustive("fp8-block"),
+        exhaustive("mxfp8"),
     ],
 )
 def test_the_quickstart_beats_an_order_2_markov_model(tmp_path, preset):

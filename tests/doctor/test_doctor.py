@@ -55,7 +55,7 @@ def test_every_model_is_trained():
     assert training.models(1).keys() == MODELS.keys()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_full_finds_a_wrong_kernel_and_a_wrong_quantizer_and_does_the_rest(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")

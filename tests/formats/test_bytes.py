@@ -9,7 +9,17 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from jaxprec.formats import FORMATS
 from jaxprec.formats.fp8.scaling import factors
-from support import AXIS_TYPES, BF16, F32, GOLDEN, f64, normal, raw_bytes, slow_but, user_mesh
+from support import (
+    AXIS_TYPES,
+    BF16,
+    F32,
+    GOLDEN,
+    exhaustive,
+    f64,
+    normal,
+    raw_bytes,
+    user_mesh,
+)
 from support import mxfp8_reference as mx
 
 # An optimizer's rewrites are what could move a bit.
@@ -28,7 +38,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("transform", slow_but([lambda fn: fn, jax.jit], 1), ids=["eager", "jit"])
+@pytest.mark.parametrize("transform", [exhaustive(lambda fn: fn), jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("case", CASES)
 def test_transformer_engines_bytes_scales_and_values(case, transform):
     name, role = CASES[case]

@@ -171,12 +171,14 @@ def test_shards_that_are_not_whole_blocks_are_padded(format, product, rows, shar
     chex.assert_trees_all_close(results, per_shard_reference(format, x, w, dy, shards), atol=1e-4)
 
 
-@pytest.mark.parametrize("axis_type", slow_but(AXIS_TYPES, 1))
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize(
     "specs",
     [
-        pytest.param((P("rows"), P("rows", None), P("rows")), marks=pytest.mark.slow),
-        pytest.param((P("rows"), P(None, "model"), P("rows", "model")), marks=pytest.mark.slow),
+        pytest.param((P("rows"), P("rows", None), P("rows")), marks=pytest.mark.exhaustive),
+        pytest.param(
+            (P("rows"), P(None, "model"), P("rows", "model")), marks=pytest.mark.exhaustive
+        ),
         (P("rows", "model"), P("model"), P("rows")),
     ],
     ids=["fsdp", "columns", "contraction"],

@@ -37,7 +37,7 @@ CASES = {
     "one block": (1, 5, (7, 3), "float32"),
     "one block of experts": (1, 5, (2, 7, 3), "float32"),
 }
-MARKS = [(), pytest.mark.slow, *[pytest.mark.exhaustive] * 5]
+MARKS = [pytest.mark.exhaustive, (), *[pytest.mark.exhaustive] * 5]
 
 
 def compile_case(devices, tokens, w_shape, w_dtype):

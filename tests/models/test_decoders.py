@@ -25,7 +25,10 @@ from support.training import (
 )
 
 every_model = pytest.mark.parametrize("build", [tiny_llama, tiny_deepseek, tiny_nemotron])
-every_preset = pytest.mark.parametrize("preset", ["fp32", "bf16", "mxfp8"])
+one_model = pytest.mark.parametrize(
+    "build", [exhaustive(tiny_llama), exhaustive(tiny_deepseek), tiny_nemotron]
+)
+every_preset = pytest.mark.parametrize("preset", [exhaustive("fp32"), exhaustive("bf16"), "mxfp8"])
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek_v3", "nemotron_h"])
@@ -59,7 +62,9 @@ def test_logits_loss_gradients_and_experts_match_transformers(name):
 
 @pytest.mark.whole_steps
 @every_model
-@pytest.mark.parametrize(("preset", "tolerance"), [("fp32", 1e-5), ("bf16", 0.01), ("mxfp8", 0.01)])
+@pytest.mark.parametrize(
+    ("preset", "tolerance"), [("fp32", 1e-5), exhaustive("bf16", 0.01), exhaustive("mxfp8", 0.01)]
+)
 @pytest.mark.slow
 def test_a_packed_document_gives_the_logits_it_gives_alone(build, preset, tolerance):
     model, ids = build(preset), dna_batch(0, rows=1, length=40)["input_ids"]
@@ -108,7 +113,7 @@ def test_what_padding_holds_changes_no_loss_or_gradient(build, preset):
 
 
 @pytest.mark.whole_steps
-@every_model
+@one_model
 @pytest.mark.slow
 def test_the_amount_of_padding_changes_no_loss_or_gradient(build):
     model, batch = build(), dna_batch(0)
@@ -119,7 +124,7 @@ def test_the_amount_of_padding_changes_no_loss_or_gradient(build):
 
 
 @pytest.mark.whole_steps
-@every_model
+@one_model
 @pytest.mark.parametrize("axis_type", [exhaustive(AXIS_TYPES[0]), AXIS_TYPES[1]])
 @pytest.mark.slow
 def test_the_model_works_under_a_users_mesh(build, axis_type):

@@ -6,7 +6,7 @@ from flax import nnx
 
 import jaxprec as jp
 from jaxprec import models
-from support import GOLDEN, relative_error
+from support import GOLDEN, exhaustive, relative_error
 from support.checkpoints import logits_of
 
 EXPECTED = dict(np.load(GOLDEN / "esm2" / "expected.npz"))
@@ -42,7 +42,7 @@ def test_logits_loss_and_gradients_match_transformers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("preset", "tolerance"), [("fp32", 1e-5), ("mxfp8", 0.01)])
+@pytest.mark.parametrize(("preset", "tolerance"), [("fp32", 1e-5), exhaustive("mxfp8", 0.01)])
 def test_token_dropout_counts_each_protein_alone_padded_or_packed(preset, tolerance):
     model = golden(preset)
     light, heavy, padding = (
@@ -63,7 +63,7 @@ def test_token_dropout_counts_each_protein_alone_padded_or_packed(preset, tolera
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["fp32", "mxfp8"])
+@pytest.mark.parametrize("preset", ["fp32", exhaustive("mxfp8")])
 def test_what_padding_holds_changes_no_loss_or_gradient(preset):
     model, ids, padding = golden(preset), EXPECTED["input_ids"], EXPECTED["attention_mask"] == 0
     assert padding.any()

@@ -27,6 +27,7 @@ from support.training import (
 
 pytestmark = pytest.mark.whole_steps
 both_models = pytest.mark.parametrize("build", [tiny_deepseek, tiny_nemotron])
+one_model = pytest.mark.parametrize("build", [exhaustive(tiny_deepseek), tiny_nemotron])
 # Values near 7 that BF16 cannot tell apart.
 CLOSE = (7 + np.arange(8) / 1000).astype(np.float32)
 
@@ -36,9 +37,9 @@ def moe(model):
     return layer.mlp if hasattr(layer, "mlp") else layer.mixer
 
 
-@pytest.mark.parametrize("build", [tiny_deepseek, exhaustive(tiny_nemotron)])
-@pytest.mark.parametrize("preset", [exhaustive("bf16"), "mxfp8"])
-@pytest.mark.slow
+@pytest.mark.parametrize("build", [tiny_deepseek, tiny_nemotron])
+@pytest.mark.parametrize("preset", ["bf16", "mxfp8"])
+@pytest.mark.exhaustive
 def test_an_expert_with_no_tokens_gets_a_gradient_of_exactly_zero(build, preset):
     model = build(preset)
     moe(model).router.bias.set_value(jnp.array([0, 0, 9.0, 9, 0, 0, 0, 0]))
@@ -95,7 +96,7 @@ def test_the_bias_and_the_decay_survive_a_bf16_export_and_import(tmp_path):
 
 
 @pytest.mark.slow
-@both_models
+@one_model
 def test_the_loss_adds_each_depths_loss_within_documents(build):
     model, batch = build(mtp_depth=2), dna_batch(0)
     ids, segments, labels = batch.values()
@@ -120,7 +121,7 @@ def test_the_loss_adds_each_depths_loss_within_documents(build):
     np.testing.assert_allclose([loss, eval_loss], [expected, means[0]], rtol=1e-5)
 
 
-@both_models
+@one_model
 @pytest.mark.slow
 def test_a_depth_sees_as_far_as_its_own_token_and_no_further(build):
     model, ids = build("mxfp8", mtp_depth=2), dna_batch(0, rows=1)["input_ids"]

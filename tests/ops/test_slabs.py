@@ -20,7 +20,7 @@ from jaxprec.models.mlp import SwiGLU
 from jaxprec.ops.expert_parallel import through_experts
 from jaxprec.ops.experts import weighted
 from jaxprec.ops.routing import routing_of
-from support import BF16, F32, f64, normal, relative_error, slow_but, with_gradients
+from support import BF16, F32, exhaustive, f64, normal, relative_error, slow_but, with_gradients
 from support.experts import crowded, in_place
 from support.formats import grouped
 from support.slabs import careless_gemm, use_slabs
@@ -71,9 +71,9 @@ def test_bf16_experts_can_be_batched_and_differentiated_twice():
     "name",
     [
         "bf16/te",
-        pytest.param("mxfp8/te", marks=pytest.mark.slow),
+        exhaustive("mxfp8/te"),
         pytest.param("mxfp8/cudnn", marks=pytest.mark.slow),
-        pytest.param("fp8-block/te", marks=pytest.mark.exhaustive),
+        exhaustive("fp8-block/te"),
     ],
 )
 def test_the_fused_mlp_equals_each_experts_own(name):
@@ -136,7 +136,7 @@ def test_routed_experts_give_what_the_loop_gives_and_move_rows_once(cls):
 
 @pytest.mark.whole_steps
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", [pytest.param("auto", marks=pytest.mark.exhaustive), "cudnn"])
+@pytest.mark.parametrize("kernel", [exhaustive("auto"), "cudnn"])
 def test_rows_and_weights_cross_devices_into_their_slabs_in_several_rounds(kernel):
     mesh = train.make_mesh(data=1, expert=2)
 

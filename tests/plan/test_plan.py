@@ -7,6 +7,7 @@ import pytest
 from jaxprec.plan.estimate import count_devices_for
 from jaxprec.plan.targets import TARGETS
 from jaxprec.recipe.load import load_recipe
+from support import exhaustive
 from support.cli import SHORT, command
 from support.training import read_metrics
 
@@ -50,7 +51,7 @@ def test_a_plan_counts_memory_traffic_and_flops(monkeypatch):
     assert "XLA:CPU. A GPU's memory will differ" in report
 
 
-@pytest.mark.parametrize("preset", ["fp8", "fp8-block"])
+@pytest.mark.parametrize("preset", ["fp8", exhaustive("fp8-block")])
 @pytest.mark.slow
 def test_a_plan_counts_one_layout_of_bytes_for_an_fp8_weight(preset, monkeypatch):
     monkeypatch.setattr("jaxprec.hardware.startup.has_cuda_plugin", lambda: False)

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxprec as jp
 from jaxprec import models, train
-from support import BF16, equations, relative_error
+from support import BF16, equations, exhaustive, relative_error
 from support.meshes import BATCH, MODELS, check_against_one_device
 from support.training import dna_batch, make_steps, step_gradients, tiny_llama, tiny_nemotron
 
@@ -30,7 +30,7 @@ def test_tensor_parallelism_beside_other_axes_gives_one_devices_fp32_gradients(n
     check_against_one_device(name, "fp32", **MIXED[name])
 
 
-@pytest.mark.parametrize("preset", ["fp8", "fp8-block", "mxfp8"])
+@pytest.mark.parametrize("preset", ["fp8", exhaustive("fp8-block"), exhaustive("mxfp8")])
 @pytest.mark.slow
 def test_tensor_parallelism_in_a_format_is_as_close_to_fp32_as_one_device(preset):
     check_against_one_device("llama", preset, **MIXED["llama"], microbatches=2)

@@ -127,7 +127,7 @@ def test_a_layer_of_ones_own_gives_plain_jaxs_gradients_on_every_axis(axes):
     chex.assert_trees_all_close(step_gradients(model, BATCH, **axes), expected, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_layer_of_ones_own_trains_in_a_format(tmp_path):
     axes = {"data": 2, "expert": 2, "tensor": 2}
     model = OwnModel(rngs=nnx.Rngs(0))

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 from jaxprec import train
-from support import relative_error
+from support import exhaustive, relative_error
 from support.training import dna_batch, make_steps, step_gradients, tiny_nemotron
 
 
@@ -17,7 +17,12 @@ def experts_only(policy="fp32", **changes):
 @pytest.mark.whole_steps
 @pytest.mark.parametrize(
     "preset",
-    ["fp32", *(pytest.param(x, marks=pytest.mark.slow) for x in ("fp8", "fp8-block", "mxfp8"))],
+    [
+        "fp32",
+        exhaustive("fp8"),
+        exhaustive("fp8-block"),
+        pytest.param("mxfp8", marks=pytest.mark.slow),
+    ],
 )
 def test_three_owners_each_sharded_in_two_give_one_devices_gradients(preset):
     batch, mesh = dna_batch(0, rows=6), {"expert": 3, "fsdp": 2}
@@ -39,7 +44,7 @@ def test_three_owners_each_sharded_in_two_give_one_devices_gradients(preset):
 @pytest.mark.whole_steps
 @pytest.mark.parametrize(
     "remat",
-    ["keep_matmuls", *(pytest.param(x, marks=pytest.mark.slow) for x in ("none", "full"))],
+    ["keep_matmuls", exhaustive("none"), exhaustive("full")],
 )
 def test_rows_beyond_the_capacity_are_trained_and_evaluated_in_further_rounds(tmp_path, remat):
     def run(name, **options):

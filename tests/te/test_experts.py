@@ -54,14 +54,14 @@ def test_the_kernel_is_called_as_its_public_function_calls_it(contract, target, 
     assert ours == public
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("preset", "experts", "passes"),
     [
-        pytest.param("mxfp8", "auto", 0, marks=pytest.mark.exhaustive),
+        ("mxfp8", "auto", 0),
         ("mxfp8", "cudnn", 0),
         # XLA computes the activation, its gradient, and the activation again.
-        pytest.param("bf16", "auto", 4, marks=pytest.mark.exhaustive),
+        ("bf16", "auto", 4),
     ],
 )
 def test_a_layer_multiplies_an_even_load_six_times_in_no_loop(preset, experts, passes):

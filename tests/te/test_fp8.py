@@ -1,5 +1,7 @@
 """Both FP8 formats, compiled with no device. Nothing here runs."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ from jaxprec import train
 from jaxprec.plan.targets import TARGETS
 from jaxprec.recipe.build import Experiment
 from jaxprec.recipe.load import load_recipe
-from support import BF16, MATRIX_PRODUCT
+from support import BF16, MATRIX_PRODUCT, exhaustive
 from support.gpu import collectives, compile_for, compile_step
 from support.hlo import Program
 
@@ -57,17 +59,15 @@ FEW_LAYERS = {
         {"expert": 8},
     ),
 }
+IN_CI = [("deepseek", "h100", "fp8"), ("llama", "gb200", "fp8-block")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", FP8)
 @pytest.mark.parametrize(
-    ("name", "target"),
+    ("name", "target", "preset"),
     [
-        pytest.param("llama", "h100", marks=pytest.mark.exhaustive),
-        ("deepseek", "h100"),
-        ("llama", "gb200"),
-        pytest.param("deepseek", "gb200", marks=pytest.mark.exhaustive),
+        case if case in IN_CI else exhaustive(*case)
+        for case in itertools.product(FEW_LAYERS, ("h100", "gb200"), FP8)
     ],
 )
 def test_every_dense_and_expert_matmul_of_a_full_size_step_is_in_fp8(name, target, preset):
@@ -134,9 +134,7 @@ def test_our_layers_in_a_plain_jit_need_no_flag(preset):
 @pytest.mark.parametrize(
     "axis_type", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize(
-    "face", [jp.fp8, pytest.param(jp.fp8_block, marks=pytest.mark.slow)], ids=FP8
-)
+@pytest.mark.parametrize("face", [jp.fp8, exhaustive(jp.fp8_block)], ids=FP8)
 def test_under_a_users_mesh_sums_across_devices_are_fp32(face, axis_type):
     def products(x, w, dy):
         y, pullback = jax.vjp(lambda x, w: face.dot_general(x, w, MATRIX_PRODUCT), x, w)

@@ -24,6 +24,7 @@ from support.training import tiny_deepseek, tiny_llama, tiny_nemotron
 pytestmark = pytest.mark.te
 
 
+@pytest.mark.exhaustive
 def test_the_whole_og2_step_compiles_for_72_gb200s():
     # At its full width. Depth adds only to the optimizer, and to the time that this takes.
     overrides = ["data.path=unused", "model.num_layers=4", "model.remat=full"]
@@ -68,13 +69,13 @@ MODELS = {
 
 
 def every_step():
-    """Each model on `te`, and the Llama on the others. The other six take minutes."""
+    """Each model on `te`, and the Llama on `xla`. The others take minutes."""
     for name in MODELS:
         yield pytest.param(
             name, "gb200", "te", {"attention": "te", "norm": "cudnn"}, id=f"te-{name}"
         )
-        marks = [] if name == "llama" else [pytest.mark.exhaustive]
         for target, backend in [("gb200", "xla"), ("h100", "portable")]:
+            marks = [] if (name, backend) == ("llama", "xla") else [pytest.mark.exhaustive]
             case = name, target, backend, {"attention": "tiled"}
             yield pytest.param(*case, id=f"{backend}-{name}", marks=marks)
 
@@ -129,6 +130,7 @@ def test_a_row_with_too_many_documents_for_the_fused_kernel_has_a_way_out():
     assert "conditional" not in {instruction.opcode for instruction in program.named.values()}
 
 
+@pytest.mark.exhaustive
 def test_cuda_graphs_reach_the_compiler_with_a_grouped_gemm_that_they_can_capture():
     mesh, graphs = one_gpu()[0], {"cuda_graphs": ["fusion", "custom_call"]}
     model = tiny_nemotron("mxfp8", pattern="E", mtp_depth=0)

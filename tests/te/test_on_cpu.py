@@ -13,6 +13,7 @@ from support import (
     MATRIX_PRODUCT,
     assert_within_bf16_step,
     equations,
+    exhaustive,
     f64,
     normal,
     raw_bytes,
@@ -26,7 +27,9 @@ pytestmark = [pytest.mark.te, pytest.mark.usefixtures("te_on_cpu")]
 product = functools.partial(jp.mxfp8.dot_general, dimension_numbers=MATRIX_PRODUCT)
 
 
-@pytest.mark.parametrize("case", ["normal", "wide", "zeros", "boundary", "huge"])
+@pytest.mark.parametrize(
+    "case", ["boundary", *map(exhaustive, ["normal", "wide", "zeros", "huge"])]
+)
 def test_bytes_equal_the_golden_ones(case):
     x = jnp.asarray(reference.TE[f"{case}/x"].view(BF16))
     rows, columns = TransformerEngine().quantize(x, "x", stored=True)
@@ -79,7 +82,7 @@ def test_changing_the_back_end_traces_again():
     assert uses_te == {"portable": False, "te": True}
 
 
-@pytest.mark.parametrize("factor", [1 / 64, 1 / 72])
+@pytest.mark.parametrize("factor", [exhaustive(1 / 64), 1 / 72])
 def test_the_split_projections_gradients_are_the_plain_ones(factor):
     with jp.mxfp8.use_backend("te"):
         assert_split_equals_plain([64, 96, 32], factor)

@@ -15,7 +15,7 @@ from jaxprec.plan.targets import TARGETS
 from jaxprec.plan.traffic import bytes_sent
 from jaxprec.recipe.load import load_recipe
 from jaxprec.train.step import Steps
-from support import BF16, F32
+from support import BF16, F32, exhaustive
 from support.cli import command
 from support.gpu import calls, compile_for, compile_step
 from support.hlo import Program
@@ -65,9 +65,7 @@ def traffic(program):
     return found
 
 
-@pytest.mark.parametrize(
-    ("remat", "limit"), [("none", 4.1), pytest.param("full", 5.2, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize(("remat", "limit"), [("none", 4.1), exhaustive("full", 5.2)])
 def test_an_mxfp8_weight_travels_as_bytes_and_its_gradient_in_bf16(remat, limit):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_kv_heads": 2, "vocab_size": 2}
     model = tiny_llama("mxfp8", **sizes, num_layers=2, remat=remat)
@@ -150,6 +148,7 @@ def wide_llama(preset, **changes):
     return nnx.eval_shape(lambda: tiny_llama(preset, **sizes, **changes))
 
 
+@pytest.mark.exhaustive
 def test_gathers_and_reductions_run_beside_matmuls():
     mesh = train.make_mesh(data=1, fsdp=8, devices=TARGETS["gb200"].devices(8))
     model = wide_llama("mxfp8", num_layers=3, remat="full")
@@ -164,14 +163,8 @@ def test_gathers_and_reductions_run_beside_matmuls():
         assert overlapped(program, kind, is_gemm) > 0.5
 
 
-@pytest.mark.parametrize(
-    ("preset", "scan"),
-    [
-        ("bf16", False),
-        pytest.param("mxfp8", False, marks=pytest.mark.exhaustive),
-        pytest.param("mxfp8", True, marks=pytest.mark.exhaustive),
-    ],
-)
+@pytest.mark.parametrize(("preset", "scan"), [("bf16", False), ("mxfp8", False), ("mxfp8", True)])
+@pytest.mark.exhaustive
 def test_gathered_weights_do_not_pile_up_with_depth(preset, scan):
     mesh = train.make_mesh(data=1, fsdp=64, devices=TARGETS["gb200"].devices(64))
 
@@ -199,7 +192,7 @@ def test_nccl_ep_and_offload_compile_and_the_large_product_waits_on_the_host():
     assert compiled.memory_analysis().host_temp_size_in_bytes == 2 * 768 * 1024 * 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_nccl_eps_further_rounds_compile_and_keep_nothing():
     sizes = {"latent_size": 128, "expert_size": 1024, "offload_above": 500_000}
     model = tiny_nemotron(

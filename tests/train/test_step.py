@@ -15,7 +15,7 @@ from jaxprec.optim.rounding import Noise
 from jaxprec.parallel.collectives import all_reduce
 from jaxprec.sharding.gradients import add_gradient
 from jaxprec.train import CausalLM, init_sharded, make_mesh
-from support import BF16, F32, equations, f64, normal, relative_error
+from support import BF16, F32, equations, exhaustive, f64, normal, relative_error
 from support.training import dna_batch, make_steps, step_gradients, tiny_llama
 
 pytestmark = pytest.mark.whole_steps
@@ -87,7 +87,9 @@ def test_model_options_give_the_plain_gradients_on_a_mesh(changes):
 
 @pytest.mark.parametrize("preset", ["bf16", "mxfp8"])
 @pytest.mark.parametrize(
-    "options", [{}, {"data": 3, "fsdp": 2, "microbatches": 2}, {"fsdp": 8}], ids=str
+    "options",
+    [exhaustive({}), {"data": 3, "fsdp": 2, "microbatches": 2}, exhaustive({"fsdp": 8})],
+    ids=str,
 )
 @pytest.mark.slow
 def test_narrow_steps_are_as_close_to_fp32_as_the_plain_narrow_model(preset, options):
@@ -133,7 +135,7 @@ def test_runs_of_equal_layers_are_scanned():
     assert not named(traced_step(tiny_llama(scan_layers=False)), "scan")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_remat_trades_matmuls_for_memory():
     def cost(remat):
         steps = make_steps(tiny_llama("bf16", num_layers=8, remat=remat), BF16)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxprec as jp
 from jaxprec.formats.power_of_two import round_blocks
-from support import AXIS_TYPES, BF16, F32, f64, normal, raw_bytes, slow_but, user_mesh
+from support import AXIS_TYPES, BF16, F32, exhaustive, f64, normal, raw_bytes, slow_but, user_mesh
 from support import mxfp8_reference as reference
 
 pytestmark = pytest.mark.optimized
@@ -54,7 +54,7 @@ def test_every_finite_maximum_gets_the_scale_that_rounds_up():
     assert_matches_definition(maxima[:, None], -1)
 
 
-@pytest.mark.parametrize("axis", slow_but([0, 1], 1))
+@pytest.mark.parametrize("axis", [exhaustive(0), 1])
 def test_both_ways_to_the_values_agree_with_the_definition(axis):
     x = np.moveaxis(every_bf16_below(CEILINGS), 1, axis)
     expected = reference.quantize(x, axis)[2]
@@ -87,8 +87,8 @@ def test_any_shape_axis_and_dtype(shape, axis, dtype):
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
-@pytest.mark.parametrize("shape", [pytest.param((128, 64), marks=pytest.mark.slow), (72, 200)])
-@pytest.mark.parametrize("axis", slow_but([0, 1], 1))
+@pytest.mark.parametrize("shape", [exhaustive((128, 64)), (72, 200)])
+@pytest.mark.parametrize("axis", [exhaustive(0), 1])
 def test_the_bytes_do_not_depend_on_the_sharding(axis_type, shape, axis):
     x = normal(0, shape, BF16)
     with jax.set_mesh(user_mesh(axis_type)):

@@ -78,7 +78,7 @@ def test_what_the_kernel_cannot_take_is_left_to_the_layers(functions):
     assert not functions
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sharded_step_has_the_portable_ones_gradients(functions):
     """Tensor parallelism shards the down projections by columns."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_layers": 1, "num_kv_heads": 2}

@@ -11,6 +11,7 @@ from support import (
     BF16,
     MATRIX_PRODUCT,
     assert_within_bf16_step,
+    exhaustive,
     normal,
     relative_error,
     user_mesh,
@@ -32,7 +33,7 @@ def test_xlas_product_and_gradients_match_transformer_engines():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["portable", "xla"])
+@pytest.mark.parametrize("backend", ["portable", exhaustive("xla")])
 @pytest.mark.parametrize(
     ("widths", "factor", "rows"),
     [([256, 96, 128], 1 / 64, 128), ([64, 32, 7], 1 / 72, 50), ([40, 64, 24], 1, 64)],

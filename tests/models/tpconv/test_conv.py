@@ -21,6 +21,7 @@ from support import (
     F32,
     GOLDEN,
     equations,
+    exhaustive,
     f64,
     normal,
     relative_error,
@@ -172,7 +173,7 @@ def test_every_scatter_of_a_second_derivative_is_fp32():
     assert set(scatters) == {np.dtype(F32), np.dtype("int32")}
 
 
-@pytest.mark.parametrize("mlp", [True, False])
+@pytest.mark.parametrize("mlp", [True, exhaustive(False)])
 @pytest.mark.slow
 def test_fp64_stays_fp64_and_second_derivatives_are_right(mlp):
     with jax.enable_x64():

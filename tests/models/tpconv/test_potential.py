@@ -124,7 +124,7 @@ def test_a_mistake_is_named(arguments, message, tmp_path):
     assert message in command("train", *words, f"run_dir={tmp_path}", succeeds=False)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_recipe_soon_learns_forces_and_loads_as_a_calculator(tmp_path):
     arguments = ["tpconv-tiny", "train.steps=300", f"run_dir={tmp_path}"]
     result = in_a_process("-m", "jaxprec.cli", "train", *arguments)
