@@ -28,7 +28,7 @@ class Summary(pydantic.BaseModel, frozen=True):
     """What can be known of a checkpoint without reading its arrays.
 
     Attributes:
-      skipped: The steps skipped so far.
+      skipped: The steps so far that were not finite.
       awaits_evaluation: Its evaluation was interrupted.
       stuck: The run failed, and must go on from an earlier checkpoint.
       general_until: The last step that takes the general program, since one before it overflowed.

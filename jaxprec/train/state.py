@@ -31,6 +31,11 @@ class TrainState:
     spikes: Spikes = dataclasses.field(default_factory=Spikes.start)
 
     @property
+    def failed_steps(self) -> int:
+        """Those that were skipped because they were not finite."""
+        return int(self.skipped) - int(self.spikes.skipped)
+
+    @property
     def last_update(self) -> int:
         """The last step that was finite."""
         return int(self.step) - int(self.skipped_in_a_row)

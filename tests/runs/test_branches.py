@@ -12,7 +12,7 @@ import pytest
 
 from jaxprec.runs.run_folder import FORMAT, saved_steps
 from jaxprec.train.step import Steps
-from support import ROOT
+from support import ROOT, own_optimizer
 from support.bigram import contents
 from support.cli import command
 from support.training import read_metrics
@@ -137,3 +137,14 @@ def test_a_branch_of_a_fine_tune_keeps_what_came_with_the_checkpoint():
     assert contents(Path("c/origin")) == contents(Path("tuned/origin"))
     shutil.rmtree("tuned")
     command("export", "c", "out")
+
+
+@pytest.mark.exhaustive
+def test_a_script_branches_from_its_run_of_format_1():
+    old_run(1)
+    before = contents(Path("script-run"))
+    for steps in (2, 3):
+        own_optimizer.train("b", steps, branch_from="script-run@2")
+    assert contents(Path("script-run")) == before
+    own_optimizer.train("script-run", 3)
+    chex.assert_trees_all_equal(stored("b", 3), stored("script-run", 3), strict=True)

@@ -16,7 +16,7 @@ class Regression(Task):
         return ((model(batch["x"]) - 1) ** 2).sum() / counts["rows"], {}
 
 
-def train(run_dir, steps):
+def train(run_dir, steps, **options):
     optimizer = optax.chain(
         optax.scale_by_factored_rms(min_dim_size_to_factor=2),
         optax.inject_hyperparams(jp.optim.adamw, static_args="moment_dtype")(0.01),
@@ -26,5 +26,5 @@ def train(run_dir, steps):
         return {"x": np.random.default_rng(step).normal(size=(4, 5)).astype(np.float32)}
 
     model = jp.nn.Linear(5, 5, rngs=nnx.Rngs(0))
-    options = {"steps": steps, "run_dir": run_dir, "mesh": make_mesh(data=1, fsdp=4)}
+    options |= {"steps": steps, "run_dir": run_dir, "mesh": make_mesh(data=1, fsdp=4)}
     return model, fit(model, Regression(), optimizer, batches, **options)
