@@ -130,7 +130,7 @@ def test_a_full_disk_is_named_and_costs_no_checkpoint(run, unbroken, caplog, siz
     assert train(run) == unbroken
 
 
-def test_a_write_that_orbax_abandons_prints_no_traceback_after_the_run(unbroken, caplog):
+def test_an_abandoned_write_prints_no_traceback_after_the_run(unbroken, caplog):
     async def fail(message):
         raise OSError(message)
 
