@@ -97,11 +97,7 @@ class GradientStep:
             options: Any = {"grad_dtype": self._grad_dtype, "microbatches": self._microbatches}
             return device_gradients(model, checked, rows, *shared, layout=layout, **options)
 
-        def forward(model: nnx.Module, rows: Batch, counts: Any) -> tuple:
-            value, side = loss(model, rows, counts)
-            return [{"loss": value}, dict(side)], nnx.state(model, nnx.Not(nnx.Param))
-
-        counts = jax.tree.map(jnp.asarray, counts)
+        counts, forward = jax.tree.map(jnp.asarray, counts), functools.partial(_results, loss)
         mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
         specs = (self._layout.specs(params), P(), P(), P(), P())
         return self._on_mesh(on_device, mixing, specs, params, batch, variables, (counts, step))
@@ -129,6 +125,34 @@ class GradientStep:
             return lax.psum(jax.tree.map(jnp.sum, each), work.axes)
 
         mixing = self._mixing(forward, variables, batch, counts, with_gradient=False)
+        return self._on_mesh(on_device, mixing, P(), params, batch, variables, counts)
+
+    def measure(
+        self,
+        fn: Callable[[nnx.Module, Batch, Any], tuple[Any, Any]],
+        loss: Loss,
+        params: Tree,
+        variables: Tree,
+        batch: Batch,
+        counts: Any,
+        microbatches: int,
+    ) -> tuple[Any, Any]:
+        """Over the batch, the sums of `fn`'s first result and the maxima of its second.
+
+        `fn(model, rows, counts)` gets the model stacked, and sharded as for `loss`'s gradients.
+        """
+
+        def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, counts: Any) -> tuple:
+            work = WorkingCopy(model, layout, self._grad_dtype)
+            sums, maxima = lax.map(
+                lambda rows: fn(work.model(work.values, work.variables), rows, counts),
+                split_rows(rows, microbatches),
+            )
+            sums = lax.psum(jax.tree.map(lambda x: x.sum(0), sums), work.axes)
+            return sums, lax.pmax(jax.tree.map(lambda x: x.max(0), maxima), work.axes)
+
+        counts, forward = jax.tree.map(jnp.asarray, counts), functools.partial(_results, loss)
+        mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
         return self._on_mesh(on_device, mixing, P(), params, batch, variables, counts)
 
     def _mixing(
@@ -196,3 +220,8 @@ class GradientStep:
         )
         with knowing_domains(mesh):
             return on_devices(params, batch, variables, shared)
+
+
+def _results(loss: Loss, model: nnx.Module, rows: Batch, counts: Any) -> tuple:
+    value, side = loss(model, rows, counts)
+    return [{"loss": value}, dict(side)], nnx.state(model, nnx.Not(nnx.Param))

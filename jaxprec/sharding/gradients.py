@@ -23,6 +23,8 @@ Batch = Any
 """A pytree of arrays whose first dimension is the batch."""
 Loss = Callable[[Any, Batch, Any], tuple[Array, Mapping[str, Any]]]
 """`(model, rows, counts)` to what those rows add to the batch's loss, and to its side outputs."""
+GRADIENT_SQUARES = "gradient_squares"
+"""The side output that holds the terms of the gradients' norm, one for each parameter."""
 
 
 def device_gradients(
@@ -95,11 +97,12 @@ def device_gradients(
         sums = work.sums(None, in_scans=False)
         gradients = jax.tree.map(lambda x, fold: fold.fn(x, None, 0), gradients, sums)
 
-    norm = work.norm(gradients)
+    squares = work.squares(gradients)
     outputs = jax.tree.map(lambda *xs: jnp.concatenate(xs), *terms)
     outputs = jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)).sum(0), outputs)
     loss, side = lax.psum(outputs, work.axes)
-    return *work.per_layer(gradients, variables), loss, side, norm
+    side[GRADIENT_SQUARES] = squares
+    return *work.per_layer(gradients, variables), loss, side, jnp.sqrt(squares.sum())
 
 
 def has_racing_loops(mesh: Mesh) -> bool:

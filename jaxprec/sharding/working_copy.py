@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -15,6 +16,7 @@ from jaxprec.dtypes import is_narrow, wide_dtype
 from jaxprec.matmul import Backend, Shard, Weight, prepare
 from jaxprec.matmul.grouped import prepare_experts
 from jaxprec.nn.stack import Deferred, Run
+from jaxprec.nn.stacked_paths import StackedPaths
 from jaxprec.nn.stacking import stack_runs, unstack_runs
 from jaxprec.ops.linear import backend_for
 from jaxprec.parallel.collectives import Axes, all_gather
@@ -85,7 +87,7 @@ class WorkingCopy:
         # Stacked first, so that what follows is compiled once for each run of layers.
         stack_runs(model)
         _mark_scanned(model)
-        self._graphdef = nnx.graphdef(model)
+        self._graphdef, self._paths = nnx.graphdef(model), StackedPaths(model)
         self._stored, self.variables = nnx.state(model, nnx.Param, ...)
 
         def working(leaf: _Stored | Array) -> Any:
@@ -133,15 +135,17 @@ class WorkingCopy:
         sharding = leaf.sharding if isinstance(leaf, _Stored) else None
         return Sum(sharding, self._replicated_over(leaf), self._grad_dtype)
 
-    def norm(self, finished: nnx.State) -> Array:
-        """Of the whole model's gradient, in FP32."""
-
-        def partial_sum(leaf: _Stored | Array, gradient: Array) -> Array:
-            squares = jnp.square(gradient.astype(wide_dtype(gradient.dtype)))
-            return squares.sum() / lax.axis_size(self._replicated_over(leaf))
-
-        sums = jax.tree.leaves(_map(partial_sum, self._stored, finished))
-        return jnp.sqrt(lax.psum(sum(sums), self.axes))
+    def squares(self, finished: nnx.State) -> Array:
+        """Of each parameter's gradient, summed in FP32, in the order of the stored model's."""
+        sums, paths = [], []
+        pairs = zip(nnx.to_flat_state(self._stored), nnx.to_flat_state(finished), strict=True)
+        for (path, stored), (_, gradient) in pairs:
+            paths += (layers := self._paths(path))
+            wide = (x.astype(wide_dtype(x.dtype)) for x in jax.tree.leaves(gradient))
+            total = sum(jnp.square(x).sum(range(len(layers) > 1, x.ndim)) for x in wide)
+            sums.append(jnp.ravel(total) / lax.axis_size(self._replicated_over(stored.get_value())))
+        order = np.array(sorted(range(len(paths)), key=paths.__getitem__), np.int32)
+        return lax.psum(jnp.concatenate(sums), self.axes)[order]
 
     def _replicated_over(self, leaf: _Stored | Array) -> Axes:
         sharded = (
