@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from jaxprec.cli.job import job_options, start_job
 from jaxprec.configs import recipe_names
 from jaxprec.errors import InputError
 
@@ -13,18 +14,7 @@ from jaxprec.errors import InputError
 @click.command(epilog=f"Built-in recipes: {', '.join(recipe_names())}.")
 @click.argument("recipe")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option(
-    "--cpu-devices",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="Run on N simulated CPU devices, to try a mesh.",
-)
-@click.option("--coordinator", metavar="HOST:PORT", help="Of process 0, in a job of several.")
-@click.option("--processes", type=click.IntRange(min=1), help="How many the job has.")
-@click.option("--process-id", type=int, help="This one's, from 0.")
-@click.option(
-    "--local-device", type=int, multiple=True, help="A GPU of this host to use.  [default: all]"
-)
+@job_options
 def train(
     recipe: str,
     overrides: tuple[str, ...],
@@ -39,26 +29,14 @@ def train(
     from jaxprec.recipe.allocator import keep_freed_memory
 
     keep_freed_memory()
-    import jax
-
-    if cpu_devices:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", cpu_devices)
     from jaxprec.hardware.environment import set_environment
-    from jaxprec.parallel.hosts import join_job
     from jaxprec.recipe.compilation_cache import use_compilation_cache
     from jaxprec.recipe.launch import run_recipe
     from jaxprec.recipe.load import load_recipe
 
     loaded = load_recipe(recipe, overrides)
     set_environment(loaded.runtime.environment)
-    if coordinator is not None and processes is not None and process_id is not None:
-        join_job(coordinator, processes, process_id, list(local_device) or None)
-    elif (coordinator, processes, process_id, local_device) != (None, None, None, ()):
-        raise InputError(
-            "A job of several processes needs --coordinator, --processes and --process-id."
-        )
-    else:
+    if not start_job(cpu_devices, coordinator, processes, process_id, local_device):
         # Only here: a process that finds a program does not join the others in compiling it.
         use_compilation_cache(loaded.run_dir)
     sys.unraisablehook = _unless_a_write_has_failed
@@ -74,17 +52,32 @@ def train(
 @click.option(
     "--workers", type=click.IntRange(min=1), help="Processes to use.  [default: one for each core]"
 )
-def prepare(recipe: str, overrides: tuple[str, ...], workers: int | None) -> None:
+@click.option("--tasks", type=click.IntRange(min=1), help="How many commands divide the work.")
+@click.option("--task-id", type=click.IntRange(min=0), help="This one's, from 0 or from 1.")
+def prepare(
+    recipe: str,
+    overrides: tuple[str, ...],
+    workers: int | None,
+    tasks: int | None,
+    task_id: int | None,
+) -> None:
     """Build RECIPE's token cache ahead of a run. The same command again resumes.
 
     It also chooses the held-out data, and finds what the rest shares with it.
 
     Give it the keys that `train` will get. data.cache_dir=FOLDER chooses where the cache goes.
     """
-    from jaxprec.recipe.launch import prepare_data
+    if (tasks is None) != (task_id is None) or (task_id or 0) > (tasks or 0):
+        raise InputError(
+            f"--task-id and --tasks go together, and the first is at most the second, but they are "
+            f"{task_id} and {tasks}. Give $SLURM_ARRAY_TASK_ID and $SLURM_ARRAY_TASK_COUNT."
+        )
     from jaxprec.recipe.load import load_recipe
+    from jaxprec.recipe.prepare import prepare_data
 
-    click.echo(prepare_data(load_recipe(recipe, overrides), workers))
+    # An array is numbered from 0 or from 1, so its last task may be the first here.
+    task = (task_id or 0) % (tasks or 1), tasks or 1
+    click.echo(prepare_data(load_recipe(recipe, overrides), workers, task))
 
 
 def _unless_a_write_has_failed(unraisable: Any) -> None:

@@ -1,7 +1,11 @@
 from .atoms.dataset import AtomsData as AtomsData
 from .atoms.options import AtomsOptions as AtomsOptions
+from .dataset import BySource as BySource
 from .dataset import Dataset as Dataset
 from .readers.documents import Record as Record
 from .readers.documents import read_fasta as read_fasta
 from .sequences.dataset import SequenceData as SequenceData
+from .sequences.mixture import MixtureData as MixtureData
+from .sequences.options import MixtureOptions as MixtureOptions
 from .sequences.options import SequenceOptions as SequenceOptions
+from .sequences.options import Source as Source

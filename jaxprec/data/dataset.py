@@ -1,6 +1,8 @@
 """`Dataset`: what training, `audit` and `plan` need of any kind of data."""
 
 import abc
+import bisect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,6 +13,23 @@ from jaxprec.errors import InputError
 Batch = dict[str, np.ndarray]
 Shard = tuple[int, int]
 """A process's index and the number of processes. Each reads an equal shard of every batch."""
+
+
+class BySource(Sequence[Batch]):
+    """Held-out batches in named groups, each of which gets a loss of its own."""
+
+    def __init__(self, sources: Mapping[str, Sequence[Batch]]):
+        self.sources, self._groups = dict(sources), list(sources.values())
+        self._starts = [0, *itertools.accumulate(map(len, self._groups))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(at := range(len(self))[index], range):
+            return [self[one] for one in at]
+        group = bisect.bisect_right(self._starts, at) - 1
+        return self._groups[group][at - self._starts[group]]
 
 
 class Dataset(abc.ABC):
@@ -53,7 +72,7 @@ class Dataset(abc.ABC):
         """The batch for `step`, from 0. It must be the same at every call, for a run to resume."""
 
     def eval_batches(self, limit: int | None = None) -> Sequence[Batch]:
-        """The held-out batches: all of them, or at most `limit`."""
+        """The held-out batches: all of them, or at most `limit`. They may be a `BySource`."""
         return ()
 
     def batch_shapes(self) -> Any:
@@ -63,6 +82,11 @@ class Dataset(abc.ABC):
     def describe(self) -> str:
         """What a run prints before it starts."""
         return f"data from {type(self).__name__}"
+
+    @property
+    def epoch_size(self) -> int | None:
+        """The rows that `train.epochs` counts as one epoch."""
+        return self.epoch_rows
 
     @property
     def model_options(self) -> dict[str, Any]:
@@ -79,7 +103,8 @@ class Dataset(abc.ABC):
     def prepare(cls, *args: Any, **kwargs: Any) -> str:
         """Fills a cache ahead of a run, for `jaxprec prepare`, and says what it did.
 
-        It gets the keys that the constructor does, and may ask for `tokenizer` and `workers`.
+        It gets the keys that the constructor does, and may ask for `tokenizer` and `workers`; and
+        for `share`, its index among the tasks that divide the work, and their number.
         """
         raise InputError(f"{cls.__name__} has no cache. There is nothing to prepare: just train.")
 
@@ -87,8 +112,19 @@ class Dataset(abc.ABC):
         """The batches of a run that had read `row` rows before `step`, at any batch size."""
         return self.train_batch
 
+    def follow(self, before: Mapping[str, Any], step: int, row: int) -> dict[str, Any]:
+        """Takes up the place that a run has reached, and gives what the run should record of it.
+
+        `before` is the last phase of the run's history, with `row` brought up to `step`; or empty.
+        `batches_from` is then called with `step`, and with `row` unless the result has another.
+        """
+        return {}
+
     def check_held_out(self, earlier: Sequence[Mapping[str, Any]]) -> str | None:
-        """Why this `split` cannot follow training under the `earlier` ones, or None if it can."""
+        """Why this `split` cannot follow training under the `earlier` ones, or None if it can.
+
+        Under "data", each has the fingerprint of what it divided, which in a branch may differ.
+        """
         return None
 
     def corrections(self, rows: int) -> list[str]:

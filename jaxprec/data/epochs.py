@@ -1,12 +1,13 @@
 """What sequences and structures have in common: a stream of rows, and a split that is recorded."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import xxhash
 from grain.experimental import index_shuffle
 
+from jaxprec.data.blend import Cursor, cursors_of
 from jaxprec.data.dataset import Batch, Dataset
 from jaxprec.errors import InputError
 
@@ -60,8 +61,14 @@ class EpochDataset(Dataset):
 
         return batch
 
+    def follow(self, before: Mapping[str, Any], step: int, row: int) -> dict[str, Any]:
+        if not before.get("mixture"):
+            return {}
+        own = Cursor(data=self.fingerprint, epoch_rows=self.epoch_rows)
+        return {"row": own.following(cursors_of(before)).row}
+
     def check_held_out(self, earlier: Sequence[Mapping[str, Any]]) -> str | None:
-        for split in earlier:
+        for split in splits_of(self.fingerprint, earlier):
             now, before = _name(self.split), _name(split)
             if (amount := self._trained_on(split)) is None:
                 return (
@@ -86,6 +93,13 @@ class EpochDataset(Dataset):
     @abc.abstractmethod
     def _trained_on(self, split: Mapping[str, Any]) -> int | None:
         """How many `_UNIT` that are now withheld were not under `split`. None if unknown."""
+
+
+def splits_of(data: str, splits: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """Those of the data with that fingerprint, alone or as a source of a mixture."""
+    for split in splits:
+        each = split["sources"].values() if "sources" in split else [split]
+        yield from (own for own in each if own.get("data") in (None, data))
 
 
 def _name(split: Mapping[str, Any]) -> str:

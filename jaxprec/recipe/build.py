@@ -42,7 +42,8 @@ class Experiment:
         with contextlib.suppress(MissingKey):
             self._model  # noqa: B018
         self.policy = recipe.precision.policy()
-        self.schedule = make_schedule(recipe.optimizer, recipe.train.steps)
+        # A length in epochs or tokens becomes one in steps once the data has been read.
+        self.schedule = make_schedule(recipe.optimizer, recipe.train.steps or 1)
         self.optimizer = make_optimizer(
             recipe.optimizer, self.schedule, self.policy.moment_dtype, recipe.seed
         )

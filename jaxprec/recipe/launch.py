@@ -1,16 +1,18 @@
 """Training from a recipe: build its objects, record it, and hand over to the loop."""
 
 import functools
+import json
+import re
 from pathlib import Path
 from typing import Any
 
 import jax
-import loky
 from flax import traverse_util
 
 from jaxprec import __version__
+from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
-from jaxprec.models.hf.load import Checkpoint, load_tokenizer
+from jaxprec.models.hf.load import Checkpoint
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.hosts import failing_together, require_agreement
@@ -18,13 +20,14 @@ from jaxprec.parallel.mesh import describe_mesh, make_mesh
 from jaxprec.parallel.watchdog import ending_together
 from jaxprec.recipe.build import Experiment, has_mock, resolve_data
 from jaxprec.recipe.devices import check_devices
+from jaxprec.recipe.length import with_steps
 from jaxprec.recipe.record import FREE_MODEL_OPTIONS, RecipeRecord
 from jaxprec.recipe.registry import MODELS
 from jaxprec.recipe.schema import Component, Recipe
 from jaxprec.runs import run_folder
 from jaxprec.runs.branches import find_parent
 from jaxprec.runs.checkpoints import usable_checkpoints, where_it_resumes
-from jaxprec.runs.history import Parent, Phase, phase_of, read_history
+from jaxprec.runs.history import Parent, Phase, phases_before, read_history
 from jaxprec.runs.origin import read_origin
 from jaxprec.runs.run_record import cannot_resume, facts_to_agree_on
 from jaxprec.sharding.layout import Blueprint, Layout
@@ -39,22 +42,13 @@ def run_recipe(recipe: Recipe) -> list[dict[str, float]]:
         check_devices(recipe)
         settings = traverse_util.flatten_dict(recipe.model_dump(mode="json"), sep=".")
         # Hosts may keep the data in different places. Its contents are compared once it is read.
-        local = ("data.path", "data.eval_path", "data.cache_dir", "runtime.environment")
+        local = r"data\.(sources\..*\.)?(path|eval_path|cache_dir|tokenizer)$|runtime\.environment"
         require_agreement(
-            {key: value for key, value in settings.items() if not key.startswith(local)}
+            {key: value for key, value in settings.items() if not re.match(local, key)}
             | {"jaxprec": __version__, "jax": jax.__version__}
             | {"the number of local devices": jax.local_device_count()}
         )
         return _run(recipe)
-
-
-def prepare_data(recipe: Recipe, workers: int | None = None) -> str:
-    """Fills the data's cache ahead of a run, by default on every core, and says what it did."""
-    if recipe.benchmark:
-        raise InputError("A benchmark reads no data. There is nothing to prepare: just train.")
-    data = resolve_data(recipe)
-    tokenizer = None if recipe.init_from is None else load_tokenizer(recipe.init_from)
-    return data.build("prepare", tokenizer=tokenizer, workers=workers or loky.cpu_count())
 
 
 def _run(recipe: Recipe) -> list[dict[str, float]]:
@@ -65,7 +59,8 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
     with failing_together():
         parent = find_parent(recipe.branch_from, recipe.run_dir, recipe.train.steps)
     run_folder.check_available(recipe.run_dir)
-    resumed = _resumed_phase(Path(recipe.run_dir).expanduser(), parent)
+    history, start = _resumed_history(Path(recipe.run_dir).expanduser(), parent)
+    resumed = history[-1] if history else Phase() if start else None
     source = tokenizer = None
     if recipe.init_from is not None:
         recipe, source, provenance = _starting_point(recipe, resumed, parent)
@@ -80,11 +75,15 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
             data = experiment.open_data(mesh, shard, tokenizer, mock=recipe.benchmark)
         if resumed and resumed.data == data.fingerprint:
             data.keep_model_options(resumed.section("model"))
-        experiment, tokenizer = experiment.fitted_to(data), data.tokenizer or tokenizer
+        recipe = with_steps(recipe, data, history, start)
+        experiment, tokenizer = Experiment(recipe).fitted_to(data), data.tokenizer or tokenizer
         resolved, model = experiment.resolved, experiment.abstract_model
         require_agreement(facts_to_agree_on(data) | {"model": resolved["model"]})
         refuse_narrow(params := split_model(model)[0])
         origin = None if source is None else source.provenance
+        if not recipe.init_from and isinstance(tokenizer, Tokenizer) and not tokenizer.is_default:
+            # For `export`, which could not tell it from the recipe.
+            origin = Provenance(json.dumps(tokenizer.config_options), (*tokenizer.files.items(),))
         record = RecipeRecord(resolved, data, tokenizer.name if tokenizer else None, origin)
         size = sum(x.size for x in jax.tree.leaves(params))
         say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")
@@ -98,7 +97,7 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
             experiment.task,
             experiment.optimizer,
             data.train_batch,
-            steps=recipe.train.steps,
+            steps=resolved["train"]["steps"],
             run_dir=recipe.run_dir,
             branch_from=recipe.branch_from,
             policy=experiment.policy,
@@ -123,12 +122,12 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
         )
 
 
-def _resumed_phase(folder: Path, parent: Parent | None) -> Phase | None:
-    """That of the checkpoint which the run starts from, if there is one."""
+def _resumed_history(folder: Path, parent: Parent | None) -> tuple[list[Phase], int]:
+    """The phases that made the checkpoint which the run starts from, and its step or else 0."""
     if parent:
-        return phase_of(read_history(Path(parent.folder)), parent.step)
-    saved = usable_checkpoints(folder) if (history := read_history(folder)) else {}
-    return phase_of(history, max(saved)) if saved else None
+        return phases_before(read_history(Path(parent.folder)), parent.step), parent.step
+    step = max(usable_checkpoints(folder), default=0) if (history := read_history(folder)) else 0
+    return phases_before(history, step), step
 
 
 def _starting_point(

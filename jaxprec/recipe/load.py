@@ -18,7 +18,20 @@ from jaxprec.runs import run_folder
 from jaxprec.runs.history import read_history
 
 _LIST_KEYS = {"data.path", "data.eval_path"}
-_PATH_KEYS = {"run_dir", "init_from", "data.cache_dir", *_LIST_KEYS}
+_PATH_KEYS = {
+    "run_dir",
+    "init_from",
+    "branch_from",
+    "data.cache_dir",
+    "data.tokenizer",
+    *_LIST_KEYS,
+}
+_LENGTHS = ("steps", "epochs", "tokens")
+# Ways of saying one thing. A recipe or a command that takes one drops the others that it inherits.
+_ALTERNATIVES: dict[str, list[tuple[str, ...]]] = {
+    "train": [(name,) for name in _LENGTHS],
+    "data": [("path", "eval_path"), ("sources",)],
+}
 _ENDING = re.compile(r"(?<=.)(\.(ya?ml|json|txt|gz))+$", re.IGNORECASE)
 
 
@@ -35,9 +48,31 @@ def load_recipe(name_or_path: Path | str, overrides: Sequence[str] = ()) -> Reci
         recorded = str(history[-1].settings.get("run_dir"))
         if values["run_dir"] == recorded and Path(recorded).resolve() != path.parent.resolve():
             values["run_dir"] = str(path.parent)
+        if isinstance(train := values.get("train"), dict) and any(map(train.get, _LENGTHS[1:])):
+            # The run worked them out, and will again.
+            train.pop("steps", None)
+    given = (override.partition("=") for override in overrides)
+    _drop_alternatives(values, [key for key, _, text in given if text not in ("", "null")])
     for override in overrides:
-        _apply(values, override)
-    return validate(Recipe, values)
+        apply_override(values, override)
+    if isinstance(data := values.get("data"), dict) and data.get("name") in (None, "mixture"):
+        unused = ("path", "eval_path", "sources") if data.get("sources") else ("sources",)
+        values["data"] = {key: x for key, x in data.items() if x is not None or key not in unused}
+    recipe = validate(Recipe, values)
+    if not any(getattr(recipe.train, name, None) for name in _LENGTHS):
+        raise InputError(
+            "The recipe needs train.steps, or else train.epochs or train.tokens. Set it in the "
+            "file, or add train.steps=VALUE to the command."
+        )
+    return recipe
+
+
+def _drop_alternatives(inherited: dict[str, Any], keys: Sequence[str]) -> None:
+    for section, ways in _ALTERNATIVES.items():
+        given = {key.split(".")[1] for key in keys if key.startswith(f"{section}.")}
+        if isinstance(own := inherited.get(section), dict) and any(way[0] in given for way in ways):
+            for name in (name for way in ways if way[0] not in given for name in way):
+                own.pop(name, None)
 
 
 def _read(path: Path, extenders: tuple[Path, ...]) -> dict[str, Any]:
@@ -58,6 +93,11 @@ def _read(path: Path, extenders: tuple[Path, ...]) -> dict[str, Any]:
     parent = built_in_recipes().get(str(name)) or path.parent / Path(str(name)).expanduser()
     inherited = _read(find_file(parent), (*extenders, path.resolve()))
     inherited.pop("run_dir", None)
+    sections = {name: own for name, own in values.items() if isinstance(own, dict)}
+    keys = [
+        f"{name}.{key}" for name, own in sections.items() for key in own if own[key] is not None
+    ]
+    _drop_alternatives(inherited, keys)
     match inherited, values:
         case {"data": dict(base)}, {"data": {"name": _}}:
             base["name"] = DataSection.model_construct(**base).kind
@@ -67,13 +107,16 @@ def _read(path: Path, extenders: tuple[Path, ...]) -> dict[str, Any]:
 def _merged(base: Any, changes: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
+    # Weights by step are one value.
+    if any(isinstance(key, int) for key in changes):
+        return changes
     # Another class, or another kind of scaling, has other options.
     if any(key in base and changes.get(key, base[key]) != base[key] for key in ("name", "kind")):
         return changes
     return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
 
 
-def _apply(values: dict[str, Any], override: str) -> None:
+def apply_override(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not (key and equals):
         raise InputError(f"An override is key=value, such as train.steps=100, not {override!r}.")
@@ -89,6 +132,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
             raise InputError(
                 f"Unknown recipe key {key!r}: {owner} is a value. Write {owner}=VALUE."
             )
+    key = re.sub(r"^data\.sources\.[^.]*\.", "data.", key)
     if key in _PATH_KEYS and text not in ("", "null"):
         values[name] = _paths(text, may_be_list=key in _LIST_KEYS)
     else:

@@ -58,7 +58,8 @@ class RecipeRecord(RunRecord):
             refused.append(f"the tokenizer was {before.tokenizer} and is now {self._tokenizer}")
         elif before.data not in (None, self._source.fingerprint):
             was, now = (
-                x.get("data.path", x.get("data.name")) for x in (before.settings, self._settings)
+                x.get("data.path", x.get("data.name", "data.sources"))
+                for x in (before.settings, self._settings)
             )
             how = "its contents have changed" if was == now else f"that was {was}"
             if migrations.was_misread(self._recorded_in, before, now):

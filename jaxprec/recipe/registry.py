@@ -29,6 +29,7 @@ TASKS = {
 }
 DATASETS = {
     "sequences": "jaxprec.data:SequenceData",
+    "mixture": "jaxprec.data:MixtureData",
     "atoms": "jaxprec.data:AtomsData",
 }
 

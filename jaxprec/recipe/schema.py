@@ -33,11 +33,17 @@ class DataSection(Component):
     @property
     def kind(self) -> str:
         """`name`, which a recipe for one of the built-in kinds may leave out."""
+        if self.name is None and getattr(self, "sources", None):
+            return "mixture"
         return self.name or ("atoms" if getattr(self, "format", None) == "extxyz" else "sequences")
 
 
 class TrainSection(_Section):
-    steps: PositiveInt
+    """Of `steps`, `epochs` and `tokens`, the first that is reached ends the run."""
+
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    tokens: PositiveFloat | None = None
     batch_size: PositiveInt
     microbatches: PositiveInt = 1
     max_skipped_steps: PositiveInt = 10

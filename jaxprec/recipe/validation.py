@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from jaxprec.data import AtomsOptions, SequenceOptions
+from jaxprec.data import AtomsOptions, SequenceOptions, Source
 from jaxprec.errors import InputError, suggest
 from jaxprec.recipe.schema import Recipe
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+_TYPES = ("str", "float")
 
 
 class MissingKey(InputError):
@@ -36,7 +38,7 @@ def _key(problem: Any) -> str:
     """Without the name of a union's type, which pydantic puts after it."""
     names = problem["loc"]
     if not _is_unknown(problem):
-        names = itertools.takewhile(lambda name: name != "str" and "[" not in str(name), names)
+        names = itertools.takewhile(lambda name: name not in _TYPES and "[" not in str(name), names)
     return ".".join(map(str, names))
 
 
@@ -48,8 +50,17 @@ def _explain(problem: Any, keys: list[str]) -> str:
     key, value = _key(problem), problem["input"]
     if _is_unknown(problem):
         section, _, name = key.rpartition(".")
+        if section.startswith("data.sources."):
+            own = [*_keys(Source)]
+            is_common = name in _keys(SequenceOptions)
+            hint = (
+                f"Set data.{name}, for all sources." if is_common else suggest(name, own, section)
+            )
+            return f"Unknown recipe key {key!r}. {hint}"
         # The right name in the wrong section is as common as a typo.
         every = {*keys, *_keys(Recipe), *_keys(SequenceOptions | AtomsOptions, "data.")} - {key}
+        if section == "data" and name in ("path", "eval_path") and "data.sources" in keys:
+            return f"A mixture has no {key}. Give each source its own: data.sources.NAME.{name}."
         elsewhere = sorted(known for known in every if known.endswith(f".{name}"))
         beside = [known for known in keys if known.rpartition(".")[0] == section]
         names = [known.rpartition(".")[2] for known in beside or keys]

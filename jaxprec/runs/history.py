@@ -35,6 +35,7 @@ class Phase(pydantic.BaseModel, frozen=True):
       data, order, held_out: Digests of the training data, of what each row holds, and of what the
         held-out loss is measured on.
       split: What was kept from training.
+      mixture: Its weights, and how far each source had been read. `Dataset.follow` gives it.
     """
 
     step: pydantic.NonNegativeInt = 0
@@ -48,6 +49,7 @@ class Phase(pydantic.BaseModel, frozen=True):
     epoch_rows: pydantic.PositiveInt | None = None
     held_out: str | None = None
     split: dict[str, Any] | None = None
+    mixture: dict[str, Any] | None = None
     settings: dict[str, Any] = pydantic.Field(default_factory=dict)
 
     @pydantic.field_validator("settings")

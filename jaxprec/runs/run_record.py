@@ -76,8 +76,16 @@ class RunRecord:
             row = 0 if has_new_data else self._row(earlier[-1], phase, step)
             place = {"step": step, "row": row, "skipped_batches": before.skipped_up_to(step)}
             phase = phase.model_copy(update=place)
+        if self._data:
+            reached = earlier and earlier[-1].model_dump() | {"row": self._rows_read(before, step)}
+            kept = self._data.follow(reached or {}, step + phase.skipped_batches, phase.row)
+            phase = phase.model_copy(update=kept)
         if has_new_data:
-            self._news.append("the data is not the parent's, so the branch starts at its first row")
+            self._news.append(
+                "the data is not the parent's: each source that stays keeps its place"
+                if phase.mixture or before.mixture
+                else "the data is not the parent's, so the branch starts at its first row"
+            )
             if held_out and phase.held_out != before.held_out:
                 self._news.append(
                     "warning: the held-out data is new too, and is not checked against what the "
@@ -85,7 +93,7 @@ class RunRecord:
                 )
         self._news += _skips(before, phase)
         if self._data and held_out:
-            splits = [old.split for old in earlier if old.split and old.data in (None, phase.data)]
+            splits = [old.split | {"data": old.data} for old in earlier if old.split]
             if leak := self._data.check_held_out(splits):
                 raise cannot_resume(self._folder, [leak], self.unsaved_parent)
         if earlier and _essentials(phase) == _essentials(earlier[-1]):
@@ -131,7 +139,7 @@ class RunRecord:
         # A script may go on with a recipe's run, whose model and tokenizer are then still the same.
         known = {"settings": before.settings | self._settings, "held_out": held_out}
         if self._data:
-            known |= facts_of(self._data)
+            known |= facts_of(self._data) | {"mixture": None}
         else:
             known |= {"order": None, "split": None}
         return before.model_copy(update=known | {"step": 0, "row": 0, "skipped_batches": 0})

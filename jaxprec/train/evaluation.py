@@ -4,11 +4,13 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 import xxhash
 
+from jaxprec.data.dataset import BySource
 from jaxprec.runs import checksums
 from jaxprec.stderr import say
 from jaxprec.train.state import TrainState
@@ -21,6 +23,8 @@ _SILENT_SECONDS = 30
 class Evaluator:
     """The scalars of all held-out batches, as if they were one.
 
+    Batches that come `BySource` also give each source's own, as in `eval_loss/NAME`.
+
     Attributes:
       fingerprint: A digest of the batches, or None if there is none.
     """
@@ -31,12 +35,15 @@ class Evaluator:
         surveys = jax.device_get(list(map(survey, self._placed())))
         sums = np.array(jax.tree.leaves([own for _, own in surveys]))
         self.fingerprint = xxhash.xxh3_64_hexdigest(sums.tobytes()) if surveys else None
-        # As floats, since a held-out set can pass 2^31 tokens.
-        self._counts = jax.tree.map(
-            lambda *terms: np.float32(sum(map(float, terms))), *[x for x, _ in surveys] or [{}]
-        )
-        if empty := [name for name, count in self._counts.items() if not count]:
-            say(f"warning: the held-out data has no {' or '.join(empty)}")
+        sizes = {"": len(batches)}
+        if isinstance(batches, BySource):
+            sizes = {name: len(own) for name, own in batches.sources.items() if len(own)}
+        self._sources = [name for name, size in sizes.items() for _ in range(size)]
+        self._counts = _totals(self._sources, [counts for counts, _ in surveys])
+        for source, counts in self._counts.items():
+            if empty := [name for name, count in counts.items() if not count]:
+                whose = f" of {source}" * bool(source)
+                say(f"warning: the held-out data{whose} has no {' or '.join(empty)}")
 
     def __call__(
         self, state: TrainState, should_stop: Callable[[], bool] = bool
@@ -44,21 +51,50 @@ class Evaluator:
         """Nothing, if it is told to stop before the last batch."""
         terms: list[dict] = []
         last_said = time.monotonic()
-        for batch in self._placed():
+        for source, batch in zip(self._sources, self._placed(), strict=True):
             if should_stop():
                 return {}
             if time.monotonic() - last_said > _SILENT_SECONDS:
                 say(f"{len(terms):,} of {len(self._batches):,} held-out batches")
                 last_said = time.monotonic()
-            terms.append(self._compiled.evaluate(state, batch, self._counts))
+            # As floats, since a held-out set can pass 2^31 tokens.
+            counts = jax.tree.map(np.float32, self._counts[source])
+            terms.append(self._compiled.evaluate(state, batch, counts))
             # The next batch is read while this one runs.
             if len(terms) > 1:
                 terms[-2] = jax.device_get(terms[-2])
-        scalars = {name: sum(float(term[name]) for term in terms) for name in terms[0]}
-        if lacks_labels(self._counts, scalars["loss"]):
-            scalars = dict.fromkeys(scalars, math.nan)
-        logged = itertools.starmap(self._task.logged_as, scalars.items())
-        return {f"eval_{name}": value for name, value in logged}
+        each = _totals(self._sources, terms)
+        for source, scalars in each.items():
+            if lacks_labels(self._counts[source], scalars["loss"]):
+                each[source] = dict.fromkeys(scalars, math.nan)
+        logged = {}
+        for source, scalars in (each if "" in each else {"": self._pooled(each)} | each).items():
+            for name, value in itertools.starmap(self._task.logged_as, scalars.items()):
+                logged[f"eval_{name}" + f"/{source}" * bool(source)] = value
+        return logged
+
+    def _pooled(self, each: dict[str, dict[str, float]]) -> dict[str, float]:
+        """Each source counts by its labels."""
+        labels = {
+            source: sum([x for name, x in counts.items() if name != "tokens"] or counts.values())
+            for source, counts in self._counts.items()
+        }
+        weights = {
+            source: count / sum(labels.values()) for source, count in labels.items() if count
+        }
+        return {
+            name: sum([each[source][name] * x for source, x in weights.items()] or [math.nan])
+            for name in next(iter(each.values()))
+        }
 
     def _placed(self) -> Iterator[Batch]:
         return (self._compiled.place(self._batches[n]) for n in range(len(self._batches)))
+
+
+def _totals(sources: Sequence[str], terms: Sequence[Any]) -> dict[str, dict[str, Any]]:
+    """For each source, the sums of its batches' scalars."""
+    groups = itertools.groupby(zip(sources, terms, strict=True), lambda pair: pair[0])
+    return {
+        source: dict(jax.tree.map(lambda *xs: sum(map(float, xs)), *(x for _, x in own)))
+        for source, own in groups
+    }

@@ -24,7 +24,7 @@ _BLOCK, _CHECKSUM = 1 << 13, 8
 _DATA = _BLOCK - _CHECKSUM
 _SYNCED_EVERY = 4 << 20
 _LONGEST_READ = 1 << 18
-_OPEN_FILES = 128
+_OPEN_FILES = 384
 _PAGE_ROWS, _CACHED_PAGES = 128, 1 << 11
 
 
@@ -103,7 +103,7 @@ class Array:
         self.dtype, self._extents = np.dtype(dtype), extents
         sizes = (extent.length * self.dtype.itemsize for extent in extents)
         self._starts = [0, *itertools.accumulate(sizes)]
-        self._open = functools.lru_cache(_OPEN_FILES)(lambda number: _File(extents[number].path))
+        self._owner = object()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Array, (self._extents, self.dtype)
@@ -120,7 +120,7 @@ class Array:
             number = bisect.bisect_right(starts, at) - 1
             size = min(left, starts[number + 1] - at, _LONGEST_READ)
             offset = self._extents[number].start * itemsize + at - starts[number]
-            pieces += self._open(number).read(offset, size)
+            pieces += _opened(self._owner, self._extents[number].path).read(offset, size)
             at, left = at + size, left - size
         return np.frombuffer(b"".join(pieces), self.dtype)
 
@@ -197,6 +197,12 @@ class _File:
         except OSError:
             fix = "Remove it and run the command again, or set data.cache_dir to another folder"
         return InputError(f"The token cache's file {self._path} is damaged or cut short. {fix}.")
+
+
+@functools.lru_cache(_OPEN_FILES)
+def _opened(owner: object, path: Path) -> _File:
+    """One limit for all arrays, however many sources a mixture has. A new array opens it anew."""
+    return _File(path)
 
 
 def _seed(path: Path) -> int:

@@ -4,119 +4,207 @@ import collections
 import contextlib
 import fcntl
 import functools
+import itertools
 import os
 import re
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxprec.data.cache import store
 from jaxprec.data.cache.arrays import Array, Extent, digest, new_array
 from jaxprec.data.cache.corpus import INDEX, Corpus
+from jaxprec.data.cache.in_place import open_in_place, open_tokens, sample_of, write_pages
 from jaxprec.data.cache.shards import Reading, Shard, divide, plan_shards, write_shard
 from jaxprec.data.cache.workers import map_tasks
 from jaxprec.data.readers import text
-from jaxprec.data.readers.paths import find_files
+from jaxprec.data.readers.paths import IN_PLACE, find_data, token_format
+from jaxprec.data.readers.remote import File, RemoteFile, look_up
 from jaxprec.errors import InputError
-from jaxprec.files import cache_home
+from jaxprec.files import cache_home, is_url
 
 Names = str | Sequence[str]
 Stamp = tuple[str, str, int, int, int]
 
 
-def open_corpus(name: Names, reading: Reading, cache: str | None, workers: int | None) -> Corpus:
-    """Open the cache of what `name` names, building what is missing of it first."""
-    cache_dir = Path(os.path.expanduser(cache or cache_home() / "tokens"))
-    stamps = {path: _stamp(path) for path in find_files(name, leave_out=cache_dir)}
-    names = [name] if isinstance(name, str | os.PathLike) else name
-    place = os.pathsep.join(os.path.realpath(os.path.expanduser(one)) for one in names)
-    label = re.sub(r"[^\w.-]", "_", Path(place).name[:40], flags=re.ASCII)
-    # Without the format version, so that a newer cache is found, and refused.
-    key = place, reading.format, reading.field, reading.alphabet, reading.tokenizer.digest
-    folder = cache_dir.absolute() / f"{label}-{store.digest(key)}"
-    stem = folder / store.name_for("corpus", list(stamps.values()))
-    summary = store.cached(stem, lambda: _build(stem, name, stamps, reading, workers))
-    store.hold(stem, corpus := Corpus(folder, summary, reading.tokenizer.dtype))
-    if len(list(folder.glob("corpus-*.json"))) > 1:
-        # A cache that is read-only, or that another job is building, is tidied at a later start.
-        with contextlib.suppress(InputError), store.building(folder, wait=False):
-            _remove_superseded(folder)
-    reading.check(corpus.histogram, name)
-    return corpus
+class Cache:
+    """That of the files which `name` names. `workers` processes build what is missing of it."""
 
-
-def _stamp(path: Path) -> Stamp:
-    """`st_ctime_ns` catches an edit that put the size and the time back, as `cp -p` does."""
-    with text.reading(path):
-        stat = path.stat()
-    return path.name, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
-def _build(
-    stem: Path, name: Names, stamps: dict[Path, Stamp], reading: Reading, workers: int | None
-) -> store.Summary:
-    # An edit in the same tick of the file system's clock as the last would go unnoticed.
-    changed_ns = max(stamp[-1] for stamp in stamps.values())
-    tick = 2.0 if changed_ns % 10**9 == 0 else 0.02
-    if 0 <= (age := time.time() - changed_ns / 1e9) < tick:
-        time.sleep(tick - age)
-    # A range is named for its own file alone, so its tokens outlive a change to the others.
-    by_file, seen = [], collections.Counter[Stamp]()
-    for path, stamp in stamps.items():
-        seen[stamp] += 1
-        by_file += [{store.digest([stamp, seen[stamp], *s[1:]]): s for s in divide(path, reading)}]
-    ranges = {key: source for own in by_file for key, source in own.items()}
-    histogram = np.zeros(reading.tokenizer.vocab_size, np.int64)
-    tokens, entries, files = {}, {}, []
-    for shard, summary in _shards(stem.parent, ranges, reading, workers):
-        histogram[summary["ids"]] += np.array(summary["counts"], np.int64)
-        files += [shard.with_suffix(".tokens"), shard.with_suffix(".index")]
-        for key, (of_tokens, of_index) in summary["ranges"].items():
-            tokens[key], entries[key] = Extent(files[-2], *of_tokens), Extent(files[-1], *of_index)
-    for path, stamp in stamps.items():
-        if _stamp(path) != stamp:
+    def __init__(self, name: Names, reading: Reading, cache_dir: str | None, workers: int | None):
+        self._name, self._reading, self._workers = name, reading, workers
+        if is_url(cache_dir or ""):
+            raise InputError(f"data.cache_dir must be on a file system, not {cache_dir}.")
+        root = Path(os.path.expanduser(cache_dir or cache_home() / "tokens")).absolute()
+        self._formats = {x: reading.format or token_format(x) for x in find_data(name, root)}
+        kinds = {format in IN_PLACE: path for path, format in self._formats.items()}
+        if len(kinds) > 1:
             raise InputError(
-                f"{path} changed while it was being read. Run the command again once it is whole."
+                f"{kinds[True]} is read in place, as token ids, and {kinds[False]} is not. Give "
+                "files of one kind, or make each kind a source in data.sources."
             )
-    if np.isin(histogram.nonzero(), reading.tokenizer.encode(" \t\n")).all():
-        problem = "only blank lines" if histogram.any() else "no sequence or text"
-        raise InputError(f"{name} holds {problem}. Give a file with something in it.")
-    index = []
-    for own in by_file:
-        if len(own) > 1 and next(iter(own.values())).format == "text":
-            whole = Array([tokens[key] for key in own], reading.tokenizer.dtype)
-            files.append(stem.with_name(store.name_for("joined", list(own)) + ".index"))
-            index.append(_one_entry(files[-1], whole))
+        self._in_place = True in kinds
+        self._stamps = {path: self._stamp(path) for path in self._formats}
+        names = [name] if isinstance(name, str | os.PathLike) else name
+        place = os.pathsep.join(
+            one if is_url(one) else os.path.realpath(one) for one in map(os.path.expanduser, names)
+        )
+        label = re.sub(r"[^\w.-]", "_", Path(place).name[:40], flags=re.ASCII)
+        # Without the format version, so that a newer cache is found, and refused.
+        key = place, reading.format, reading.field, reading.alphabet, reading.tokenizer.digest
+        corpus = store.name_for("corpus", list(self._stamps.values()))
+        self._stem = root / f"{label}-{store.digest(key)}" / corpus
+        if self._in_place and not self._stem.with_suffix(".json").exists():
+            # The same tokens may have been prepared at another path, as when a job stages them.
+            prepared = (path.with_suffix("") for path in sorted(root.glob(f"*/{corpus}.json")))
+            self._stem = next(filter(store.read_summary, prepared), self._stem)
+
+    def open(self) -> Corpus:
+        stem, folder, tokenizer = self._stem, self._stem.parent, self._reading.tokenizer
+        summary = store.cached(stem, self._build)
+        if self._in_place:
+            corpus = open_in_place(folder, summary, list(self._stamps), tokenizer)
         else:
-            index += [entries[key] for key in own]
-    return store.write_summary(
-        stem,
-        sorted(files),
-        tokens=_merged(tokens[key] for key in ranges),
-        index=_merged(index),
-        fingerprint=digest(Array(index, INDEX).blocks()),
-        histogram=histogram.tolist(),
-    )
+            corpus = Corpus(folder, summary, tokenizer.dtype)
+        store.hold(stem, corpus)
+        if len(list(folder.glob("corpus-*.json"))) > 1:
+            # A cache that is read-only, or that another job is building, is tidied later.
+            with contextlib.suppress(InputError), store.building(folder, wait=False):
+                _remove_superseded(folder)
+        self._reading.check(corpus.histogram, self._name)
+        return corpus
 
+    def build_share(self, task: int, tasks: int) -> None:
+        """The shards of one of some equal runs of the files' bytes, beside the other tasks."""
+        if store.read_summary(self._stem):
+            return
+        sizes = [source.stop - source.start for source in self._ranges.values()]
+        starts, total = itertools.accumulate(sizes, initial=0), sum(sizes)
+        pairs = zip(self._ranges, starts, strict=False)
+        own = {key for key, start in pairs if start * tasks // total == task}
+        with store.building(self._stem.parent, shared=True):
+            list(self._write({key: x for key, x in self._on_disk()[1].items() if key in own}))
+        self._check_unchanged()
 
-def _shards(
-    folder: Path, ranges: Shard, reading: Reading, workers: int | None
-) -> Iterable[tuple[Path, store.Summary]]:
-    """Shards that hold each range once, and nothing else: those on disk, and then new ones."""
-    missing = dict(ranges)
-    # A file's name seeds its checksums, so shards keep the name that earlier caches gave them.
-    for path in sorted(folder.glob("part-*.json")):
-        summary = store.read_summary(path.with_suffix(""))
-        if summary and summary["ranges"].keys() <= missing.keys():
-            for key in summary["ranges"]:
-                del missing[key]
-            yield path, summary
-    plan = {folder / store.name_for("part", list(own)): own for own in plan_shards(missing)}
-    tasks = [(task, sum(r.stop - r.start for r in task[1].values())) for task in plan.items()]
-    write = functools.partial(write_shard, reading)
-    yield from zip(plan, map_tasks(write, tasks, workers, "tokenizing"), strict=True)
+    def missing_bytes(self) -> int:
+        """Of the files, that no shard has yet."""
+        missing = {} if store.read_summary(self._stem) else self._on_disk()[1]
+        return sum(source.stop - source.start for source in missing.values())
+
+    def _stamp(self, path: File) -> Stamp:
+        """`st_ctime_ns` catches an edit that put the size and the time back, as `cp -p` does.
+
+        Tokens that stay in place go by samples instead, so that a copy of them is known too.
+        """
+        if isinstance(path, RemoteFile):
+            place, size, times = f"{path} {path.version}", path.size, (0, 0)
+        else:
+            with text.reading(path):
+                stat = path.stat()
+            place, size, times = (
+                str(path.resolve()),
+                stat.st_size,
+                (stat.st_mtime_ns, stat.st_ctime_ns),
+            )
+        if not self._in_place:
+            return path.name, place, size, *times
+        reading, tokenizer = self._reading, self._reading.tokenizer
+        how = [self._formats[path], reading.token_dtype, reading.alphabet, tokenizer.digest]
+        ids = [tokenizer.bos_id, tokenizer.eos_id, tokenizer.pad_id]
+        return path.name, store.digest([sample_of(path), how, ids]), size, times[0], times[0]
+
+    def _check_unchanged(self) -> None:
+        for path, stamp in self._stamps.items():
+            now = look_up(path.url) if isinstance(path, RemoteFile) else path
+            if now != path or self._stamp(path) != stamp:
+                raise InputError(
+                    f"{path} changed while it was being read. Run the command once it is whole."
+                )
+
+    @functools.cached_property
+    def _by_file(self) -> list[Shard]:
+        # An edit in the same tick of the file system's clock as the last would go unnoticed.
+        changed_ns = max(stamp[-1] for stamp in self._stamps.values())
+        tick = 2.0 if changed_ns % 10**9 == 0 else 0.02
+        if 0 <= (age := time.time() - changed_ns / 1e9) < tick:
+            time.sleep(tick - age)
+        # A range is named for its own file alone, so its tokens outlive a change to the others.
+        by_file, seen = [], collections.Counter[Stamp]()
+        for path, stamp in self._stamps.items():
+            seen[stamp] += 1
+            ranges = divide(path, self._formats[path], self._reading.alphabet)
+            by_file += [{store.digest([stamp, seen[stamp], *own[1:]]): own for own in ranges}]
+        return by_file
+
+    @functools.cached_property
+    def _ranges(self) -> Shard:
+        return {key: source for own in self._by_file for key, source in own.items()}
+
+    def _on_disk(self) -> tuple[list[tuple[Path, store.Summary]], Shard]:
+        """Finished shards that hold no range twice, and nothing else; and the ranges they lack."""
+        finished, missing = [], dict(self._ranges)
+        # A file's name seeds its checksums, so shards keep the name that earlier caches gave them.
+        for path in sorted(self._stem.parent.glob("part-*.json")):
+            summary = store.read_summary(path.with_suffix(""))
+            if summary and summary["ranges"].keys() <= missing.keys():
+                for key in summary["ranges"]:
+                    del missing[key]
+                finished.append((path, summary))
+        return finished, missing
+
+    def _write(self, ranges: Shard) -> Iterable[tuple[Path, store.Summary]]:
+        plan = {self._stem.with_name(store.name_for("part", [*x])): x for x in plan_shards(ranges)}
+        tasks = [(task, sum(r.stop - r.start for r in task[1].values())) for task in plan.items()]
+        write = functools.partial(write_shard, self._reading)
+        doing = "indexing" if self._in_place else "tokenizing"
+        return zip(plan, map_tasks(write, tasks, self._workers, doing), strict=True)
+
+    def _build(self) -> store.Summary:
+        stem, tokenizer = self._stem, self._reading.tokenizer
+        histogram = np.zeros(tokenizer.vocab_size, np.int64)
+        tokens, entries, files = {}, {}, []
+        finished, missing = self._on_disk()
+        for shard, summary in itertools.chain(finished, self._write(missing)):
+            histogram[summary["ids"]] += np.array(summary["counts"], np.int64)
+            files += map(shard.with_name, summary["sizes"])
+            for key, (of_tokens, of_index) in summary["ranges"].items():
+                tokens[key] = Extent(files[-2], *of_tokens)
+                entries[key] = Extent(files[-1], *of_index)
+        self._check_unchanged()
+        is_empty = not any(extent.length for extent in entries.values())
+        if is_empty or (histogram.any() and {*histogram.nonzero()[0]} <= tokenizer.spaces):
+            problem = "no sequence or text" if is_empty else "only blank lines"
+            raise InputError(f"{self._name} holds {problem}. Give a file with something in it.")
+        index = []
+        for own in self._by_file:
+            if len(own) > 1 and next(iter(own.values())).format == "text":
+                whole = Array([tokens[key] for key in own], tokenizer.dtype)
+                files.append(stem.with_name(store.name_for("joined", list(own)) + ".index"))
+                index.append(_one_entry(files[-1], whole))
+            else:
+                index += [entries[key] for key in own]
+        more: dict[str, Any] = {}
+        if self._in_place:
+            files.append(write_pages(stem.with_suffix(".pages"), Array(index, INDEX)))
+            layouts = [self._layout(own, entries) for own in self._by_file]
+            more = {"pages": files[-1].name, "in_place": layouts}
+        return store.write_summary(
+            stem,
+            sorted(files),
+            tokens=_merged(tokens[key] for key in self._ranges),
+            index=_merged(index),
+            fingerprint=digest(Array(index, INDEX).blocks()),
+            histogram=histogram.tolist(),
+            **more,
+        )
+
+    def _layout(self, ranges: Shard, entries: dict[str, Extent]) -> tuple[str, int, int]:
+        """Of a file that is read in place: its ids' type, their offset, and its documents."""
+        (path, format, *_), reading = next(iter(ranges.values())), self._reading
+        ids = open_tokens(path, format, reading.token_dtype, reading.tokenizer).tokens
+        return ids.dtype.str, ids.offset, sum(entries[key].length for key in ranges)
 
 
 def _one_entry(path: Path, tokens: Array) -> Extent:

@@ -10,14 +10,18 @@ import xxhash
 
 from jaxprec.data.cache.arrays import Writer, new_array
 from jaxprec.data.cache.corpus import INDEX
+from jaxprec.data.cache.in_place import PLACES, open_tokens, scan
 from jaxprec.data.cache.store import Summary, write_summary
 from jaxprec.data.readers.documents import ByteRange, can_be_divided, read_range
-from jaxprec.data.readers.paths import Format, detect_format
+from jaxprec.data.readers.paths import IN_PLACE, Format, detect_format
+from jaxprec.data.readers.remote import File
 from jaxprec.data.readers.text import Advance, Texts, is_plain
 from jaxprec.data.tokenizers import Tokenizer
 
 SHARD_BYTES = 64 << 20
 _USUAL_COMPRESSION = 4
+# Tokens that stay in place are only hashed, so a shard takes on this many times more of them.
+_IN_PLACE_SHARDS = 16
 _CHECKED_EARLY = 1 << 22
 _ENOUGH_TO_TELL = 100
 
@@ -36,13 +40,17 @@ class Reading(NamedTuple):
     format: Format | None
     field: str | None
     check: Callable[[np.ndarray, object], None]
+    token_dtype: str | None = None
 
 
-def divide(path: Path, reading: Reading) -> list[ByteRange]:
+def divide(path: File, format: Format | None, alphabet: str) -> list[ByteRange]:
     """A large file is divided if it can be."""
-    usual: Format = "text" if reading.alphabet == "text" else "fasta"
-    format, size = reading.format or detect_format(path, usual), path.stat().st_size
-    step = SHARD_BYTES if size <= SHARD_BYTES or can_be_divided(path, format) else size
+    usual: Format = "text" if alphabet == "text" else "fasta"
+    format, size = format or detect_format(path, usual), path.stat().st_size
+    if format in IN_PLACE:
+        step = SHARD_BYTES * _IN_PLACE_SHARDS
+    else:
+        step = SHARD_BYTES if size <= SHARD_BYTES or can_be_divided(path, format) else size
     return [ByteRange(path, format, at, min(at + step, size)) for at in range(0, size, step)]
 
 
@@ -51,7 +59,11 @@ def plan_shards(ranges: Shard) -> Iterator[Shard]:
     shard: Shard = {}
     weight = 0
     for key, source in ranges.items():
-        own = (source.stop - source.start) * (1 if is_plain(source.path) else _USUAL_COMPRESSION)
+        own = source.stop - source.start
+        if source.format in IN_PLACE:
+            own //= _IN_PLACE_SHARDS
+        elif not is_plain(source.path):
+            own *= _USUAL_COMPRESSION
         if shard and weight + own > SHARD_BYTES:
             yield shard
             shard, weight = {}, 0
@@ -62,22 +74,54 @@ def plan_shards(ranges: Shard) -> Iterator[Shard]:
 
 
 def write_shard(reading: Reading, task: tuple[Path, Shard], advance: Advance) -> Summary:
-    """Its summary has the start and the length of each range, in the tokens and in the index."""
+    """Its summary has the start and the length of each range, in the tokens and in the index.
+
+    For tokens that stay in place, it has each document's place instead of them.
+    """
     # Once it has freed a block this large, glibc stops giving each chunk's memory back to the
     # system, which takes a fifth of the time.
     np.empty(8 << 20, np.uint8)
     stem, shard = task
-    files = stem.with_suffix(".tokens"), stem.with_suffix(".index")
+    in_place = next(iter(shard.values())).format in IN_PLACE
+    write, dtype = (_scan_range, PLACES) if in_place else (_write_range, reading.tokenizer.dtype)
+    files = stem.with_suffix(".places" if in_place else ".tokens"), stem.with_suffix(".index")
     histogram, places = np.zeros(reading.tokenizer.vocab_size, np.int64), {}
-    itemsizes = np.array([reading.tokenizer.dtype.itemsize, INDEX.itemsize])
+    itemsizes = np.array([dtype.itemsize, INDEX.itemsize])
     with new_array(files[0]) as tokens, new_array(files[1]) as index:
         for key, source in shard.items():
             starts = (tokens.size, index.size) // itemsizes
-            histogram += _write_range(source, reading, tokens, index, advance)
+            histogram += write(source, reading, tokens, index, advance)
             lengths = (tokens.size, index.size) // itemsizes - starts
             places[key] = np.stack([starts, lengths], axis=1).tolist()
     ids, counts = histogram.nonzero()[0].tolist(), histogram[histogram > 0].tolist()
     return write_summary(stem, files, ranges=places, ids=ids, counts=counts)
+
+
+def _scan_range(
+    source: ByteRange, reading: Reading, places: Writer, index: Writer, advance: Advance
+) -> np.ndarray:
+    """Gives the count of each letter of DNA or protein. Counting text would take too long."""
+    tokenizer, histogram = reading.tokenizer, np.zeros(reading.tokenizer.vocab_size, np.int64)
+    count = {"dna": _count_bases, "protein": _count}.get(reading.alphabet)
+    file = open_tokens(source.path, source.format, reading.token_dtype, tokenizer)
+    for bounds in file.documents(source.start, source.stop):
+        for scanned in scan(file.tokens, bounds, tokenizer):
+            places.write(scanned.places.astype(PLACES).tobytes())
+            index.write(scanned.entries.tobytes())
+            advance(int(scanned.entries["length"].sum()) * file.tokens.dtype.itemsize)
+            if count:
+                for ids in scanned.tokens:
+                    count(ids, histogram)
+    _check(reading, histogram, source.path)
+    return histogram
+
+
+def _check(reading: Reading, histogram: np.ndarray, path: File) -> None:
+    """A protein file among genomes would be lost in their total. A gap alone tells nothing."""
+    if reading.alphabet != "text":
+        gaps = histogram[list({*reading.tokenizer.encode("Nn-.")})].sum()
+        if histogram.sum() - gaps >= _ENOUGH_TO_TELL:
+            reading.check(histogram, path)
 
 
 def _write_range(
@@ -87,22 +131,33 @@ def _write_range(
     tokenizer, done = reading.tokenizer, 0
     histogram = np.zeros(tokenizer.vocab_size, np.int64)
     count = _count_bases if reading.alphabet == "dna" else _count
-
-    def check() -> None:
-        """A protein file among genomes would be lost in their total. A gap alone tells nothing."""
-        if done - histogram[list({*tokenizer.encode("Nn-.")})].sum() >= _ENOUGH_TO_TELL:
-            reading.check(histogram, source.path)
-
-    blocks = tokenizer.encode_blocks(read_range(source, reading.field, advance, tokenizer.is_seam))
+    read = read_range(source, reading.field, advance, tokenizer.is_seam, tokenizer.vocab_size)
+    first = list(itertools.islice(read, 1))
+    read = itertools.chain(first, read)
+    if any(block.are_ids for block in first):
+        blocks: Iterator[Texts] = (_bare(block, tokenizer) for block in read)
+    else:
+        blocks = tokenizer.encode_blocks(read) if first else read
     for block in _indexed(blocks, index, tokenizer.dtype.itemsize):
         tokens.write(block.joined)
         count(ids := np.frombuffer(block.joined, tokenizer.dtype), histogram)
         done += len(ids)
         # So that a wrong file is refused at once, not after hours.
         if done - len(ids) < _CHECKED_EARLY <= done:
-            check()
-    check()
+            _check(reading, histogram, source.path)
+    _check(reading, histogram, source.path)
     return histogram
+
+
+def _bare(block: Texts, tokenizer: Tokenizer) -> Texts:
+    """Rows of ids as their texts would be tokenized: with no padding, BOS or EOS."""
+    ids, stops = np.frombuffer(block.joined, np.int64), block.lengths.cumsum() // 8
+    real = np.flatnonzero(ids != tokenizer.pad_id)
+    first, after = real.searchsorted([stops - block.lengths // 8, stops])
+    first, after = first[first < after], after[first < after]
+    spans = zip(*tokenizer.unwrap(ids, real[first], real[after - 1] + 1), strict=True)
+    narrow = ids.astype(tokenizer.dtype)
+    return Texts([narrow[start:stop].tobytes() for start, stop in spans])
 
 
 def _indexed(blocks: Iterator[Texts], index: Writer, itemsize: int) -> Iterator[Texts]:

@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import threading
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -42,8 +43,8 @@ def cached(stem: Path, write: Callable[[], Summary]) -> Summary:
 
 
 def new_file(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
-    # A worker of a build that was killed may still be writing the same file.
-    return atomic_write(path, f"{os.getpid()}.tmp")
+    # A worker of a build that was killed, or a task on another host, may write the same file.
+    return atomic_write(path, f"{uuid.uuid4().hex[:12]}.tmp")
 
 
 def write_summary(stem: Path, files: Iterable[Path], **values: Any) -> Summary:
@@ -86,15 +87,19 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 
 @contextlib.contextmanager
-def building(folder: Path, *, wait: bool = True) -> Iterator[None]:
-    """Keeps other processes waiting. The lock ends with its process, however that ends."""
+def building(folder: Path, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
+    """Keeps other processes waiting. The lock ends with its process, however that ends.
+
+    Those that each write their own shards have it `shared`.
+    """
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{folder}.lock", "ab") as lock:
+        with open(f"{folder}.lock", "a+b") as lock:
             notice = f"waiting for another process to build {folder}"
             (timer := threading.Timer(5, say, [notice], {"every_process": True})).start()
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+                fcntl.flock(lock, kind | (0 if wait else fcntl.LOCK_NB))
             finally:
                 timer.cancel()
                 timer.join()
@@ -102,7 +107,7 @@ def building(folder: Path, *, wait: bool = True) -> Iterator[None]:
             # A folder of a newer format may hold nothing else that this version knows.
             if read_summary(folder / "format") is None:
                 write_summary(folder / "format", [])
-            for unfinished in folder.glob("*.tmp"):
+            for unfinished in () if shared else folder.glob("*.tmp"):
                 unfinished.unlink(missing_ok=True)
             yield
     except OSError as error:

@@ -13,6 +13,7 @@ from jaxprec.data.readers.fasta import parse_fasta
 from jaxprec.data.readers.fastq import parse_fastq
 from jaxprec.data.readers.jsonl_parquet import parse_jsonl, parse_parquet
 from jaxprec.data.readers.paths import Format, detect_format, find_files
+from jaxprec.data.readers.remote import File
 from jaxprec.data.readers.text import CONTEXT, Advance, LineError, Texts, read_chunks
 from jaxprec.errors import InputError
 from jaxprec.files import PathLike
@@ -40,7 +41,7 @@ class Record(NamedTuple):
 class ByteRange(NamedTuple):
     """What opens between two offsets of a file. Neighbouring ranges leave no gap or overlap."""
 
-    path: Path
+    path: File
     format: Format
     start: int
     stop: int
@@ -71,7 +72,7 @@ def read_records(files: list[Path]) -> Iterator[Record]:
             yield _record(header, pieces)
 
 
-def can_be_divided(path: Path, format: Format) -> bool:
+def can_be_divided(path: File, format: Format) -> bool:
     if format == "parquet":
         return True
     # In wrapped FASTQ, nothing tells a header from a line of qualities.
@@ -80,12 +81,15 @@ def can_be_divided(path: Path, format: Format) -> bool:
 
 
 def read_range(
-    source: ByteRange, field: str | None, advance: Advance, is_seam: IsSeam
+    source: ByteRange, field: str | None, advance: Advance, is_seam: IsSeam, vocab_size: int = 256
 ) -> Iterator[Texts]:
-    """A text file is divided only where `is_seam`, given the text on either side, agrees."""
+    """A text file is divided only where `is_seam`, given the text on either side, agrees.
+
+    A column of token ids must keep under `vocab_size`.
+    """
     path, format, start, stop = source
     if format == "parquet":
-        yield from parse_parquet(path, field, start, stop, advance)
+        yield from parse_parquet(path, field, start, stop, advance, vocab_size)
         return
     with text.reading(path):
         size = path.stat().st_size
@@ -95,7 +99,7 @@ def read_range(
     chunks = read_chunks(path, start, end, advance)
     try:
         if format == "jsonl":
-            yield from parse_jsonl(path, chunks, field)
+            yield from parse_jsonl(path, chunks, field, vocab_size)
         elif format == "text":
             yield from _parse_text(path, chunks, _either_side(path, start)[0] if start else b"")
         else:
@@ -126,12 +130,12 @@ def _next_boundary(source: ByteRange, offset: int, limit: int, is_seam: IsSeam) 
     return limit
 
 
-def _either_side(path: Path, at: int) -> list[bytes]:
+def _either_side(path: File, at: int) -> list[bytes]:
     spans = (max(at - CONTEXT, 0), at), (at, at + CONTEXT)
     return [b"".join(read_chunks(path, *span)) for span in spans]
 
 
-def _parse_text(path: Path, chunks: Iterator[bytes], before: bytes) -> Iterator[Texts]:
+def _parse_text(path: File, chunks: Iterator[bytes], before: bytes) -> Iterator[Texts]:
     line = 1
     for chunk in chunks:
         text.decode(path, chunk, line)

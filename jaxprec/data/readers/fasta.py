@@ -4,10 +4,10 @@ import itertools
 import re
 import string
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
+from jaxprec.data.readers.remote import File
 from jaxprec.data.readers.text import LineError, Texts
 from jaxprec.errors import InputError
 
@@ -61,7 +61,7 @@ _IS_HIDDEN = (
 )
 
 
-def parse_fasta(path: Path, chunks: Iterator[bytes]) -> Iterator[Texts]:
+def parse_fasta(path: File, chunks: Iterator[bytes]) -> Iterator[Texts]:
     """The records' letters, a chunk at a time, so that no record need fit in memory."""
     line, first = _pass_preamble(path, chunks)
     held, in_sequence_line, tail, was_suspect = bytearray(), False, b"\n", False
@@ -85,7 +85,7 @@ def parse_fasta(path: Path, chunks: Iterator[bytes]) -> Iterator[Texts]:
         yield block
 
 
-def clean_letters(path: Path, lines: bytes, first_line: int) -> bytes:
+def clean_letters(path: File, lines: bytes, first_line: int) -> bytes:
     """Lines of a sequence without their spaces and digits. Any other stray is an error."""
     if not lines.isascii():
         lines = _INVISIBLE.sub(b"", lines)
@@ -104,7 +104,7 @@ def clean_letters(path: Path, lines: bytes, first_line: int) -> bytes:
     return letters.translate(None, _DIGITS)
 
 
-def _parse(path: Path, text: bytes, first_line: int) -> tuple[Texts, int, bool]:
+def _parse(path: File, text: bytes, first_line: int) -> tuple[Texts, int, bool]:
     """Also gives the number of the line on which the text ends, and whether it may have words."""
     unwrapped = text.replace(b"\n", b"")
     last_line = first_line + len(text) - len(unwrapped)
@@ -157,7 +157,7 @@ def _are_residues(letters: bytes) -> bool:
     return int(from_a.max()) < 26 or not (b"#" in letters or letters.translate(None, _RESIDUES))
 
 
-def _check_no_notes(path: Path, text: bytes, start: int, last_line: int) -> None:
+def _check_no_notes(path: File, text: bytes, start: int, last_line: int) -> None:
     text = text if text.isascii() else _INVISIBLE.sub(b"", text)
     if note := next(filter(_is_a_note, _WORD.finditer(text, start)), None):
         _refuse(path, last_line - text.count(b"\n"), note, _IS_WORDS)
@@ -185,7 +185,7 @@ def _is_a_note(match: re.Match[bytes]) -> bool:
     )
 
 
-def _refuse(path: Path, first_line: int, match: re.Match[bytes] | None, problem: str) -> None:
+def _refuse(path: File, first_line: int, match: re.Match[bytes] | None, problem: str) -> None:
     """Raises at the line on which `match` ends, if there is one. `problem` may quote that line."""
     if match:
         text, start = match.string, match.string.rfind(b"\n", 0, match.end()) + 1
@@ -193,7 +193,7 @@ def _refuse(path: Path, first_line: int, match: re.Match[bytes] | None, problem:
         raise LineError(path, first_line + text.count(b"\n", 0, start), problem.format(quoted))
 
 
-def _pass_preamble(path: Path, chunks: Iterator[bytes]) -> tuple[int, bytes]:
+def _pass_preamble(path: File, chunks: Iterator[bytes]) -> tuple[int, bytes]:
     """The first header's line, and the rest of the chunk from there."""
     text, header = b"", None
     while not header and len(text) <= _LONGEST_PREAMBLE and (chunk := next(chunks, b"")):

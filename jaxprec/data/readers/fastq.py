@@ -1,9 +1,9 @@
 """The FASTQ reader. Qualities are checked for their length, and dropped."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from jaxprec.data.readers.fasta import LONGEST_HEADER, clean_letters
+from jaxprec.data.readers.remote import File
 from jaxprec.data.readers.text import LineError, Texts, whole_lines
 
 _BLOCK = 1 << 18
@@ -11,7 +11,7 @@ _PADDING = b" \t\f\x1a\xc2\xa0"
 Lines = Iterator[tuple[int, bytes]]
 
 
-def parse_fastq(path: Path, chunks: Iterator[bytes]) -> Iterator[Texts]:
+def parse_fastq(path: File, chunks: Iterator[bytes]) -> Iterator[Texts]:
     """A record's sequence and qualities may be wrapped."""
     lines = _lines(path, chunks)
     sequences, headers, size = [], [], 0
@@ -33,7 +33,7 @@ def parse_fastq(path: Path, chunks: Iterator[bytes]) -> Iterator[Texts]:
     yield Texts(sequences, False, headers)
 
 
-def _lines(path: Path, chunks: Iterator[bytes]) -> Lines:
+def _lines(path: File, chunks: Iterator[bytes]) -> Lines:
     """Those that are not blank."""
     for first, text in whole_lines(path, chunks, LONGEST_HEADER, "Give such sequences as FASTA."):
         for number, line in enumerate(text.split(b"\n"), first):
@@ -42,7 +42,7 @@ def _lines(path: Path, chunks: Iterator[bytes]) -> Lines:
                 yield number, bare if line.isascii() else line.lstrip(_PADDING)
 
 
-def _read_sequence(path: Path, lines: Lines, header_line: int) -> bytes:
+def _read_sequence(path: File, lines: Lines, header_line: int) -> bytes:
     pieces = []
     for number, line in lines:
         if line.startswith(b"+"):

@@ -7,13 +7,18 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
+from jaxprec.data.readers.remote import File, RemoteFile, list_objects, look_up
 from jaxprec.data.readers.text import read_chunks, read_head, reading, whole_lines
 from jaxprec.errors import InputError, suggest
-from jaxprec.files import PathLike
+from jaxprec.files import PathLike, is_url
 
-Format = Literal["fasta", "fastq", "jsonl", "parquet", "text"]
+Format = Literal["fasta", "fastq", "jsonl", "parquet", "text", "megatron", "npy"]
+IN_PLACE = ("megatron", "npy")
+"""The formats of token ids that are read where they lie."""
+
+_File = TypeVar("_File", bound=File)
 
 _BUNDLED_PREFIX = "bundled:"
 _BUNDLED = Path(__file__).parents[1] / "bundled"
@@ -24,6 +29,7 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
 }
+_TOKEN_FILES = {".bin", ".npy"}
 _COMPRESSED = {".gz", ".bgz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
 _INDEXES = {".fai", ".gzi", ".dict", ".md5", ".sha256", ".crc"}
 _CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini"}
@@ -34,6 +40,7 @@ _COMMENTS = rb"(?:\s|[;#!].*\n)*+"
 _FASTQ = re.compile(_COMMENTS + rb"@.*\n(?:[A-Za-z.* \t-]*+\n)++[ \t]*\+")
 _JSONL = re.compile(rb'\s*+\{\s*"(?:.*\}[ \t]*+(?:\s*+\Z|\n\s*+\{)|[^"]*"\s*:.{65000})')
 _ROWS = re.compile(rb'\s*+\{(?:.*\}[ \t]*+\n\s*+\{|.*"(?:text|sequence)"\s*:\s*")')
+_ID_ROWS = re.compile(rb'\s*+\{.*"(?:input_ids|token_ids)"\s*:\s*\[')
 _NOT_WORDS = re.compile(rb"[A-Za-z]{25,}|[A-Z]{10,}|[ACGTUNacgtun]{10,}")
 
 
@@ -88,13 +95,63 @@ def find_files(path: PathLike | Sequence[PathLike], leave_out: Path | None = Non
     return files
 
 
-def detect_format(path: Path, otherwise: Format) -> Format:
+def find_data(path: PathLike | Sequence[PathLike], leave_out: Path) -> list[File]:
+    """As `find_files`, and in object storage too.
+
+    Megatron's two files are named by either, or by what they share, and found as the `.bin`.
+    """
+    if not isinstance(path, str | os.PathLike):
+        found = [file for one in path for file in find_data(one, leave_out)]
+        return [*{file.resolve(): file for file in found}.values()] or [*find_files(path)]
+    files: Sequence[File]
+    if is_url(name := os.path.expanduser(path)):
+        files = _find_objects(name)
+    else:
+        is_prefix = not os.path.lexists(name) and os.path.exists(f"{name}.idx")
+        files = find_files(f"{name}.bin" if is_prefix else path, leave_out)
+    pairs = ((file.suffix == ".idx" and beside(file, ".bin")) or file for file in files)
+    return list(dict.fromkeys(pairs))
+
+
+def _find_objects(url: str) -> list[RemoteFile]:
+    if (is_pattern := bool(re.search(r"[*?[]", url))) or not (one := look_up(url)):
+        listed = [x for x in list_objects(url) if x.suffix.lower() not in _INDEXES]
+        if empty := [file for file in listed if not file.size and not file.url.endswith("/")]:
+            _warn_of_empty(empty)
+        files = [file for file in listed if file.size]
+        files = files if is_pattern else _choose(url, files)
+        if files := files or [*filter(None, [look_up(f"{url}.bin")])]:
+            return files
+        raise InputError(f"{url} has no file to read. Check the name.")
+    if not one.size:
+        raise InputError(f"The file {url} is empty. Download or write it again.")
+    return [one]
+
+
+def beside(path: File, suffix: str) -> File | None:
+    """The file whose name has that suffix in place of its own, if there is one."""
+    name = str(path).removesuffix(path.suffix) + suffix
+    if isinstance(path, RemoteFile):
+        return look_up(name)
+    return Path(name) if os.path.isfile(name) else None
+
+
+def token_format(path: File) -> Format | None:
+    """If it is named as a file of token ids."""
+    if path.suffix.lower() not in _TOKEN_FILES:
+        return None
+    return "megatron" if path.suffix.lower() == ".bin" and beside(path, ".idx") else "npy"
+
+
+def detect_format(path: File, otherwise: Format) -> Format:
     """By the file's suffix, or else by its first lines if they leave no doubt."""
     named = _FORMATS.get(_suffix(path))
     if named in ("jsonl", "parquet"):
         return named
     if read_head(path).startswith(b"PAR1\x15"):
         return "parquet"
+    if _suffix(path) in _TOKEN_FILES and path.suffix.lower() in _COMPRESSED:
+        raise InputError(f"{path} is compressed, and token ids are read where they lie. Unpack it.")
     head = b""
     for chunk in read_chunks(path):
         if len(head := (head + chunk)[: 1 << 16]) == 1 << 16:
@@ -107,10 +164,11 @@ def detect_format(path: Path, otherwise: Format) -> Format:
     return named or ("jsonl" if _JSONL.match(head) else otherwise)
 
 
-def _has_rows(path: Path) -> bool:
+def _has_rows(path: File) -> bool:
     """Whether it is JSONL. Metadata is one object, which has no text of its own."""
     pieces = whole_lines(path, read_chunks(path), 1 << 30, "Write one object to a line.")
-    return bool(_ROWS.match(b"".join(text for _, text in itertools.islice(pieces, 2))))
+    head = b"".join(text for _, text in itertools.islice(pieces, 2))
+    return bool(_ROWS.match(head) or _ID_ROWS.match(head))
 
 
 def _has_sequences(head: bytes, one_in: int) -> bool:
@@ -119,7 +177,7 @@ def _has_sequences(head: bytes, one_in: int) -> bool:
     return one_in * sum(map(len, _NOT_WORDS.findall(body))) > len(b"".join(body.split()))
 
 
-def _suffix(path: Path) -> str:
+def _suffix(path: File) -> str:
     suffixes = [suffix for suffix in map(str.lower, path.suffixes) if suffix not in _COMPRESSED]
     return suffixes[-1] if suffixes else ""
 
@@ -147,22 +205,37 @@ def _with_data(paths: list[Path]) -> list[Path]:
         else:
             files.append(find_file(path))
     if empty:
-        warnings.warn(f"{len(empty):,} empty file(s) are not read: {_some(empty)}.", stacklevel=3)
+        _warn_of_empty(empty)
     return files
 
 
-def _choose(folder: str, files: list[Path]) -> list[Path]:
-    """Those that are named as data; or else the `.txt` files, the rest, or the `.json` files."""
+def _warn_of_empty(files: Sequence[File]) -> None:
+    warnings.warn(f"{len(files):,} empty file(s) are not read: {_some(files)}.", stacklevel=4)
 
-    def rank(path: Path) -> int:
+
+def _choose(folder: str, files: list[_File]) -> list[_File]:
+    """Those that are named as data; or else token ids, if they are most of the folder; or else the
+    `.txt` files, the rest, or the `.json` files.
+    """
+    tokens = {path for path in files if path.suffix.lower() in _TOKEN_FILES}
+    indexes = {str(path).removesuffix(".bin") + ".idx" for path in tokens}
+    files = [path for path in files if str(path) not in indexes]
+    # Tokenizer files may be larger than a small corpus, but an index leaves no doubt.
+    are_tokens = any(path.suffix == ".bin" and beside(path, ".idx") for path in tokens) or (
+        sum(path.stat().st_size * (1 if path in tokens else -1) for path in files) > 0
+    )
+
+    def rank(path: File) -> int:
         if path.suffix.lower() == ".json" and not _has_rows(path):
-            return 3
-        return 0 if _suffix(path) in _FORMATS else 1 if _suffix(path) == ".txt" else 2
+            return 4
+        if _suffix(path) in _FORMATS:
+            return 0
+        return 1 if are_tokens and path in tokens else 2 if _suffix(path) == ".txt" else 3
 
     ranks = {p: rank(p) for p in files if _suffix(p) in _FORMATS or not _NOTES.match(p.name)}
     best, pattern = min(ranks.values(), default=0), os.path.join(folder, "*")
     chosen, others = ([p for p in ranks if (ranks[p] == best) == side] for side in (True, False))
-    if best and sum(p.stat().st_size for p in others) > sum(p.stat().st_size for p in chosen):
+    if best > 1 and sum(p.stat().st_size for p in others) > sum(p.stat().st_size for p in chosen):
         raise InputError(
             f"It is not clear whether the data in {folder} is {_some(chosen)} or {_some(others)}. "
             f"Give a pattern, such as '{pattern}{others[0].suffix}'."
@@ -176,5 +249,5 @@ def _choose(folder: str, files: list[Path]) -> list[Path]:
     return chosen
 
 
-def _some(paths: list[Path]) -> str:
+def _some(paths: Sequence[File]) -> str:
     return ", ".join([path.name for path in paths[:3]] + ["..."] * (len(paths) > 3))

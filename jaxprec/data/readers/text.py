@@ -10,13 +10,13 @@ import json
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import IO
 
 import filetype
 import numpy as np
 from xopen import xopen
 
+from jaxprec.data.readers.remote import File
 from jaxprec.errors import InputError, JaxprecError
 from jaxprec.files import refuse_lfs_pointer
 
@@ -41,12 +41,14 @@ class Texts:
       continues: Whether the first text is more of the document before.
       headers: Those of the FASTA or FASTQ records that open here.
       before: The end of what another process reads of the first text's document.
+      are_ids: Whether a file held ids in place of text. They have 64 bits.
     """
 
     texts: list[bytes]
     continues: bool = False
     headers: Iterable[bytes] = ()
     before: bytes = b""
+    are_ids: bool = False
 
     @functools.cached_property
     def joined(self) -> bytes:
@@ -80,7 +82,7 @@ def unwatched(size: int) -> None:
 
 
 def read_chunks(
-    path: Path, start: int = 0, stop: int | None = None, advance: Advance = unwatched
+    path: File, start: int = 0, stop: int | None = None, advance: Advance = unwatched
 ) -> Iterator[bytes]:
     """The file in pieces, with "\\n" for line endings. UTF-16 and UTF-32 become UTF-8.
 
@@ -98,7 +100,7 @@ def read_chunks(
     yield from filter(None, [lines + newline, rest])
 
 
-def read_text(path: Path, limit: int) -> str:
+def read_text(path: File, limit: int) -> str:
     """`limit` is in bytes, once unpacked. Reading stops there."""
     text = bytearray()
     for chunk in read_chunks(path):
@@ -112,7 +114,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def whole_lines(
-    path: Path, chunks: Iterable[bytes], longest: int, fix: str
+    path: File, chunks: Iterable[bytes], longest: int, fix: str
 ) -> Iterator[tuple[int, bytes]]:
     """Pieces of whole lines, each with the number of its first line."""
     line, held = 1, bytearray()
@@ -129,7 +131,7 @@ def whole_lines(
         yield line, bytes(held)
 
 
-def decode(path: Path, text: bytes, first_line: int = 1) -> str:
+def decode(path: File, text: bytes, first_line: int = 1) -> str:
     try:
         return text.decode()
     except UnicodeDecodeError as error:
@@ -137,19 +139,19 @@ def decode(path: Path, text: bytes, first_line: int = 1) -> str:
         raise LineError(path, first_line + text.count(b"\n", 0, error.start), problem) from None
 
 
-def read_head(path: Path) -> bytes:
+def read_head(path: File) -> bytes:
     with reading(path), path.open("rb") as file:
         return file.read(256)
 
 
-def is_plain(path: Path) -> bool:
+def is_plain(path: File) -> bool:
     """Whether the bytes on disk are the text, so that reading can begin anywhere."""
     head = read_head(path)
     return not _compression(head) and json.detect_encoding(head).startswith("utf-8")
 
 
 @contextlib.contextmanager
-def reading(path: Path, damage: str = "cut off or damaged") -> Iterator[None]:
+def reading(path: File, damage: str = "cut off or damaged") -> Iterator[None]:
     try:
         yield
     except (JaxprecError, MemoryError):
@@ -165,9 +167,9 @@ def _compression(head: bytes) -> str | None:
     return kind.extension if kind and kind.extension in _COMPRESSIONS else None
 
 
-def _unpacked(path: Path, start: int, stop: int | None, advance: Advance) -> Iterator[bytes]:
+def _unpacked(path: File, start: int, stop: int | None, advance: Advance) -> Iterator[bytes]:
     compression = _compression(read_head(path))
-    with _File(io.FileIO(path)) as file, _open(path, file, compression) as text:
+    with _File(path.open("rb", buffering=0)) as file, _open(path, file, compression) as text:
         done = start if compression else file.seek(start)
         while raw := text.read(_CHUNK if stop is None else min(_CHUNK, stop - done)):
             before, done = done, file.tell()
@@ -177,7 +179,7 @@ def _unpacked(path: Path, start: int, stop: int | None, advance: Advance) -> Ite
             raise EOFError("what follows its last whole stream cannot be unpacked")
 
 
-def _open(path: Path, file: _File, compression: str | None) -> IO[bytes]:
+def _open(path: File, file: _File, compression: str | None) -> IO[bytes]:
     if compression == "zip":
         archive = zipfile.ZipFile(file)
         names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX/" not in n]
@@ -196,7 +198,7 @@ def _open(path: Path, file: _File, compression: str | None) -> IO[bytes]:
     return xopen(file, "rb", threads=0, format=compression) if compression else file
 
 
-def _as_utf8(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _as_utf8(path: File, chunks: Iterator[bytes]) -> Iterator[bytes]:
     first = b""
     while len(first) < 512 and (more := next(chunks, b"")):
         first += more
@@ -221,7 +223,7 @@ def _end_of_piece(text: bytes) -> int:
     return next((at for at in starts if all(text[at - 1 : at + 1])), len(text) - 2)
 
 
-def _normalise(path: Path, lines: bytes) -> bytes:
+def _normalise(path: File, lines: bytes) -> bytes:
     if b"\r" in lines:
         lines = lines.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if b"\0" in lines and b"\0" in (lines := _END_OF_ENTRY.sub(b"", lines)):

@@ -34,6 +34,8 @@ def check_tokenizer(alphabet: str, tokenizer: Tokenizer) -> None:
 
 def check_letters(alphabet: str, tokenizer: Tokenizer, histogram: np.ndarray, path: object) -> None:
     """Raises unless these counts of each token id are the alphabet's. DNA's are of capitals."""
+    if alphabet == "text":
+        return
 
     def count(letters: str) -> int:
         return int(histogram[list({*tokenizer.encode(letters)})].sum())

@@ -7,23 +7,21 @@ from typing import Any
 
 import grain
 import numpy as np
+import xxhash
 
 from jaxprec.data.cache import store
 from jaxprec.data.dataset import Batch, Shard, own_rows, stack
 from jaxprec.data.epochs import EpochDataset, Order
 from jaxprec.data.sequences.masking import Masker
 from jaxprec.data.sequences.mock import RandomTokens
-from jaxprec.data.sequences.options import SequenceOptions
+from jaxprec.data.sequences.options import CommonOptions, SequenceOptions, choose_tokenizer
+from jaxprec.data.sequences.options import default_tokenizer as default_tokenizer
 from jaxprec.data.sequences.packing import IGNORED
-from jaxprec.data.sequences.prepared import Prepared
+from jaxprec.data.sequences.prepared import Prepared, unfinished
 from jaxprec.data.tokenizers import ByteTokenizer, ProteinTokenizer, Tokenizer
 from jaxprec.errors import InputError
 
 _MOST_DRAWS = 1000
-
-
-def default_tokenizer(alphabet: str) -> Tokenizer:
-    return ProteinTokenizer() if alphabet == "protein" else ByteTokenizer()
 
 
 class SequenceData(EpochDataset):
@@ -33,7 +31,7 @@ class SequenceData(EpochDataset):
     negative where there is nothing to predict.
 
     Args:
-      tokenizer: From `jaxprec.models.load_tokenizer`. None goes by `options.alphabet`.
+      tokenizer: From `jaxprec.models.load_tokenizer`. None goes by the options.
       masked: Hide some tokens and label those, for `MaskedLM`. No window spans two rows.
       share: `(jax.process_index(), jax.process_count())` reads only this process's rows.
     """
@@ -55,8 +53,8 @@ class SequenceData(EpochDataset):
             raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
         self.batch_size, self._options, self._seed = batch_size, options, seed
         self._shard, self._own = share, own_rows(batch_size, share)
-        self._tokenizer = tokenizer = tokenizer or default_tokenizer(options.alphabet)
-        self._mask = Masker(tokenizer, options.mask_fraction) if masked else None
+        self._tokenizer = tokenizer = choose_tokenizer(options, tokenizer, masked)
+        self._mask = Masker(tokenizer, options.mask_fraction, options.alphabet) if masked else None
         self._prepared = prepared = Prepared(options, tokenizer)
         self._train, self._held_out = prepared.rows(masked)
         self.vocab_size, self.epoch_rows = self._tokenizer.vocab_size, len(self._train)
@@ -71,20 +69,29 @@ class SequenceData(EpochDataset):
 
     @classmethod
     def mock(
-        cls, options: SequenceOptions, *, batch_size: int, share: Shard, model: Mapping[str, Any]
+        cls, options: CommonOptions, *, batch_size: int, share: Shard, model: Mapping[str, Any]
     ) -> RandomTokens:
         vocab_size = model.get("vocab_size", 256)
         return RandomTokens(batch_size // share[1], options.seq_len, vocab_size, seed=share[0])
 
     @classmethod
-    def prepare(cls, options: SequenceOptions, *, tokenizer: Tokenizer | None, workers: int) -> str:
-        tokenizer = tokenizer or default_tokenizer(options.alphabet)
-        prepared = Prepared(options, tokenizer, workers)
-        # Masked training packs its rows in another way. Which it is can depend on a checkpoint or
-        # on a user's class, and the second packing costs little.
-        for masked in [False] if tokenizer.mask_id is None else [False, True]:
-            prepared.rows(masked)
-        return f"{prepared.describe()}\nthe cache is {prepared.corpus.folder}"
+    def prepare(
+        cls,
+        options: SequenceOptions,
+        *,
+        tokenizer: Tokenizer | None,
+        workers: int,
+        share: Shard = (0, 1),
+    ) -> str:
+        tokenizer = choose_tokenizer(options, tokenizer, masked=False)
+        message = unfinished([options], tokenizer, workers, share)
+        return message or Prepared(options, tokenizer, workers).finish()
+
+    @property
+    def model_options(self) -> dict[str, Any]:
+        # ESM's mask token is the default of the models that have the option.
+        is_usual = not self._mask or isinstance(self._tokenizer, ProteinTokenizer)
+        return {} if is_usual else {"mask_token_id": self._tokenizer.mask_id}
 
     def check_model(self, options: Mapping[str, Any]) -> None:
         if options.get("mask_token_id", mask_id := self._tokenizer.mask_id) != mask_id:
@@ -113,7 +120,7 @@ class SequenceData(EpochDataset):
         # From a sample, since the histogram of DNA ignores case.
         corpus = self._prepared.corpus
         starts = range(0, corpus.total, max(corpus.total // 1024, 1024))
-        sample = np.concatenate([corpus.tokens(at, 1024) for at in starts])
+        sample = np.concatenate([*corpus.map(lambda at: corpus.tokens(at, 1024), starts)])
         counts = np.bincount(sample, minlength=256)
         # Gaps of N are often in another case than the bases.
         upper, lower = (counts[a : a + 26].sum() - counts[a + 13] for a in b"Aa")
@@ -134,8 +141,32 @@ class SequenceData(EpochDataset):
         return [name for name in (*order, summary["correction"], *found) if name]
 
     def _train_batch(self, step: int, places: range) -> Batch:
-        batch = self._train.batch([self._order[place] for place in places[self._own]])
+        batch = self._unmasked(places[self._own])
         return self._mask(batch, [self._seed, step], self._shard) if self._mask else batch
+
+    def _rows_at(self, places: Sequence[int]) -> Batch:
+        """For a mixture, in which a row's masks go by its own place, whatever its neighbours."""
+        batch, mask = self._unmasked(places), self._mask
+        if not mask:
+            return batch
+        rows = ({name: x[n] for name, x in batch.items()} for n in range(len(places)))
+        seeds = ([self._seed, *divmod(place, 2**32)] for place in places)
+        return stack(list(map(mask, rows, seeds)))
+
+    def _unmasked(self, places: Sequence[int]) -> Batch:
+        def is_reversed(row: int, start: int) -> bool:
+            """By the window, which may lie in two rows. Two epochs then read both strands."""
+            first = xxhash.xxh3_64_intdigest(str(start).encode(), self._seed)
+            return (first + places[row] // self.epoch_rows) % 2 == 1
+
+        indices = [self._order[place] for place in places]
+        return self._train.batch(indices, is_reversed if self._options.reverse_complement else None)
+
+    def _withhold_for(self, others: Sequence["SequenceData"]) -> int:
+        """Gives how many more tokens leave the loss because those sources hold them out."""
+        self._prepared.withhold_for([other._prepared for other in others])
+        self._train.withheld = self._prepared.unlabelled
+        return self._prepared.for_others
 
     def eval_batches(self, limit: int | None = None) -> Sequence[Batch]:
         """Every held-out token once, or else `limit` batches of rows spread evenly over them."""

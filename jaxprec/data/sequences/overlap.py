@@ -6,7 +6,7 @@ the held-out data lacks, and none that lies between two near k-mers that are sha
 
 import functools
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxprec.data.cache.workers import map_tasks
 from jaxprec.data.readers.text import Advance
 from jaxprec.data.sequences import key_sets
 from jaxprec.data.sequences.kmers import SEED_EVERY, Kmers, Windows
-from jaxprec.data.sequences.split import Split
+from jaxprec.data.sequences.split import Spans
 from jaxprec.data.sequences.withheld import merge
 
 TASK_TOKENS = 1 << 24
@@ -24,12 +24,14 @@ _CHUNK = 1 << 18
 _STRIDE = 16
 
 
-def withheld_spans(split: Split, kmers: Kmers | None, workers: int | None) -> Iterator[np.ndarray]:
+def withheld_spans(
+    train: Spans, held_out: Sequence[Spans], kmers: Kmers | None, workers: int | None
+) -> Iterator[np.ndarray]:
     """The starts and stops of what is in no training row, and of each held-out k-mer in one."""
-    corpus = split.train.corpus
+    corpus = train.corpus
     if kmers is None:
         for documents in corpus.documents():
-            starts, kept = split.train.choose(documents)
+            starts, kept = train.choose(documents)
             yield np.stack([starts + kept, starts + documents.lengths], 1)[kept < documents.lengths]
         return
     # Names that are never used again, since `load_array` goes by them.
@@ -51,10 +53,10 @@ def withheld_spans(split: Split, kmers: Kmers | None, workers: int | None) -> It
 
     try:
         with new_array(table) as table_file, new_array(seeds) as seeds_file:
-            slots = _write_held_out(split, kmers, table_file, seeds_file)
+            slots = _write_held_out(held_out, kmers, table_file, seeds_file)
         # Each document's start, and that of its withheld end.
         with new_array(bounds) as bounds_file:
-            for starts, kept in map(split.train.choose, corpus.documents()):
+            for starts, kept in map(train.choose, corpus.documents()):
                 bounds_file.write(np.stack([starts, starts + kept], 1).tobytes())
             bounds_file.write(np.array([corpus.total] * 2).tobytes())
         tokens = range(corpus.total)
@@ -66,12 +68,12 @@ def withheld_spans(split: Split, kmers: Kmers | None, workers: int | None) -> It
             file.unlink(missing_ok=True)
 
 
-def _write_held_out(split: Split, kmers: Kmers, table: Writer, seeds: Writer) -> int:
+def _write_held_out(held_out: Sequence[Spans], kmers: Kmers, table: Writer, seeds: Writer) -> int:
     """A hash table of the k-mers but those of low complexity, and a Bloom filter of their seeds.
 
     Gives the table's slots.
     """
-    tokens, lengths = split.held_out.joined
+    tokens, lengths = map(np.concatenate, zip(*(x.joined for x in held_out), strict=True))
     starts = np.cumsum(lengths) - lengths
     keys, count, bloom = np.empty(len(tokens), np.uint64), 0, key_sets.new_filter(len(tokens))
 

@@ -24,6 +24,8 @@ Fill = Literal["cut", "whole", "pad"]
 # full windows, and a window's offset in the rows laid end to end in that of short ones. A last row
 # gives the end.
 _TABLES = ".full", ".short"
+_LETTERS, _PAIRED = b"ACGTRYKMBVDH", b"TGCAYRMKVBHD"
+_COMPLEMENT = bytes.maketrans(_LETTERS + _LETTERS.lower(), _PAIRED + _PAIRED.lower())
 
 
 class Packing(NamedTuple):
@@ -77,7 +79,8 @@ class PackedRows:
     A row has `input_ids`, `segment_ids` (from 1; 0 is padding) and `labels`: the next token of
     the same window, as `label_of` maps it. EOS is a label only where the document does end.
 
-    `tokens` takes a start and a length. What is `withheld` is no label.
+    `tokens` takes a start and a length. What is `withheld` is no label. `map_reads` is the
+    corpus's `map`.
     """
 
     def __init__(
@@ -88,9 +91,10 @@ class PackedRows:
         tokenizer: Tokenizer,
         label_of: np.ndarray,
         withheld: Withheld | None = None,
+        map_reads: Callable[..., Iterable[np.ndarray]] = map,
     ):
         self._tokens, self._tokenizer, self._label_of = tokens, tokenizer, label_of.astype(np.int32)
-        self.packing, self._withheld = packing, withheld
+        self.packing, self.withheld, self._map_reads = packing, withheld, map_reads
         self._full, self._short = tables = [Table(stem.with_suffix(s), 3) for s in _TABLES]
         self._full_rows, filled = (int(table.read(len(table) - 1, 1)[0, 0]) for table in tables)
         self._rows = self._full_rows - (-filled // packing.seq_len)
@@ -98,40 +102,57 @@ class PackedRows:
     def __len__(self) -> int:
         return self._rows
 
-    def batch(self, indices: Sequence[int]) -> Batch:
-        """An index past the last row gives a row of padding."""
+    def batch(
+        self, indices: Sequence[int], is_reversed: Callable[[int, int], bool] | None = None
+    ) -> Batch:
+        """An index past the last row gives a row of padding.
+
+        `is_reversed` gets a row's number in the batch and a window's start, and says whether that
+        window of DNA is read from the other strand.
+        """
         # Each row has a margin on either side, for the windows that overhang it.
         row, shape = self.packing.seq_len, (len(indices), 3 * self.packing.seq_len)
         ids, segments, scored = (np.zeros(shape, t) for t in (np.int32, np.int32, bool))
         ids[:, row : 2 * row + 1] = self._tokenizer.pad_id
-        for n, index in enumerate(indices):
-            for segment, (place, start, length, ends) in enumerate(self._windows(index), 1):
-                wrapped = self._tokenizer.wrap(body := self._tokens(start, length))
-                at, end = row + place, row + place + len(wrapped)
-                ids[n, at:end], segments[n, at:end], scored[n, at + 1 : end] = wrapped, segment, 1
-                if not ends and wrapped[-1] != body[-1]:
-                    scored[n, end - 1] = False
-                if self._withheld is not None:
-                    at += int(wrapped[0] != body[0])
-                    self._withheld.clear(scored[n, at : at + length], start)
+        windows = [
+            (n, segment, *window)
+            for n, index in enumerate(indices)
+            for segment, window in enumerate(self._windows(index), 1)
+        ]
+        bodies = self._map_reads(self._tokens, [w[3] for w in windows], [w[4] for w in windows])
+        for window, body in zip(windows, bodies, strict=True):
+            (n, segment, place, start, length, opens, ends), direction = window, 1
+            if is_reversed and is_reversed(n, start):
+                body = np.frombuffer(body.tobytes()[::-1].translate(_COMPLEMENT), np.uint8)
+                ends, direction = opens, -1
+            wrapped = self._tokenizer.wrap(body)
+            at, end = row + place, row + place + len(wrapped)
+            ids[n, at:end], segments[n, at:end], scored[n, at + 1 : end] = wrapped, segment, 1
+            if not ends and wrapped[-1] != body[-1]:
+                scored[n, end - 1] = False
+            if self.withheld is not None:
+                at += int(wrapped[0] != body[0])
+                self.withheld.clear(scored[n, at : at + length][::direction], start)
         own, following = np.s_[:, row : 2 * row], np.s_[:, row + 1 : 2 * row + 1]
         labels = self._label_of.take(ids[following])
         labels[~scored[following]] = IGNORED
         return {"input_ids": ids[own].copy(), "segment_ids": segments[own].copy(), "labels": labels}
 
-    def _windows(self, index: int) -> Iterator[tuple[int, int, int, bool]]:
-        """Where each one's BOS falls in the row, its start and length, and if its document ends."""
+    def _windows(self, index: int) -> Iterator[tuple[int, int, int, bool, bool]]:
+        """Where each one's BOS falls in the row, its start and length, and whether it is known to
+        open its document, and to end it.
+        """
         packing = self.packing
         if index < self._full_rows:
             first_row, start, length = next(self._full.rows_from(index))
             skipped = (index - first_row) * packing.stride
-            yield 0, start + skipped, packing.body, skipped + packing.body >= length
+            yield 0, start + skipped, packing.body, not skipped, skipped + packing.body >= length
             return
         begin = (index - self._full_rows) * packing.seq_len
         for place, start, length in self._short.rows_from(begin):
             if place >= begin + packing.seq_len or not length:
                 return
-            yield place - begin, start, length, True
+            yield place - begin, start, length, False, True
 
 
 def _lay_out(sizes: np.ndarray, filled: int, packing: Packing) -> tuple[np.ndarray, int]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -102,11 +102,14 @@ def _split_by_size(corpus: Corpus, fraction: float) -> Split:
         train = _records(corpus, lambda documents: ~chosen[group(documents)])
         return Split(train, held_out, f"{held_out.records():,} of {corpus.count:,} records")
     largest = sizes.argmax()
-    length, digest, start = max(
-        (int(length), digest, int(start))
-        for block in corpus.documents()
-        for start, length, digest in zip(*(x[group(block) == largest] for x in block), strict=True)
-    )
+
+    def longest(block: Documents) -> tuple[int, int, int]:
+        columns = [x[group(block) == largest] for x in (block.lengths, block.digests, block.starts)]
+        for column in range(len(columns)):
+            columns = [x[columns[column] == columns[column].max(initial=0)] for x in columns]
+        return max(zip(*(x.tolist() for x in columns), strict=True), default=(0, 0, 0))
+
+    length, digest, start = max(map(longest, corpus.documents()))
     copies = _records(corpus, lambda documents: documents.digests == digest).records()
     tail = min(round(fraction * corpus.total / copies), int(length * max(fraction, 0.5)))
     if tail == 0:
@@ -147,6 +150,36 @@ def split_by_file(corpus: Corpus, held_out: Corpus, most: int, known: np.ndarray
         return Split(train, Spans(held_out), f"data.eval_path{note}")
     note = f"of the {held_out.total:,} in data.eval_path, by data.eval_max_tokens{note}"
     return Split(train, _sample(Spans(held_out), most, known).held_out, note, "capped_file")
+
+
+def withheld_records(split: Split, held_out: Corpus | None) -> tuple[np.ndarray, np.ndarray]:
+    """The digests of the records that training may not have whole, and the tokens that it may.
+
+    `held_out` is the corpus of `eval_path`, if there is one.
+    """
+    found = []
+    for documents in (held_out or split.train.corpus).documents():
+        kept = np.zeros_like(documents.lengths) if held_out else split.train.choose(documents)[1]
+        own = kept < documents.lengths
+        digests, first = np.unique(documents.digests[own], return_index=True)
+        found.append((digests, kept[own][first]))
+    digests, kept = map(np.concatenate, zip(*found, strict=True))
+    return digests, kept
+
+
+def without(train: Spans, records: Sequence[tuple[np.ndarray, np.ndarray]]) -> Spans:
+    """Less its copies of what `withheld_records` gave for other corpora."""
+    digests, kept = map(np.concatenate, zip(*records, strict=True))
+    order = np.lexsort([kept, digests])
+    digests, kept = digests[order], kept[order]
+
+    def choose(documents: Documents) -> Ranges:
+        starts, lengths = train.choose(documents)
+        at = digests.searchsorted(documents.digests).clip(max=len(digests) - 1)
+        is_copy = digests[at] == documents.digests
+        return starts, np.where(is_copy, np.minimum(lengths, kept[at]), lengths)
+
+    return Spans(train.corpus, choose)
 
 
 def _sample(among: Spans, wanted: int, known: np.ndarray) -> Split:

@@ -46,6 +46,8 @@ class Tokenizer(abc.ABC):
     mask_id: int | None = None
     special_ids: frozenset[int]
     files: Mapping[str, bytes]
+    is_default = False
+    """Whether `data.alphabet` alone gives it."""
     used_with: tuple[Any, str | None] | None = None
     """On `SequenceData.tokenizer`: its options and `letter_case`, for `save_pretrained`."""
 
@@ -64,6 +66,11 @@ class Tokenizer(abc.ABC):
         """What a model's `config.json` says of its tokenizer."""
         return {f"{role}_token_id": getattr(self, f"{role}_id") for role in ("bos", "eos", "pad")}
 
+    @property
+    def byte_lengths(self) -> np.ndarray | None:
+        """How many bytes of UTF-8 each id stands for, if that is known. A special id has none."""
+        return None
+
     def encode(self, text: str) -> np.ndarray:
         """The ids of `text`, in `dtype`, with no special token added."""
         return np.frombuffer(self.encode_each([text.encode(errors="replace")])[0], self.dtype)
@@ -76,6 +83,20 @@ class Tokenizer(abc.ABC):
         wrapped[0], wrapped[-1] = self.bos_id, self.eos_id
         wrapped[bos : bos + len(ids)] = ids
         return wrapped
+
+    def unwrap(
+        self, ids: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The same spans of `ids`, each without the BOS and the EOS that it has."""
+        if len(ids):
+            starts = starts + ((starts < stops) & (ids.take(starts, mode="clip") == self.bos_id))
+            stops = stops - ((starts < stops) & (ids.take(stops - 1, mode="clip") == self.eos_id))
+        return starts, stops
+
+    @functools.cached_property
+    def spaces(self) -> set[int]:
+        """The ids of a file that has only blank lines."""
+        return set(self.encode(" \t\n").tolist())
 
     @functools.cached_property
     def _blank_ids(self) -> set[int]:

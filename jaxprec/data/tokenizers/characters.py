@@ -21,7 +21,11 @@ _ESM_VOCABULARY = (
 
 
 class ByteTokenizer(Tokenizer):
-    """Each UTF-8 byte is its own id. The first four ids are special, so those bytes are unknown."""
+    """Each UTF-8 byte is its own id. The first four ids are special, so those bytes are unknown.
+
+    Args:
+      masked: Make 255, which no UTF-8 has, the mask token. Every text keeps its ids.
+    """
 
     name = "bytes"
     vocab_size = 256
@@ -30,9 +34,13 @@ class ByteTokenizer(Tokenizer):
 
     _IDS = bytes([3] * 4 + list(range(4, 256)))
 
-    def __init__(self) -> None:
+    def __init__(self, masked: bool = False) -> None:
         special = {"eos": "<EOS>", "pad": "<PAD>", "bos": "<BOS>", "unk": "<UNK>"}
         tokens = [*special.values(), *(f"<0x{byte:02X}>" for byte in range(4, 256))]
+        self.is_default = not masked
+        if masked:
+            self.mask_id, self.special_ids = 255, self.special_ids | {255}
+            tokens[self.mask_id] = special["mask"] = "<MASK>"
         self.vocabulary = {token: index for index, token in enumerate(tokens)}
         model = tokenizers.models.BPE(self.vocabulary, [], unk_token="<UNK>", byte_fallback=True)
         theirs, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
@@ -48,6 +56,14 @@ class ByteTokenizer(Tokenizer):
             "tokenizer.json": theirs.to_str(pretty=True).encode(),
             "tokenizer_config.json": _json(config),
         }
+
+    @property
+    def digest(self) -> str:
+        return super().digest if self.is_default else ByteTokenizer().digest
+
+    @property
+    def byte_lengths(self) -> np.ndarray:
+        return np.isin(np.arange(self.vocab_size), list(self.special_ids), invert=True).astype(int)
 
     def encode_each(self, texts: list[bytes]) -> list[bytes]:
         return [text.translate(self._IDS) for text in texts]
@@ -72,6 +88,8 @@ class ProteinTokenizer(Tokenizer):
         self.bos_id, self.eos_id, self.pad_id = ids["<cls>"], ids["<eos>"], ids["<pad>"]
         self.mask_id, self.unk_id = ids["<mask>"], ids["<unk>"]
         self.special_ids = frozenset(ids[t] for t in ids if re.fullmatch(r"<.+>|\[.+\]", t))
+        self.is_default = tuple(ids) == _ESM_VOCABULARY
+        self._lengths = {ids[t]: len(t.encode()) for t in ids if ids[t] not in self.special_ids}
         self._ids = {bytes([byte]): self.unk_id for byte in range(256)}
         self._ids |= {t.lower().encode(): ids[t] for t in string.ascii_uppercase if t in ids}
         self._ids |= {token.encode(): index for token, index in ids.items()}
@@ -86,6 +104,10 @@ class ProteinTokenizer(Tokenizer):
         self._token = re.compile(b"|".join([*map(re.escape, long), rb".[\x80-\xbf]*"]))
         self._opens_long = {token[0] for token in long}
         self._table = np.array(list(self._ids.values())[:256], self.dtype).tobytes()
+
+    @property
+    def byte_lengths(self) -> np.ndarray:
+        return np.array([self._lengths.get(id, id == self.unk_id) for id in range(self.vocab_size)])
 
     def encode_each(self, texts: list[bytes]) -> list[bytes]:
         joined = b"".join(texts)

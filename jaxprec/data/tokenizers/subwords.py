@@ -1,6 +1,7 @@
 """A Hugging Face folder's tokenizer, put together as transformers 5 does it."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -128,6 +129,25 @@ class SubwordTokenizer(Tokenizer):
         self.bos_id = ids.get("bos", ids.get("cls", self.eos_id))
         self.pad_id = ids.get("pad", self.eos_id)
         self.special_ids = frozenset([*ids.values(), *(i for i in added if added[i].special)])
+
+    @property
+    def byte_lengths(self) -> np.ndarray:
+        theirs, lengths = self._theirs, np.zeros(self.vocab_size, int)
+        added, model = theirs.get_added_tokens_decoder(), theirs.model
+        is_byte_level = "ByteLevel" in repr([theirs.decoder, theirs.pre_tokenizer])
+        for token, id in theirs.get_vocab().items():
+            if id in added:
+                lengths[id] = len(token.encode())
+            elif is_byte_level:
+                lengths[id] = len(token)
+            elif isinstance(model, models.WordPiece | models.WordLevel):
+                # A word's first piece stands for the space before it too.
+                lengths[id] = len(f" {token}".removeprefix(" ##").encode())
+            else:
+                text = re.sub(r"^<0x..>$|\N{LOWER ONE EIGHTH BLOCK}|</w>$", " ", token)
+                lengths[id] = len(text.encode())
+        lengths[[id for id in self.special_ids if id < self.vocab_size]] = 0
+        return lengths
 
     def encode_each(self, texts: list[bytes]) -> list[bytes]:
         # Set here, since a worker's copy does not keep it.

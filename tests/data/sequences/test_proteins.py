@@ -75,7 +75,7 @@ def test_case_and_a_final_stop_change_nothing(tmp_path):
     [
         ({"path": "bundled:ecoli_536.fa.gz"}, "looks like DNA"),
         ({"path": "bundled:kjv_new_testament.txt.gz", "format": "text"}, "not look like protein"),
-        ({"alphabet": "text"}, "needs a tokenizer with a mask token"),
+        ({"alphabet": "text", "vocab_size": 9, "eos_id": 0}, "a tokenizer with a mask token"),
         ({"mask_fraction": 15}, "mask_fraction must lie between 0 and 1"),
     ],
 )
