@@ -1,0 +1,140 @@
+"""Running one matmul or convolution of a traced program in another precision."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxprec import matmul as mm
+from jaxprec.dtypes import is_narrow
+from jaxprec.matmul.grouped import grouped_matmul
+from jaxprec.matmul.narrow_dot import free_dims, narrow_dot
+from jaxprec.ops.linear import PRODUCT_NAME, backend_for
+from jaxprec.policy import LayerPrecision
+from jaxprec.programs.dataflow import Value
+from jaxprec.programs.interpreter import cast, in_dtype
+from jaxprec.programs.kernel_calls import MatmulCall, note_call
+
+_ROWS_BY_EXPERTS = (([1], [1]), ([], []))
+
+
+class Product(NamedTuple):
+    """How one is to be computed.
+
+    Attributes:
+      dtype: The result's.
+      side: Which operand is the weight; in a gradient, which comes from the forward pass.
+      gradient: In a function that takes gradients itself, whose this is.
+      is_tangent: Whether JAX has yet to transpose it.
+    """
+
+    precision: LayerPrecision
+    dtype: Any
+    side: int | None
+    gradient: Literal["x", "w"] | None
+    is_tangent: bool
+
+    @staticmethod
+    def can_quantize(value: Value, side: int) -> bool:
+        if value.op != "ragged_dot_general":
+            return value.op == "dot_general"
+        dimensions = value.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+        is_standard = tuple(tuple(map(list, pair)) for pair in dimensions) == _ROWS_BY_EXPERTS
+        ranks = [len(x.shape) for x in value.inputs]
+        is_explicit = value.aval.sharding.mesh.explicit_axes
+        return is_standard and side == 1 and ranks == [2, 3, 1] and not is_explicit
+
+    def run(self, equation: Any, inputs: Sequence[Any]) -> Array:
+        dtype, is_dot = self.precision.dtype, equation.primitive.name == "dot_general"
+        inputs = [x if isinstance(x, Array) else jnp.asarray(x) for x in inputs]
+        if self.precision.matmul != "native" and (is_dot or not self.gradient):
+            y = self._quantized(equation, inputs)
+        elif is_dot and is_narrow(dtype) and not self.is_tangent:
+            params = equation.params
+            y = narrow_dot(*inputs, params["dimension_numbers"], self.dtype, params["out_sharding"])
+        else:
+            # On a GPU, the default would make FP32 into TF32.
+            precision = (lax.Precision.DEFAULT if is_narrow(dtype) else lax.Precision.HIGHEST,) * 2
+            y = cast(in_dtype(equation, inputs, dtype, precision=precision)[0], self.dtype)
+        is_saved = self.side is not None and not self.gradient
+        return checkpoint_name(y, PRODUCT_NAME) if is_saved else y
+
+    def _quantized(self, equation: Any, inputs: Sequence[Array]) -> Array:
+        side: Any = self.side
+        backend = backend_for(self.precision.matmul, self.precision.dtype)
+        x, w = cast(inputs[1 - side], self.precision.dtype), inputs[side]
+        if equation.primitive.name != "dot_general":
+            return grouped_matmul(x, w, inputs[2], backend, self.dtype)
+        note_call(MatmulCall(backend, is_grouped=False))
+        dimensions = equation.params["dimension_numbers"]
+        sharding = equation.outvars[0].aval.sharding
+        sharding = sharding if sharding.mesh.explicit_axes else None
+        return _in_format(x, w, dimensions, side, self.gradient, backend, self.dtype, sharding)
+
+
+# A quantizer is slow to trace, and a model's layers have few shapes among them.
+@functools.partial(jax.jit, static_argnums=range(2, 8))
+def _in_format(
+    x: Array,
+    w: Array,
+    dimensions: Any,
+    side: int,
+    gradient: str | None,
+    backend: mm.Backend,
+    dtype: Any,
+    sharding: Any,
+) -> Array:
+    """The dot whose operand at `side` is `w`."""
+    (x_summed, w_summed), (x_batch, w_batch) = (p if side else p[::-1] for p in dimensions)
+    x = x.transpose((*x_batch, *free_dims(x.ndim, x_summed, x_batch), *x_summed))
+    w = w.transpose((*w_batch, *w_summed, *free_dims(w.ndim, w_summed, w_batch)))
+    batch, summed = len(x_batch), len(x_summed)
+    rows, columns = x.ndim - batch - summed, w.ndim - batch - summed
+    dot = functools.partial(_dot, batch=batch, backend=backend)
+    if gradient is None:
+        y = dot(x, w, summed, dtype)
+    else:
+        # The forward matmul that this is a gradient of, so that each operand has its true role.
+        like = jnp.zeros_like(_plain_shape(x, w, batch, summed, sharding, side), dtype)
+        if gradient == "x":
+            w = _swap(w, batch, summed)
+            y = _pull_back(lambda z: dot(z, w, columns, x.dtype), like, x)
+        else:
+            like, dy = _swap(like, batch, rows), _swap(x, batch, rows)
+            y = _swap(_pull_back(lambda z: dot(w, z, columns, x.dtype), like, dy), batch, columns)
+    y = y if side else _swap(y, batch, rows)
+    return y if sharding is None else jax.sharding.reshard(y, sharding)
+
+
+def _dot(x: Array, w: Array, summed: int, dtype: Any, batch: int, backend: mm.Backend) -> Array:
+    """[*batch, *rows, *summed] by [*batch, *summed, *columns]."""
+    return mm.dot_general(x, w, _dimensions(x, batch, summed), backend, dtype)
+
+
+def _dimensions(x: Array, batch: int, summed: int) -> Any:
+    ends = (range(x.ndim - summed, x.ndim), range(batch, batch + summed))
+    return tuple(map(tuple, ends)), (tuple(range(batch)),) * 2
+
+
+def _plain_shape(x: Array, w: Array, batch: int, summed: int, sharding: Any, side: int) -> Array:
+    """Something with the type of their product. XLA drops its computation."""
+    x, w = cast(x, jnp.bfloat16), cast(w, jnp.bfloat16)
+    whole = None if sharding is None else sharding.update(spec=jax.sharding.PartitionSpec())
+    options = {"out_sharding": sharding if side else whole}
+    return lax.dot_general(x, w, _dimensions(x, batch, summed), **options)
+
+
+def _swap(x: Array, batch: int, first: int) -> Array:
+    """[*batch, *first, *second] as [*batch, *second, *first]."""
+    middle = batch + first
+    return x.transpose((*range(batch), *range(middle, x.ndim), *range(batch, middle)))
+
+
+def _pull_back(forward: Any, like: Array, dy: Array) -> Array:
+    y, pullback = jax.vjp(forward, like)
+    sharding = jax.typeof(y).sharding
+    return pullback(jax.sharding.reshard(dy, sharding) if sharding.mesh.explicit_axes else dy)[0]
