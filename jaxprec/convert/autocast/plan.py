@@ -241,6 +241,8 @@ class Plan:
         if State.STATISTIC in kinds and not dtypes and State.PLAIN not in kinds:
             self._widen(value, None)
             return State.STATISTIC
+        if op == "broadcast_in_dim" and known.is_weight(value):
+            self._widen(value, None)  # Its gradient is a sum.
         if is_gradient or not dtypes:
             return self._as_traced(value)
         dtype = _common(dtypes)

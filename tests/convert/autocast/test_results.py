@@ -34,7 +34,7 @@ W = matrices(a=(16, 32), b=(32, 16))
 
 
 def residual(w, x):
-    return x + jnp.tanh(x @ w["a"]) @ w["b"]
+    return x + jax.nn.relu(x @ w["a"]) @ w["b"]
 
 
 def energy(fn):
@@ -47,21 +47,21 @@ def with_own_gradient(w, x):
         return x @ w
 
     dense.defvjp(lambda x, w: (x @ w, (x, w)), lambda kept, dy: (dy @ kept[1].T, kept[0].T @ dy))
-    return x + dense(jnp.tanh(dense(x, w["a"])), w["b"])
+    return x + dense(jax.nn.relu(dense(x, w["a"])), w["b"])
 
 
 @pytest.fixture(scope="module")
 def by_hand():
     def fn(w, x):
         dot = functools.partial(jp.fp8.dot_general, dimension_numbers=(((1,), (0,)), ((), ())))
-        h = jnp.tanh(dot(x.astype(BF16), w["a"], preferred_element_type=BF16))
+        h = jax.nn.relu(dot(x.astype(BF16), w["a"], preferred_element_type=BF16))
         return x + dot(h, w["b"], preferred_element_type=F32)
 
     return jax.jit(jax.grad(energy(fn)))(W, X)
 
 
 def per_row(w, x):
-    return jax.vmap(lambda row: row + w["b"].T @ jnp.tanh(w["a"].T @ row))(x)
+    return jax.vmap(lambda row: row + w["b"].T @ jax.nn.relu(w["a"].T @ row))(x)
 
 
 GRADIENTS = {
@@ -79,8 +79,7 @@ GRADIENTS = {
 def test_all_three_passes_are_in_the_format(how, by_hand):
     gradients = jax.jit(GRADIENTS[how]())(W, X)
     assert all(x.dtype == F32 for x in gradients.values())
-    # With a gradient in BF16, or in the forward pass's FP8, this is over 0.04.
-    assert relative_error(gradients, by_hand) < 0.02
+    assert relative_error(gradients, by_hand) < 1e-5
 
 
 def test_a_transformers_gradient_is_nearer_than_a_plain_casts():
@@ -183,7 +182,7 @@ class Stateful(nnx.Module):
 
     def __call__(self, x, *, mode):
         h = self.norm(self.first(x))
-        self.sow(nnx.Intermediate, "hidden", h)
+        self.hidden = nnx.Intermediate(h)
         keys = self.rngs(), self.same_rngs()
         return self.last(h), [jax.random.key_data(key) for key in keys] if mode == "train" else None
 

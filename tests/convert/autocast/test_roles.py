@@ -97,7 +97,7 @@ def test_a_merged_lora_is_a_weight_and_a_convolution_has_no_format():
     found = autocast(fn, FP8, weights="w").report(X, w=W).matmuls
     assert [(x.weight, x.kind, x.precision) for x in found] == [
         ("experts", "convolution", "bfloat16"),
-        ("low", "other", "bfloat16"),
+        ("high", "other", "bfloat16"),
         ("a", *QUANTIZED),
     ]
 
