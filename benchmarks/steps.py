@@ -26,7 +26,8 @@ from timing import describe_machine, has_bf16, race, report, report_ratio, time_
 from jaxprec.recipe.allocator import keep_freed_memory, start_variables
 from jaxprec.train import make_mesh
 
-OURS, MXFP8, NNX, PYTORCH = "jaxprec bf16", "jaxprec mxfp8", "stock NNX", "PyTorch"
+OURS, FP32, MXFP8 = "jaxprec bf16", "jaxprec fp32", "jaxprec mxfp8"
+NNX, PYTORCH = "stock NNX", "PyTorch"
 SECONDS_A_WORK = 40
 # Autocast is left out where PyTorch's BF16 matmul is this much slower than its FP32 one.
 FAR_BEHIND = 3
@@ -82,6 +83,8 @@ class Rival:
 def start_rivals(name: str, autocasts: bool, quick: bool) -> Iterator[tuple[str, Rival]]:
     work = WORKS[name]
     yield OURS, Rival("ours", work, quick, preset="bf16")
+    if not has_bf16():
+        yield FP32, Rival("ours", work, quick, preset="fp32")
     if name == "llama-25m":
         yield MXFP8, Rival("ours", work, quick, preset="mxfp8")
     if work.model["name"] in ("llama", "esm2"):
@@ -127,6 +130,8 @@ def compare(name: str, rivals: dict[str, Rival], quick: bool) -> None:
     if MXFP8 in rivals:
         report_ratio(f"{name}, mxfp8's time over bf16's", times[MXFP8], times[OURS], "1.3 or less")
     fastest = min(settings, key=lambda key: statistics.median(times[key]))
+    if FP32 in rivals:
+        report_ratio(f"{name}, fp32's speed over {fastest}", times[fastest], times[FP32], "")
     target = work.target_with_bf16 if has_bf16() else 1
     for key in (NNX, fastest) if NNX in rivals else (fastest,):
         report_ratio(f"{name}, speed over {key}", times[key], times[OURS], f"{target} or more")
