@@ -5,6 +5,7 @@ from . import mxfp8 as mxfp8
 from . import nn as nn
 from . import optim as optim
 from .convert import apply_policy as apply_policy
+from .convert.autocast import autocast as autocast
 from .errors import JaxprecError as JaxprecError
 from .ops.experts import grouped_dot as grouped_dot
 from .ops.kernels import use_kernels as use_kernels
