@@ -30,7 +30,9 @@ def train(run_dir, steps=STEPS, batches=batch, optimizer=SGD, **options):
     model = Bigram()
     options |= {"steps": steps, "run_dir": run_dir}
     fit_sharing_steps((Bigram, optimizer), model, CausalLM(), optimizer, batches, **options)
-    losses = [(record["step"], record["loss"]) for record in read_metrics(run_dir)]
+    losses = [
+        (record["step"], record["loss"]) for record in read_metrics(run_dir) if "loss" in record
+    ]
     return losses, np.asarray(model.table[...]).tobytes()
 
 

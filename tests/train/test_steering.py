@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import chex
 import jax
@@ -13,6 +14,7 @@ from flax import nnx
 
 import jaxprec as jp
 from jaxprec.errors import InputError, TrainingError
+from jaxprec.runs.checkpoints import Checkpoints
 from jaxprec.runs.history import Phase
 from jaxprec.runs.run_folder import saved_steps
 from jaxprec.train import Task, make_mesh
@@ -65,6 +67,14 @@ def test_a_branch_that_has_taken_no_step_outlives_its_parent(parent, trained, tm
     assert (recorded["folder"], recorded["step"]) == (str(parent), 4)
     with pytest.raises(InputError, match=r"already holds a branch from .*@4"):
         train(tmp_path / "b", 9, branch_from=f"{trained[0]}@8")
+
+
+def test_a_branch_that_dies_before_its_first_checkpoint_starts_again(parent, trained, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", lambda *_: sys.exit(137))
+        with pytest.raises(SystemExit):
+            train(parent.with_name("b"), branch_from="a@b@4")
+    assert train(parent.with_name("b"), branch_from="a@b@4")[1] == trained[1][1]
 
 
 @pytest.mark.parametrize(
@@ -153,6 +163,10 @@ def test_a_run_is_evaluated_once_before_its_first_step(tmp_path):
     expected = (np.log(np.exp(logits).sum(-1)) - chosen).mean()
     assert first == {"step": 0, "eval_loss": pytest.approx(expected, rel=1e-5)}
     assert [record["step"] for record in rest] == [1, 2]
+    # A branch is too, unless its parent has scored the same data.
+    for name, scored, steps in [("same", held_out, [3]), ("other", batch(98), [2, 3])]:
+        train(tmp_path / name, 3, eval_batches=[scored], branch_from=f"{tmp_path}@2")
+        assert [record["step"] for record in read_metrics(tmp_path / name)] == steps
 
 
 class Linear(Task):
