@@ -16,7 +16,7 @@ Batches = Callable[[int], Any]
 
 
 class RunRecord:
-    """Only `commit` writes, and the loop calls it once a step has been taken.
+    """Only `commit` writes, and the loop calls it once a step has been taken, or a branch begun.
 
     Attributes:
       history: The phases so far. After `resume`, the last is this command's. A branch's begin with

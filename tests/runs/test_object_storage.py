@@ -28,6 +28,12 @@ def test_orbax_cannot_save_to_a_bucket_that_tensorstore_can_write(s3):  # noqa: 
     checkpointer = ocp.Checkpointer(ocp.StandardCheckpointHandler(), atomicity_options=options)
     with pytest.raises(ValueError, match=r"should be absolute. Got s3:/bucket"):
         checkpointer.save(f"{s3.url}/1", {"x": jnp.ones(4)})
+    # In its other layout it reports success, and the arrays are on this machine.
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+    ocp.Checkpointer(handler, atomicity_options=options).save(f"{s3.url}/2", {"x": jnp.ones(4)})
+    assert s3.fs.exists(f"{s3.url}/2/commit_success.txt")
+    assert not s3.fs.exists(f"{s3.url}/2/x/0")
+    assert Path(f"s3:/{s3.name}/2/x/0").is_file()
 
 
 @pytest.mark.slow
