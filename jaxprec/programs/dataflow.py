@@ -1,6 +1,5 @@
 """A traced program as one graph of values, with every call, loop and branch opened."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,7 +12,6 @@ Origin = tuple[Any, ...]
 """An equation, and then those around it. It tells apart the calls of one function."""
 
 
-@dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Value:
     """One result of one equation.
 
@@ -24,28 +22,21 @@ class Value:
       constant: A constant's own value.
     """
 
-    op: str
-    aval: Any
-    inputs: list["Value"]
-    origin: Origin = ()
-    constant: Any = None
-    users: list["Value"] = dataclasses.field(default_factory=list)
+    __slots__ = ("aval", "constant", "dtype", "inputs", "op", "origin", "shape", "size", "users")
+
+    def __init__(
+        self, op: str, aval: Any, inputs: list["Value"], origin: Origin = (), constant: Any = None
+    ):
+        self.op, self.aval, self.inputs, self.origin = op, aval, inputs, origin
+        self.constant = constant
+        self.users: list[Value] = []
+        self.dtype: Any = getattr(aval, "dtype", None)
+        self.shape: tuple[int, ...] = getattr(aval, "shape", ())
+        self.size: int = math.prod(self.shape)
 
     @property
     def params(self) -> dict[str, Any]:
         return self.origin[0].params
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return getattr(self.aval, "shape", ())
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return getattr(self.aval, "dtype", None)
 
 
 class Dataflow:
@@ -53,12 +44,12 @@ class Dataflow:
 
     Attributes:
       values: Each after its inputs, but for a carry's next value.
-      operands: Those of each call, which has no value of its own.
+      calls: The operands and the results of each. A call has no value of its own.
     """
 
     def __init__(self, program: Any, inputs: Sequence[Value], around: Origin = ()):
         self.values: list[Value] = []
-        self.operands: dict[Origin, list[Value]] = {}
+        self.calls: dict[Origin, tuple[list[Value], list[Value]]] = {}
         self.outputs = self._read(program, inputs, around)
         for value in self.values:
             for source in value.inputs:
@@ -87,8 +78,8 @@ class Dataflow:
     def _results(self, origin: Origin, inputs: list[Value]) -> list[Value]:
         op, params, outvars = origin[0].primitive.name, origin[0].params, origin[0].outvars
         if op in CALLS:
-            self.operands[origin] = inputs
-            return self._read(params[CALLS[op]], inputs, origin)
+            self.calls[origin] = inputs, self._read(params[CALLS[op]], inputs, origin)
+            return self.calls[origin][1]
         if op == "shard_map":
             inside = self._moved(origin, inputs, body_of(params["jaxpr"]).invars)
             return self._moved(origin, self._read(params["jaxpr"], inside, origin), outvars)

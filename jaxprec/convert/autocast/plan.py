@@ -75,7 +75,7 @@ class Plan:
         self.known = known = Provenance(is_exempt)
         self._wide = Wide(known)
         self._states: dict[Value, Any] = {}
-        self._operands: dict[Origin, list[Value]] = {}
+        self._calls: dict[Origin, tuple[list[Value], list[Value]]] = {}
         self._twins: dict[Value, Site] = {}
 
         inputs = [Value("input", variable.aval, []) for variable in body_of(program).invars]
@@ -96,7 +96,7 @@ class Plan:
         self, call: Origin, program: Any, part: Part, residuals: Sequence[Value]
     ) -> tuple[Origin, list[Value]]:
         """Plans a custom rule. Gives what stands around its equations, and its outputs."""
-        given = [*(residuals if part == "backward" else self._operands[call])]
+        given = [*(residuals if part == "backward" else self._calls[call][0])]
         tangents = [Value("input", x.aval, []) for x in body_of(program).invars[len(given) :]]
         self.known.add_inputs(tangents, {}, DATA | TANGENT)
         around = self.known.enter_rule(call)
@@ -104,9 +104,17 @@ class Plan:
         self._decide(flow.values, is_linear=part == "jvp")
         return around, flow.outputs
 
+    def result_dtypes(self, call: Origin) -> list[Any]:
+        """Those of a function with a custom gradient, such as a softmax, may have to be wide."""
+        wide = (State.EXACT, State.STATISTIC)
+        return [
+            _widest(x) if x.dtype in _NARROW and any(self._state(x) is s for s in wide) else x.dtype
+            for x in self._calls[call][1]
+        ]
+
     def _read(self, program: Any, inputs: Sequence[Value], around: Origin) -> Dataflow:
         flow = Dataflow(program, inputs, around)
-        self._operands |= flow.operands
+        self._calls |= flow.calls
         self.known.add(flow.values)
         self._wide.add(flow.values)
         return flow
@@ -187,22 +195,28 @@ class Plan:
     def _differentiated(self, value: Value) -> tuple[Site, int | None, Any]:
         """For a gradient's matmul: the forward one, the operand from there, and whose gradient."""
         known, own = self.known, site_of(value, self.known)
-        sides = [at for at in (0, 1) if known.phase(value.inputs[at]) is not Phase.GRADIENT]
+        phases = [known.phase(source(x)) for x in value.inputs[:2]]
+        sides = [at for at, phase in enumerate(phases) if phase is not Phase.GRADIENT]
         # Autodiff puts the cotangent first.
         side = sides[-1] if sides else 1
         if own.side is not None:
             return self._twin(own), own.side, "x"
-        kept, found = source(value.inputs[side]), []
-        for forward, site in self._twins.items():
-            if site.side is not None and site.kind != "lookup" and forward.op == value.op:
-                at = site.side if forward is site.value else site_of(forward, known).side or 0
-                if source(forward.inputs[1 - at]) is kept and forward.inputs[at].size == value.size:
-                    found.append(site)
-        # The projections to queries, keys and values share their input, but not their cotangent.
+        kept = value.inputs[side]
+        # A remat may not compute a matmul again, but only its operand. The cotangent then tells
+        # which it was, if the gradient of that operand is taken too, and otherwise the line does.
         siblings = [site_of(x, known) for x in value.inputs[1 - side].users if is_product(x)]
         names = [sibling.weights for sibling in siblings if sibling.side is not None]
+        found: dict[Site, tuple[bool, ...]] = {}
+        for site in self.sites:
+            if site.side is None or site.kind == "lookup" or site.value.op != value.op:
+                continue
+            x, w = site.value.inputs[1 - site.side], site.value.inputs[site.side]
+            if (x.size, w.size) == (kept.size, value.size):
+                found[site] = site.weights in names, source(x) is source(kept)
+        if not any(map(any, found.values())):
+            found = {site: () for site in found if site.line == own.line}
         if found:
-            return max(found, key=lambda x: (x.weights in names, x.scope == own.scope)), side, "w"
+            return max(found, key=lambda site: (*found[site], site.scope == own.scope)), side, "w"
         return own, None, None
 
     def _as_traced(self, value: Value) -> Any:
@@ -237,6 +251,9 @@ class Plan:
         narrows = op == ops.CAST and value.dtype in _NARROW and not is_gradient
         if value in self._wide.marked or (State.EXACT in kinds and not narrows):
             self._widen(value, self._wide.marked.get(value))
+            return State.EXACT
+        if State.STATISTIC in kinds and is_gradient:
+            self._widen(value, None)
             return State.EXACT
         if State.STATISTIC in kinds and not dtypes and State.PLAIN not in kinds:
             self._widen(value, None)
@@ -299,12 +316,12 @@ class Plan:
         around = [value.origin[at:] for at in range(len(value.origin) - 1, 0, -1)]
         for origin in around:
             # Building a custom gradient again is slow, and for a ReLU it would change nothing.
-            if not enters_rules and _has_custom_gradient(origin[0]):
+            if not enters_rules and has_custom_gradient(origin[0]):
                 break
             self.entered.add(origin)
 
 
-def _has_custom_gradient(equation: Any) -> bool:
+def has_custom_gradient(equation: Any) -> bool:
     return hasattr(equation, "primitive") and equation.primitive.name.startswith("custom_")
 
 

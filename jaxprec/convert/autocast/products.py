@@ -1,7 +1,7 @@
 """Running one matmul or convolution of a traced program in another precision."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -48,36 +48,48 @@ class Product(NamedTuple):
         is_explicit = value.aval.sharding.mesh.explicit_axes
         return is_standard and side == 1 and ranks == [2, 3, 1] and not is_explicit
 
-    def run(self, equation: Any, inputs: Sequence[Any]) -> Array:
-        dtype, is_dot = self.precision.dtype, equation.primitive.name == "dot_general"
-        inputs = [x if isinstance(x, Array) else jnp.asarray(x) for x in inputs]
-        if self.precision.matmul != "native" and (is_dot or not self.gradient):
-            y = self._quantized(equation, inputs)
-        elif is_dot and is_narrow(dtype) and not self.is_tangent:
-            params = equation.params
-            y = narrow_dot(*inputs, params["dimension_numbers"], self.dtype, params["out_sharding"])
+    def run(self, equation: Any, inputs: Sequence[Any], cast_once: Callable) -> Array:
+        (dtype, matmul), side, op = self.precision, self.side, equation.primitive.name
+        # A weight stays wide until it is inside, so that its gradient comes back wide.
+        inputs = [x if at == side else cast_once(x, dtype) for at, x in enumerate(inputs)]
+        is_weights = side is not None and not self.gradient
+        if op == "dot_general" and (
+            matmul != "native" or (is_narrow(dtype) and not self.is_tangent)
+        ):
+            backend = None
+            if matmul != "native":
+                backend = backend_for(matmul, dtype)
+                note_call(MatmulCall(backend, is_grouped=False))
+            sharding = equation.outvars[0].aval.sharding
+            sharding = sharding if sharding.mesh.explicit_axes else None
+            dimensions = equation.params["dimension_numbers"]
+            return _traced_once(*inputs, self, dimensions, backend, sharding)
+        if matmul != "native" and is_weights:
+            x, w, sizes = map(jnp.asarray, inputs)
+            y = grouped_matmul(x, w, sizes, backend_for(matmul, dtype), self.dtype)
         else:
             # On a GPU, the default would make FP32 into TF32.
             precision = (lax.Precision.DEFAULT if is_narrow(dtype) else lax.Precision.HIGHEST,) * 2
             y = cast(in_dtype(equation, inputs, dtype, precision=precision)[0], self.dtype)
-        is_saved = self.side is not None and not self.gradient
-        return checkpoint_name(y, PRODUCT_NAME) if is_saved else y
-
-    def _quantized(self, equation: Any, inputs: Sequence[Array]) -> Array:
-        side: Any = self.side
-        backend = backend_for(self.precision.matmul, self.precision.dtype)
-        x, w = cast(inputs[1 - side], self.precision.dtype), inputs[side]
-        if equation.primitive.name != "dot_general":
-            return grouped_matmul(x, w, inputs[2], backend, self.dtype)
-        note_call(MatmulCall(backend, is_grouped=False))
-        dimensions = equation.params["dimension_numbers"]
-        sharding = equation.outvars[0].aval.sharding
-        sharding = sharding if sharding.mesh.explicit_axes else None
-        return _in_format(x, w, dimensions, side, self.gradient, backend, self.dtype, sharding)
+        return checkpoint_name(y, PRODUCT_NAME) if is_weights else y
 
 
-# A quantizer is slow to trace, and a model's layers have few shapes among them.
-@functools.partial(jax.jit, static_argnums=range(2, 8))
+def _product(
+    a: Array, b: Array, product: Product, dimensions: Any, backend: mm.Backend | None, sharding: Any
+) -> Array:
+    side, gradient, dtype = product.side, product.gradient, product.dtype
+    if backend is None or side is None:
+        y = narrow_dot(a, b, dimensions, dtype, sharding)
+    else:
+        x, w = (a, b) if side else (b, a)
+        y = _in_format(x, w, dimensions, side, gradient, backend, dtype, sharding)
+    return y if side is None or gradient else checkpoint_name(y, PRODUCT_NAME)
+
+
+# A model's layers have few shapes among them, and a matmul with its gradients is slow to trace.
+_traced_once = jax.jit(_product, static_argnums=range(2, 6))
+
+
 def _in_format(
     x: Array,
     w: Array,

@@ -18,6 +18,7 @@ from jaxprec.programs.marks import is_settled
 
 _JAX = f"{Path(jax.__file__).parent}/"
 _JAX_SCOPES = ("checkpoint", "rematted_computation", "shard_map")
+_BOOL = jnp.dtype(bool)
 _MARKED = "jaxprec_marked"
 _OWN_PARTS = ("matmul", "formats", "ops", "optim", "nn", "linen", "parallel", "models")
 
@@ -70,6 +71,7 @@ class Provenance:
         self._places: dict[Origin, Place] = {(): Place()}
         self._weights: dict[Value, str] = {}
         self._names: dict[Value, int] = {}
+        self._phases: dict[Value, Phase] = {}
         self._bits: dict[Value, int] = {}
         self.sources: dict[Value, int] = {}
         self.past: dict[Value, int] = {}
@@ -80,6 +82,8 @@ class Provenance:
     ) -> None:
         for value in inputs:
             self.sources[value], self._names[value], self.past[value] = others | VARIES, 0, 0
+            if others & TANGENT:
+                self._phases[value] = Phase.GRADIENT
             if value not in weights:
                 continue
             if is_float(value.dtype):
@@ -95,7 +99,10 @@ class Provenance:
         while any(self.sources[x.inputs[1]] & ~self.sources[x] for x in carries):
             self._spread(values)
         for value in reversed(values):
-            if value.op in CONTRACTIONS and self.phase(value) is not Phase.FORWARD:
+            is_tangent = self.sources[value] & TANGENT
+            phase = Phase.GRADIENT if is_tangent else self.place(value.origin).phase
+            if phase is not Phase.FORWARD:
+                self._phases[value] = phase
                 continue
             after = self.future.get(value, 0) | self._bits.get(value, 0)
             for source in value.inputs[:1] if value.op == "carry" else value.inputs:
@@ -114,7 +121,7 @@ class Provenance:
                 sources = VARIES
             elif value.op == "carry":
                 past = self.past[value.inputs[0]]
-            elif value.dtype == bool:
+            elif value.dtype is _BOOL:
                 sources &= ~VARIES
             elif is_product(value):
                 past |= self._bits.setdefault(value, 1 << len(self._bits))
@@ -147,7 +154,7 @@ class Provenance:
         )
 
     def phase(self, value: Value) -> Phase:
-        return Phase.GRADIENT if self.sources[value] & TANGENT else self.place(value.origin).phase
+        return self._phases.get(value, Phase.FORWARD)
 
     def enter_rule(self, call: Origin) -> Origin:
         """A stand-in for `call`, around the equations of one of its custom rules."""

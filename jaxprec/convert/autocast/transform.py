@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxprec.convert.autocast.arguments import Call, Weights, holds_weights
 from jaxprec.convert.autocast.choice import Choice, names_scope, unmatched
-from jaxprec.convert.autocast.plan import Choose, Plan
+from jaxprec.convert.autocast.plan import Choose, Plan, has_custom_gradient
 from jaxprec.convert.autocast.primitives import CAST
 from jaxprec.convert.autocast.products import Product
 from jaxprec.convert.autocast.provenance import OWN
@@ -114,6 +114,7 @@ class _Caster(Interpreter):
     def __init__(self, plan: Plan):
         self._plan = plan
         self._casts: dict[tuple[int, Any], tuple[Any, Any]] = {}
+        self._results: dict[Any, Any] = {}
         self._call_of_rule: tuple[Any, ...] = ()
         self._residuals: Sequence[Value] = ()
 
@@ -125,11 +126,15 @@ class _Caster(Interpreter):
 
     def enter(self, equation: Any, program: Any, part: Part = "body") -> Self:
         inner = super().enter(equation, program, part)
+        inner._results = {}
         if part != "body":
             call = self._call_of_rule if part == "backward" else inner.around
             inner.around, outputs = self._plan.add_rule(call, program, part, self._residuals)
             inner._call_of_rule, inner._residuals = call, outputs[len(equation.outvars) :]
         return inner
+
+    def settle(self, variable: Any, value: Any) -> Any:
+        return cast(value, self._results.get(variable, dtype_of(variable)))
 
     def apply(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         origin = (equation, *self.around)
@@ -139,13 +144,17 @@ class _Caster(Interpreter):
                 return [
                     jax.random.uniform(key, equation.outvars[0].aval.shape, "float32", low, high)
                 ]
+            if has_custom_gradient(equation):
+                self._results |= zip(
+                    equation.outvars, self._plan.result_dtypes(origin), strict=True
+                )
             return super().apply(equation, inputs)
         step = self._plan.steps.get(origin)
         if step is None:
             dtypes = map(dtype_of, equation.invars)
             return as_traced(equation, [*map(self._cast, inputs, dtypes)])
         if isinstance(step, Product):
-            return [step.run(equation, inputs)]
+            return [step.run(equation, inputs, self._cast)]
         inputs = [self._cast(x, step) for x in inputs]
         op, params = equation.primitive.name, equation.params
         if op == CAST and params["sharding"] is None and _has_only_floats(equation):
