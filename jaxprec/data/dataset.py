@@ -4,7 +4,7 @@ import abc
 import bisect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -16,11 +16,23 @@ Shard = tuple[int, int]
 
 
 class BySource(Sequence[Batch]):
-    """Held-out batches in named groups, each of which gets a loss of its own."""
+    """Held-out batches in named groups, each of which gets a loss of its own.
 
-    def __init__(self, sources: Mapping[str, Sequence[Batch]]):
-        self.sources, self._groups = dict(sources), list(sources.values())
+    Args:
+      fingerprint: What a run knows them by. Without it, the run reads them all before it starts.
+    """
+
+    def __init__(self, sources: Mapping[str, Sequence[Batch]], fingerprint: str | None = None):
+        self.sources, self.fingerprint = dict(sources), fingerprint
+        self._groups = list(sources.values())
         self._starts = [0, *itertools.accumulate(map(len, self._groups))]
+
+    @classmethod
+    def of(cls, batches: Sequence[Batch], fingerprint: str | None = None) -> Self:
+        """Any others are one source, which has no name."""
+        if isinstance(batches, BySource):
+            return cls(batches.sources, fingerprint or batches.fingerprint)
+        return cls({"": batches}, fingerprint)
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -10,6 +10,7 @@ import jax
 from flax import traverse_util
 
 from jaxprec import __version__
+from jaxprec.data.dataset import BySource
 from jaxprec.data.tokenizers import Tokenizer
 from jaxprec.errors import InputError
 from jaxprec.models.hf.load import Checkpoint
@@ -102,7 +103,9 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
             branch_from=recipe.branch_from,
             policy=experiment.policy,
             mesh=mesh,
-            eval_batches=data.eval_batches(recipe.eval.batches),
+            eval_batches=BySource.of(
+                data.eval_batches(recipe.eval.batches), data.held_out_fingerprint
+            ),
             eval_every=recipe.eval.every,
             log_every=recipe.log.every,
             numerics_every=recipe.log.numerics_every,

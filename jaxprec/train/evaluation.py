@@ -1,9 +1,10 @@
 """Scoring the held-out batches."""
 
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,39 +31,38 @@ class Evaluator:
     """
 
     def __init__(self, compiled: Steps, task: Task, batches: Sequence[Batch]):
-        self._compiled, self._task, self._batches = compiled, task, batches
+        self._compiled, self._task, self._batches = compiled, task, BySource.of(batches)
+        self._sources = [
+            name for name, own in self._batches.sources.items() for _ in range(len(own))
+        ]
+        self._counts: dict[str, dict[str, Any]] = {}
+        self.fingerprint = (self._batches.fingerprint or self._survey()) if self._sources else None
+
+    def _survey(self, should_stop: Callable[[], bool] = bool) -> str | None:
+        """Counts what the losses are divided by, and gives a digest of the batches."""
+        task = self._task
         survey = jax.jit(lambda rows: (task.counts(rows), jax.tree.map(checksums.on_device, rows)))
-        surveys = jax.device_get(list(map(survey, self._placed())))
-        sums = np.array(jax.tree.leaves([own for _, own in surveys]))
-        self.fingerprint = xxhash.xxh3_64_hexdigest(sums.tobytes()) if surveys else None
-        sizes = {"": len(batches)}
-        if isinstance(batches, BySource):
-            sizes = {name: len(own) for name, own in batches.sources.items() if len(own)}
-        self._sources = [name for name, size in sizes.items() for _ in range(size)]
+        if not (surveys := self._each(lambda _, batch: survey(batch), should_stop)):
+            return None
         self._counts = _totals(self._sources, [counts for counts, _ in surveys])
         for source, counts in self._counts.items():
             if empty := [name for name, count in counts.items() if not count]:
                 whose = f" of {source}" * bool(source)
                 say(f"warning: the held-out data{whose} has no {' or '.join(empty)}")
+        sums = np.array(jax.tree.leaves([own for _, own in surveys]))
+        return xxhash.xxh3_64_hexdigest(sums.tobytes())
 
     def __call__(
         self, state: TrainState, should_stop: Callable[[], bool] = bool
     ) -> dict[str, float]:
         """Nothing, if it is told to stop before the last batch."""
-        terms: list[dict] = []
-        last_said = time.monotonic()
-        for source, batch in zip(self._sources, self._placed(), strict=True):
-            if should_stop():
-                return {}
-            if time.monotonic() - last_said > _SILENT_SECONDS:
-                say(f"{len(terms):,} of {len(self._batches):,} held-out batches")
-                last_said = time.monotonic()
-            # As floats, since a held-out set can pass 2^31 tokens.
-            counts = jax.tree.map(np.float32, self._counts[source])
-            terms.append(self._compiled.evaluate(state, batch, counts))
-            # The next batch is read while this one runs.
-            if len(terms) > 1:
-                terms[-2] = jax.device_get(terms[-2])
+        if not (self._counts or self._survey(should_stop)):
+            return {}
+        # As floats, since a held-out set can pass 2^31 tokens.
+        counts = jax.tree.map(np.float32, self._counts)
+        evaluate = functools.partial(self._compiled.evaluate, state)
+        if not (terms := self._each(lambda source, x: evaluate(x, counts[source]), should_stop)):
+            return {}
         each = _totals(self._sources, terms)
         for source, scalars in each.items():
             if lacks_labels(self._counts[source], scalars["loss"]):
@@ -87,8 +87,22 @@ class Evaluator:
             for name in next(iter(each.values()))
         }
 
-    def _placed(self) -> Iterator[Batch]:
-        return (self._compiled.place(self._batches[n]) for n in range(len(self._batches)))
+    def _each(self, run: Callable[[str, Batch], Any], should_stop: Callable[[], bool]) -> list:
+        """The result for every batch, or else none."""
+        results: list[Any] = []
+        last_said = time.monotonic()
+        for number, source in enumerate(self._sources):
+            batch = self._compiled.place(self._batches[number])
+            if should_stop():
+                return []
+            if time.monotonic() - last_said > _SILENT_SECONDS:
+                say(f"{number:,} of {len(self._batches):,} held-out batches")
+                last_said = time.monotonic()
+            results.append(run(source, batch))
+            # The next batch is read while this one runs.
+            if number:
+                results[-2] = jax.device_get(results[-2])
+        return jax.device_get(results)
 
 
 def _totals(sources: Sequence[str], terms: Sequence[Any]) -> dict[str, dict[str, Any]]:

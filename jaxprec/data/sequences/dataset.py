@@ -146,12 +146,8 @@ class SequenceData(EpochDataset):
 
     def _rows_at(self, places: Sequence[int]) -> Batch:
         """For a mixture, in which a row's masks go by its own place, whatever its neighbours."""
-        batch, mask = self._unmasked(places), self._mask
-        if not mask:
-            return batch
-        rows = ({name: x[n] for name, x in batch.items()} for n in range(len(places)))
-        seeds = ([self._seed, *divmod(place, 2**32)] for place in places)
-        return stack(list(map(mask, rows, seeds)))
+        seeds = [[self._seed, *divmod(place, 2**32)] for place in places]
+        return self._masked_by_row(self._unmasked(places), seeds)
 
     def _unmasked(self, places: Sequence[int]) -> Batch:
         def is_reversed(row: int, start: int) -> bool:
@@ -180,17 +176,20 @@ class SequenceData(EpochDataset):
             own = range(number * self.batch_size, (number + 1) * self.batch_size)[self._own]
             # An index past the last row is padding.
             chosen = [indices[i] if i < len(indices) else len(rows) for i in own]
-            return stack([self._held_out_row(index, self._draw) for index in chosen])
+            return self._held_out_batch(chosen, self._draw)
 
         return grain.MapDataset.range(-(-len(indices) // self.batch_size)).map(batch)
 
-    def _held_out_row(self, index: int, draw: int) -> Batch:
-        rows = self._held_out
-        row = {name: values[0] for name, values in rows.batch([index]).items()}
-        return self._mask(row, [draw * len(rows) + index]) if self._mask else row
+    def _held_out_batch(self, indices: list[int], draw: int) -> Batch:
+        seeds = [[draw * len(self._held_out) + index] for index in indices]
+        return self._masked_by_row(self._held_out.batch(indices), seeds)
+
+    def _masked_by_row(self, batch: Batch, seeds: list[list[int]]) -> Batch:
+        rows = ({name: x[n] for name, x in batch.items()} for n in range(len(seeds)))
+        return stack(list(map(self._mask, rows, seeds))) if self._mask else batch
 
     def _has_labels(self, index: int, draw: int) -> bool:
-        return bool((self._held_out_row(index, draw)["labels"] != IGNORED).any())
+        return bool((self._held_out_batch([index], draw)["labels"] != IGNORED).any())
 
     @functools.cached_property
     def _draw(self) -> int:

@@ -6,16 +6,18 @@ import chex
 import numpy as np
 import pytest
 
-from jaxprec.data import MixtureData, MixtureOptions, Source
+from jaxprec.data import BySource, MixtureData, MixtureOptions, Source
 from jaxprec.data.blend import Blend, Cursor, as_integers
 from jaxprec.recipe.build import resolve_data
 from jaxprec.recipe.length import with_steps
 from jaxprec.recipe.load import load_recipe
 from jaxprec.runs.history import Phase
+from jaxprec.train import CausalLM
+from jaxprec.train.evaluation import Evaluator
 from support.cli import command
-from support.corpora import EOS, documents, load, train, write_jsonl, write_megatron
+from support.corpora import EOS, ByteBigram, documents, load, train, write_jsonl, write_megatron
 from support.sequences import letters, reverse_complement
-from support.training import read_metrics
+from support.training import make_steps, read_metrics
 
 LETTERS = {"web": "abcd", "code": "klmn", "maths": "wxyz"}
 PATHS = {"web": "web.jsonl", "code": "code.bin", "maths": "maths.jsonl"}
@@ -249,3 +251,20 @@ def test_a_recipes_mixture_runs_for_its_epochs_and_goes_on_from_its_own_record()
     assert last["step"] == -(-rows // 16)
     assert last["eval_loss/web"] != last["eval_loss/code"]
     assert "already at step" in command("train", "run/recipe.yaml")
+
+
+def test_held_out_batches_that_are_known_are_not_read_before_they_are_scored():
+    data, read = mix(), []
+
+    class Watched(BySource):
+        def __getitem__(self, index):
+            read.append(index)
+            return super().__getitem__(index)
+
+    batches = BySource({"all": Watched(data.eval_batches().sources)}, "a hash")
+    steps = make_steps(model := ByteBigram())
+    evaluator, state = Evaluator(steps, CausalLM(), batches), steps.start(model)
+    assert (evaluator.fingerprint, read) == ("a hash", [])
+    assert evaluator(state, should_stop=lambda: True) == {}
+    expected = Evaluator(steps, CausalLM(), list(batches))(state)["eval_loss"]
+    assert evaluator(state) == {"eval_loss": expected, "eval_loss/all": expected}
