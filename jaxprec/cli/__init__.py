@@ -8,7 +8,7 @@ import click
 from jaxprec import __version__
 from jaxprec.cli.audit import audit
 from jaxprec.cli.doctor import doctor
-from jaxprec.cli.inference import export, score
+from jaxprec.cli.inference import evaluate, export, score
 from jaxprec.cli.plan import plan
 from jaxprec.cli.train import prepare, train
 from jaxprec.errors import JaxprecError
@@ -29,7 +29,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[train, prepare, plan, audit, export, score, doctor])
+@click.group(cls=_Commands, commands=[train, prepare, plan, audit, export, evaluate, score, doctor])
 @click.version_option(__version__)
 def main() -> None:
     """Mixed-precision training for JAX and Flax that you can check."""

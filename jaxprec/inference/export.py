@@ -11,7 +11,9 @@ import optax
 
 import jaxprec as jp
 from jaxprec.data import SequenceOptions
-from jaxprec.data.sequences.dataset import default_tokenizer
+from jaxprec.data.sequences.options import default_tokenizer
+from jaxprec.data.tokenizers import FILES, BareIds, ByteTokenizer, ProteinTokenizer, Tokenizer
+from jaxprec.data.tokenizers.named import named_tokenizer
 from jaxprec.errors import InputError
 from jaxprec.files import PathLike
 from jaxprec.inference.model_card import model_card
@@ -19,19 +21,20 @@ from jaxprec.inference.saved import SavedStep
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.models.hf.save import check_empty, save_pretrained
-from jaxprec.models.hf.training_keys import record_training, trained_length
+from jaxprec.models.hf.training_keys import TRAINED_LENGTH, record_training, trained_length
 from jaxprec.runs import run_folder
 from jaxprec.runs.origin import read_origin
 from jaxprec.sharding.trees import split_model, tree_path
+from jaxprec.stderr import say
+from jaxprec.train.script_record import DATA_KEYS, ORIGIN_KEY, with_tokenizer
 
+# A script that makes its own batches records no alphabet.
 _SETTINGS: dict[str, Any] = {
-    "data.path": str | list,
-    "data.alphabet": str,
-    "data.seq_len": int,
-    "data.mask_ambiguous": bool,
-    "data.uppercase_labels": bool,
+    "data.alphabet": str | None,
+    "data.mask_ambiguous": bool | None,
+    "data.uppercase_labels": bool | None,
+    "data.seq_len": int | None,
     "train.batch_size": int,
-    "precision.preset": str,
 }
 
 
@@ -55,40 +58,81 @@ class SavedLanguageModel(SavedStep):
         model.provenance = self._provenance(model.config)
         return model
 
-    def export(self, target: PathLike, dtype: str) -> None:
+    def export(self, target: PathLike, dtype: str, tokenizer: str | None = None) -> None:
         check_empty(target)
         model = self.load()
+        if tokenizer is not None:
+            give_tokenizer(model, tokenizer, self.folder)
+        if not has_tokenizer_files(model):
+            say("warning: the run records no tokenizer, so the export has none. See --tokenizer")
         files = (*model.provenance.files, ("README.md", self._card(model, dtype).encode()))
         model.provenance = dataclasses.replace(model.provenance, files=files)
         save_pretrained(model, target, dtype=dtype)
 
     def _provenance(self, config: Any) -> Provenance:
         """The options say what the weights were trained on: here, and before under `init_from`."""
-        settings = self.settings
-        if settings.get("init_from"):
-            provenance = read_origin(self.folder)
-            options = json.loads(provenance.options)
-        else:
-            tokenizer = default_tokenizer(settings["data.alphabet"])
-            provenance = Provenance(files=tuple(tokenizer.files.items()))
-            options = tokenizer.config_options
+        provenance = self._origin()
+        options = json.loads(provenance.options)
         scaled_length = self._architecture.write_config(config).get("max_position_embeddings", 0)
         for _, phase in self.history:
-            data = {key[5:]: phase[key] for key in _SETTINGS if key.startswith("data.")}
-            options = record_training(
-                options, SequenceOptions(**data), self.letter_case, scaled_length
-            )
+            data = {key: x for key in DATA_KEYS if (x := phase.get(f"data.{key}")) is not None}
+            if "seq_len" not in data:
+                continue
+            read = SequenceOptions(path="unread", **data)
+            new = record_training(options, read, self.letter_case, scaled_length)
+            if "alphabet" not in data:
+                lengths = ("max_position_embeddings", TRAINED_LENGTH)
+                new = {key: x for key, x in options.items() if key not in lengths} | {
+                    key: new[key] for key in lengths if key in new
+                }
+            options = new
         return dataclasses.replace(provenance, options=json.dumps(options))
+
+    def _origin(self) -> Provenance:
+        alphabet = self.settings.get("data.alphabet")
+        usual = None if alphabet is None else default_tokenizer(alphabet)
+        if self.tokenizer is not None:
+            usual = {x.name: x for x in (ByteTokenizer(), ProteinTokenizer())}.get(self.tokenizer)
+        # Bytes keep their name when they gain a mask token. Otherwise an `origin/` that the
+        # settings do not call for is left from a command that saved nothing.
+        is_masked = self.settings.get("task.name") == "masked_lm"
+        is_unusual = self.tokenizer and (not usual or (is_masked and usual.mask_id is None))
+        if is_unusual or self.settings.get("init_from") or ORIGIN_KEY in self.settings:
+            return read_origin(self.folder)
+        return Provenance() if usual is None else with_tokenizer(Provenance(), usual)
 
     def _card(self, model: Any, dtype: str) -> str:
         start = self.settings.get("init_from")
         start = model.provenance.hub_name or (Path(start).name or start if start else None)
-        longest = trained_length(json.loads(model.provenance.options))
+        by_script = "fit.task" in self.history[0][1] and "precision.preset" not in self.settings
         facts = {
             "Architecture": self._architecture.class_name,
             "Parameters": f"{optax.tree.size(split_model(model)[0]):,}, stored in {dtype}",
-            "Context length": f"{longest:,} tokens",
-            "Started from": start or "random weights",
         }
+        if longest := trained_length(json.loads(model.provenance.options)):
+            facts["Context length"] = f"{longest:,} tokens"
+        facts["Started from"] = start or ("a script's weights" if by_script else "random weights")
         name, masked = self.folder.name, getattr(model, "is_bidirectional", False)
         return model_card(name, facts, self.history, self.step, self.eval_loss, masked=masked)
+
+
+def has_tokenizer_files(model: Any) -> bool:
+    return any(name in FILES for name, _ in model.provenance.files)
+
+
+def give_tokenizer(model: Any, name: str, source: object) -> None:
+    """The one that `--tokenizer` names, unless the model of `source` records another."""
+    if name == "bytes":
+        given: Tokenizer = ByteTokenizer(masked=getattr(model, "is_bidirectional", False))
+    else:
+        given = ProteinTokenizer() if name == "protein" else named_tokenizer(name, {})
+    try:
+        own = model.provenance.tokenizer(source)
+    except InputError:
+        own = given
+    if given.eos_id != own.eos_id if isinstance(own, BareIds) else given.name != own.name:
+        raise InputError(
+            f"{source} was trained with the tokenizer {own.name}, whose EOS is {own.eos_id}, but "
+            f"{name} is {given.name}, with {given.eos_id}. Name its own, or leave --tokenizer out."
+        )
+    model.provenance = with_tokenizer(model.provenance, given)

@@ -9,13 +9,14 @@ from pathlib import PurePath
 from typing import Any
 
 import jaxprec as jp
+from jaxprec.formats import FORMATS
 
 History = Sequence[tuple[int, Mapping[str, Any]]]
 """The settings of each phase of a run, with the number of steps taken before it."""
 
 # They say where a run's files were, or may hold a token.
-_PRIVATE = ("run_dir", "data.cache_dir", "runtime.environment")
-_PATHS = ("data.path", "data.eval_path", "init_from", "task.name", "runtime.xla")
+_PRIVATE = ("run_dir", "data.cache_dir", "data.sources", "runtime.environment", "log.wandb")
+_PATHS = re.compile(r"data\.(.*path|tokenizer|name)$|init_from|branch_from|task\.name|runtime\.xla")
 # An underscore within a word, and a colon that ends no emoji's name, mean nothing in Markdown.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&#~$]|(?<![^\W_])_|_(?![^\W_])|:(?=[\w+-]+:)")
 
@@ -59,11 +60,10 @@ def model_card(
     name: str, facts: dict[str, str], history: History, step: int, eval_loss: float, *, masked: bool
 ) -> str:
     """`facts` are the table's first rows. All text is plain, and is escaped here."""
-    settings = history[-1][1]
     ends = [first for first, _ in history[1:]] + [step]
     rows = {
         **facts,
-        "Data": f"{_shown('data.path', settings['data.path'])} ({settings['data.alphabet']})",
+        "Data": _data(history[-1][1]),
         "Steps": _steps(history, ends),
         "Training precision": ", then ".join(
             precision for precision, _ in itertools.groupby(_precision(s) for _, s in history)
@@ -81,10 +81,21 @@ def model_card(
     )
 
 
+def _data(settings: Mapping[str, Any]) -> str:
+    keys = [key for key in settings if re.fullmatch(r"data\.(sources\..+\.)?path", key)]
+    files = ", ".join(_shown(key, settings[key]) for key in keys if settings[key])
+    alphabet = settings.get("data.alphabet")
+    return (files or "not recorded") + (f" ({alphabet})" if alphabet else "")
+
+
+def _batch(settings: Mapping[str, Any]) -> str:
+    length = settings.get("data.seq_len")
+    return f"{settings['train.batch_size']:,} rows" + (f" of {length:,} tokens" if length else "")
+
+
 def _steps(history: History, ends: list[int]) -> str:
     phases = [
-        (f"{settings['train.batch_size']:,} rows of {settings['data.seq_len']:,} tokens", end - at)
-        for (at, settings), end in zip(history, ends, strict=True)
+        (_batch(settings), end - at) for (at, settings), end in zip(history, ends, strict=True)
     ]
     return "; then ".join(
         f"{sum(steps for _, steps in same):,}, each of {shape}"
@@ -94,6 +105,9 @@ def _steps(history: History, ends: list[int]) -> str:
 
 def _precision(settings: Mapping[str, Any]) -> str:
     """The preset, and whatever makes the policy differ from it."""
+    if "fit.policy" in settings or "precision.preset" not in settings:
+        presets = {repr(jp.Policy.named(name)): name for name in ("fp32", "bf16", *FORMATS)}
+        return presets.get(str(settings.get("fit.policy")), "as a script set it")
     own = [
         f"{key.removeprefix('precision.')}={_shown(key, value)}"
         for key, value in settings.items()
@@ -121,10 +135,10 @@ def _changes(history: History) -> Iterator[list[str]]:
 
 
 def _shown(key: str, value: Any) -> str:
-    if key.startswith(_PATHS) and isinstance(value, list | tuple):
+    if _PATHS.match(key) and isinstance(value, list | tuple):
         return ", ".join(_shown(key, one) for one in value)
     if isinstance(value, str):
-        return PurePath(value).name or value if key.startswith(_PATHS) else value
+        return PurePath(value).name or value if _PATHS.match(key) else value
     return json.dumps(value, ensure_ascii=False)
 
 

@@ -15,8 +15,8 @@ from jaxprec.recipe.schema import Component
 from jaxprec.runs import run_folder
 from jaxprec.runs.checkpoint_files import Damaged
 from jaxprec.runs.checkpoints import usable_checkpoints
-from jaxprec.runs.history import Phase, phase_of, phases_before, read_history
-from jaxprec.runs.retention import Summaries, best_steps
+from jaxprec.runs.history import phase_of, phases_before, read_history
+from jaxprec.runs.retention import choose_step
 from jaxprec.runs.stored_state import StoredCheckpoint
 from jaxprec.sharding.trees import split_model
 
@@ -30,6 +30,7 @@ class SavedStep:
 
     Attributes:
       settings: Those under which the step was taken.
+      tokenizer: Its name, if the run records one.
       history: The steps taken before each phase up to it, and that phase's settings.
       eval_loss: Infinite if the step has none.
     """
@@ -39,18 +40,19 @@ class SavedStep:
         if not (history := read_history(folder)):
             raise InputError(f"{run_dir} is not a run folder: it has no {run_folder.MANIFEST}.")
         summaries = usable_checkpoints(folder)
-        self.step = _choose(step, summaries, history, run_dir) if summaries else 0
+        self.step = choose_step(step, summaries, history, run_dir) if summaries else 0
         phase = phase_of(history, self.step) if summaries else history[-1]
         if str((section := phase.section("model")).get("name")) not in models:
-            found = f"the model {section['name']!r}" if "name" in section else "no recipe"
+            found = f"the model {section['name']!r}" if "name" in section else "no architecture"
             raise InputError(
-                f"{run_dir} records {found}. This needs a run of a recipe with one of the models "
-                f"{', '.join(models)}."
+                f"{run_dir} records {found}. This needs a run, of a recipe or of `fit`, with one "
+                f"of the models {', '.join(models)}, and not a subclass of it."
             )
         if not summaries:
             raise InputError(f"{run_dir} has no checkpoint yet. Train it further.")
         self._model = resolve("model", Component(**section), models)
         self.settings, self.letter_case = phase.settings, phase.letter_case
+        self.tokenizer = phase.tokenizer
         self.history = [(old.step, old.settings) for old in phases_before(history, self.step)]
         loss = summaries[self.step].eval_loss
         self.eval_loss = math.inf if loss is None else loss
@@ -68,16 +70,7 @@ class SavedStep:
         return model
 
 
-def _choose(step: str, summaries: Summaries, history: list[Phase], run_dir: PathLike) -> int:
-    if step == "last":
-        return max(summaries)
-    if step == "best":
-        if not (best := best_steps(summaries, history)):
-            raise InputError(f"No checkpoint of {run_dir} has a held-out loss. Choose a step.")
-        return list(best.values())[-1]
-    if not step.isdecimal() or int(step) not in summaries:
-        raise InputError(
-            f"{run_dir} has no checkpoint {step!r}. "
-            f"Choose from: last, best, {', '.join(map(str, summaries))}."
-        )
-    return int(step)
+def model_name(run_dir: PathLike) -> str | None:
+    """A run's `model.name`, if it records one."""
+    history = read_history(Path(run_dir).expanduser().resolve())
+    return history[-1].settings.get("model.name") if history else None

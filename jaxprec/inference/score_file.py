@@ -13,13 +13,11 @@ from jaxprec.data.readers.documents import read_records
 from jaxprec.data.readers.paths import find_files
 from jaxprec.errors import InputError
 from jaxprec.inference.alphabet import Alphabet
-from jaxprec.inference.export import SavedLanguageModel
 from jaxprec.inference.scoring import Score, Scorer
+from jaxprec.inference.sources import load_language_model, tokenizer_of
 from jaxprec.inference.spreadsheets import as_text, quoted
-from jaxprec.models import from_pretrained
 from jaxprec.models.hf.training_keys import trained_length
 from jaxprec.policy import Policy
-from jaxprec.runs.run_folder import MANIFEST
 from jaxprec.stderr import progress_bar, say
 
 _COLUMNS = ("id", "tokens", "scored", "windows", "log_likelihood", "mean_log_likelihood")
@@ -35,6 +33,7 @@ def score_file(
     output: str | None,
     embeddings: str | None,
     step: str | None,
+    tokenizer: str | None,
     precision: str,
     max_length: int | None,
     batch_tokens: int,
@@ -43,13 +42,10 @@ def score_file(
     """`jaxprec score --help` describes the arguments. With no `output`, the table is printed."""
     files = find_files(fasta)
     with _new_file(output, "w") as table, _new_file(embeddings, "wb") as vectors:
-        policy = Policy.named(precision)
-        if step is not None or (Path(model).expanduser() / MANIFEST).exists():
-            network = SavedLanguageModel(model, step or "last").load(policy)
-        else:
-            network = from_pretrained(model, policy=policy)
+        network = load_language_model(model, step, tokenizer, Policy.named(precision))
         options = json.loads(network.provenance.options)
-        alphabet = Alphabet(network.provenance.tokenizer(model), options, network.config.vocab_size)
+        own = tokenizer_of(network, model, for_text=True)
+        alphabet = Alphabet(own, options, network.config.vocab_size)
         max_length = max_length or min(max(trained_length(options), 3), _LONGEST_DEFAULT_WINDOW)
         scorer = Scorer(network, alphabet, max_length=max_length, batch_tokens=batch_tokens)
         scores = _reporting(scorer(read_records(files), embed=vectors is not None), fasta)

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from flax import nnx, traverse_util
 
+from jaxprec.data.sequences.dataset import SequenceData
 from jaxprec.data.tokenizers import FILES, Tokenizer
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.runs.history import Phase
-from jaxprec.runs.origin import write_origin
 from jaxprec.runs.run_record import Batches, RunRecord
 
 DATA_KEYS = ("alphabet", "seq_len", "mask_ambiguous", "uppercase_labels")
@@ -37,7 +37,6 @@ class ScriptRecord(RunRecord):
     ):
         super().__init__(settings, batches)
         self._tokenizer: Tokenizer | None = None
-        self._origin: Provenance | None = None
         self._model = _model_settings(model)
         if not self._model:
             return
@@ -49,13 +48,10 @@ class ScriptRecord(RunRecord):
             self._tokenizer = tokenizer
             self._origin = with_tokenizer(self._origin or Provenance(), tokenizer)
             if tokenizer.used_with is not None:
-                read = {key: getattr(tokenizer.used_with[0], key) for key in ("path", *DATA_KEYS)}
+                # A mixture's tokenizer has the path of just one of its sources.
+                keys = ("path", *DATA_KEYS) if isinstance(self._data, SequenceData) else DATA_KEYS
+                read = {key: getattr(tokenizer.used_with[0], key) for key in keys}
                 self._settings |= _flat("data", read)
-
-    def commit(self) -> None:
-        if self._origin is not None:
-            write_origin(self._folder, self._origin)
-        super().commit()
 
     def _phase(self, before: Phase, held_out: str | None) -> Phase:
         if self._model:

@@ -67,6 +67,7 @@ def test_an_export_is_the_chosen_step(runs, tmp_path):
     assert load_file(tmp_path / "best" / "model.safetensors")["lm_head.weight"].dtype == BF16
 
 
+@pytest.mark.exhaustive
 def test_init_from_takes_the_architecture_starts_afresh_and_resumes_alone(runs, tmp_path):
     source = shutil.copytree(runs / "dna-model", tmp_path / "source")
     (source / "generation_config.json").write_text('{"top_k": 4}')
@@ -109,6 +110,7 @@ def test_score_gives_each_records_likelihood_and_embedding(runs, tmp_path):
     assert set((tmp_path / "out.tsv").read_text().splitlines()) <= set(of_the_run)
 
 
+@pytest.mark.exhaustive
 def test_in_fp8_a_records_score_does_not_depend_on_the_others(runs, tmp_path):
     def first_score(*sequences):
         (tmp_path / "in.fa").write_text("".join(f">{s}\n{s}\n" for s in sequences))
@@ -118,6 +120,7 @@ def test_in_fp8_a_records_score_does_not_depend_on_the_others(runs, tmp_path):
     assert first_score("AAAAAAAA") == first_score("AAAAAAAA", "GATTACAGATTACACGCGTTT", "CTGC")
 
 
+@pytest.mark.exhaustive
 def test_score_masks_each_residue_in_turn_for_esm2(runs, tmp_path):
     (tmp_path / "in.fa").write_text(">a,b\nMKLAV*\n")
     command("score", runs / "protein-model", "in.fa", "-o", "out.csv", "--batch-tokens", 64)
@@ -143,7 +146,7 @@ def test_score_masks_each_residue_in_turn_for_esm2(runs, tmp_path):
         ("score {runs}/dna-model bundled:swissprot.fa.gz -o out", "does not look like DNA"),
         ("score {runs}/protein-model bundled:ecoli_536.fa.gz -o out", "looks like DNA"),
         ("score {runs}/dna bundled:ecoli_536.fa.gz -o {runs}/dna/run.json", "File exists"),
-        ("score {golden}/llama bundled:ecoli_536.fa.gz", "neither a tokenizer.json nor"),
+        ("score {golden}/llama bundled:ecoli_536.fa.gz", "records no tokenizer"),
         ("train quickstart init_from={runs}/dna", "jaxprec export"),
         ("train text-tiny init_from={runs}/protein-model", "Set data.alphabet=protein"),
         ("train esm2-tiny task.name=causal_lm", "sees the next token"),

@@ -97,7 +97,7 @@ class WandB(Tracker):
                 settings=wandb.Settings(**self._settings),
                 **self._options,
             )
-        except (wandb.Error, ValueError, OSError) as error:
+        except Exception as error:  # Its errors have no one base.
             raise InputError(
                 f"Weights & Biases cannot start: {str(error).rstrip('.')}. Run `wandb login`; or "
                 "set log.wandb.mode=offline, and `wandb sync` later. If its run was deleted there, "
