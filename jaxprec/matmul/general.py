@@ -1,5 +1,6 @@
 """`lax.dot_general`'s interface over the two-dimensional matmul, under any mesh."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from jaxprec.matmul.core import matmul
 from jaxprec.parallel.collectives import Axes
 from jaxprec.parallel.explicit import Dims, dims_of, to_spec, without
 from jaxprec.parallel.mesh import count_devices, split_axes
+from jaxprec.programs.marked import call_marked, is_marking
 
 _BATCH = "jaxprec_batch"
 
@@ -44,15 +46,32 @@ def dot_general(
     lhs = lhs.transpose((*lhs_batch, *_others(lhs, *lhs_batch, *lhs_summed), *lhs_summed))
     rhs = rhs.transpose((*rhs_batch, *rhs_summed, *_others(rhs, *rhs_batch, *rhs_summed)))
 
-    product = _per_shard if splits_by_hand(backend) else _local
-    y = product(lhs, rhs, len(lhs_batch), len(lhs_summed), backend, dtype)
+    y = call_marked(Dense(len(lhs_batch), len(lhs_summed), backend, dtype), lhs, rhs)
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """[*batch, *rows, *summed] by [*batch, *summed, *columns], with the result in `dtype`."""
+
+    batch: int
+    summed: int
+    backend: Backend
+    dtype: DTypeLike
+
+    def __call__(self, lhs: Array, rhs: Array) -> Array:
+        product = _per_shard if splits_by_hand(self.backend) else _local
+        return product(lhs, rhs, self.batch, self.summed, self.backend, self.dtype)
+
+    def on_device(self, lhs: Array, rhs: Array, axes: Axes) -> Array:
+        return _local(lhs, rhs, self.batch, self.summed, self.backend, self.dtype, axes)
+
+
 def splits_by_hand(backend: Backend) -> bool:
-    """Whether the current mesh has axes that the partitioner cannot split this matmul over."""
+    """Whether we split this matmul over the current mesh, in place of the partitioner."""
     mesh = jax.sharding.get_abstract_mesh()
-    return bool(mesh.explicit_axes or (backend.custom_calls and split_axes(mesh, mesh.auto_axes)))
+    is_ours = backend.custom_calls or is_marking()
+    return bool(mesh.explicit_axes or (is_ours and split_axes(mesh, mesh.auto_axes)))
 
 
 def _others(x: Array, *taken: int) -> Sequence[int]:

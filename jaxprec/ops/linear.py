@@ -19,6 +19,7 @@ from jaxprec.formats import FORMATS
 from jaxprec.ops.flops import note_flops
 from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 from jaxprec.policy import MATMULS, Matmul
+from jaxprec.programs.marked import is_marking
 
 PRODUCT_NAME = "jaxprec_matmul"
 """What a remat policy calls the products, whatever the back end."""
@@ -77,7 +78,7 @@ def split_linear(
     out_dtype = jnp.dtype(dtype if out_dtype is None else out_dtype)
     x = x.astype(dtype)
     note_flops(2 * x.size * n_out, matmul)
-    if isinstance(kernel, mm.Weight) or not mm.splits_by_hand(backend):
+    if isinstance(kernel, mm.Weight) or not (mm.splits_by_hand(backend) or is_marking()):
         rows = x.reshape(math.prod(x.shape[:-1]), n_in)
         segments = mm.split_matmul(rows, kernel, backend, out_dtype, widths, mean_factor)
         segments = [y.reshape(*x.shape[:-1], y.shape[1]) for y in segments]

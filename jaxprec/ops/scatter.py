@@ -5,6 +5,7 @@ running FP32 sum drifts too, by 9% over ten million tenths. So a crowded segment
 over several partial sums, which are then the rows of the next stage.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from jaxprec.errors import InputError
 from jaxprec.ops.indices import as_indices
 from jaxprec.parallel.collectives import vary_together
 from jaxprec.parallel.explicit import dims_of, with_output, without
+from jaxprec.programs.marked import call_marked
 
 _LONGEST_RUN = 512  # Addends of one running sum. Equal ones drift the most, by under 1e-5.
 _ROWS_PER_PARTIAL = 128
@@ -96,11 +98,21 @@ def gather(
     table, indices = jnp.asarray(table), as_indices("indices", indices)
     if not table.ndim or (indices.size and not len(table)):
         raise InputError(f"gather needs a table with rows, but its shape is {table.shape}.")
-    out = dims_of(indices) + without(dims_of(table)[1:], dims_of(indices))
-    # Autodiff turns the lookup into a scatter in the dtype that the lookup has.
-    wide = table.astype(wide_dtype(table.dtype))
-    rows = with_output(functools.partial(_look_up, mode), out, *vary_together(wide, indices))
-    return rows.astype(table.dtype if dtype is None else dtype)
+    return call_marked(Lookup(table.dtype if dtype is None else dtype, mode), indices, table)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    dtype: DTypeLike
+    mode: Any
+    batch = 0
+
+    def __call__(self, indices: Array, table: Array) -> Array:
+        out = dims_of(indices) + without(dims_of(table)[1:], dims_of(indices))
+        # Autodiff turns the lookup into a scatter in the dtype that the lookup has.
+        operands = vary_together(table.astype(wide_dtype(table.dtype)), indices)
+        rows = with_output(functools.partial(_look_up, self.mode), out, *operands)
+        return rows.astype(self.dtype)
 
 
 def _count_segments(ids: ArrayLike, asked: int | None) -> int:

@@ -14,8 +14,9 @@ Dims = list[tuple[str, ...]]
 """For each dimension of an array, the mesh axes that split it."""
 
 
-def dims_of(x: Array) -> Dims:
-    spec = jax.typeof(x).sharding.spec
+def dims_of(x: Any) -> Dims:
+    """Of an array, or of an abstract value."""
+    spec = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding.spec
     entries = [spec[dim] if dim < len(spec) else None for dim in range(x.ndim)]
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]
 

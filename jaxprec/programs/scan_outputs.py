@@ -31,12 +31,13 @@ class Fold:
     Attributes:
       other: Of the result's shape, or None.
       where: "in scan" calls `fn` on each slice and its index, if the result is a scan's output and
-        nothing else reads it. "in place" also overwrites `other`. Else the index is 0.
+        nothing else reads it. A long scan does that a slice late, but for "at once".
+        "in place" also overwrites `other`. Else the index is 0.
     """
 
     fn: Callable[[Array, Any, Any], Array]
     other: Array | None = None
-    where: Literal["outside", "in scan", "in place"] = "outside"
+    where: Literal["outside", "in scan", "at once", "in place"] = "outside"
 
 
 def call_folding(

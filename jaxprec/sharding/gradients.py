@@ -62,20 +62,6 @@ def device_gradients(
             lambda: gradient_of(work.values, variables, rows), folds, for_gpu=on_gpu
         )
 
-    def accumulate(carry: tuple[Any, Any], microbatch: tuple[Array, Batch]) -> tuple[Any, Any]:
-        (totals, variables), (index, rows) = carry, microbatch
-
-        def adding(path: Any, total: Array) -> Fold:
-            def add(gradient: Array, total: Array, layer: Any) -> Array:
-                return add_gradient(total, gradient, Noise(step, index, device, layer), path)
-
-            return Fold(add, total, "in place")
-
-        totals, (variables, outputs) = one_pass(
-            jax.tree.map_with_path(adding, totals), variables, rows
-        )
-        return (totals, variables), outputs
-
     # A last micro-batch of its own can hide the sum over the replicas. That doubles the program,
     # so it is only for a sum that crosses the network.
     is_far = joins_far_replicas(layout.replica_axes if layout else ())
@@ -84,8 +70,8 @@ def device_gradients(
     if looped:
         rows = split_rows(batch, microbatches)
         start = jax.tree.map(jnp.zeros_like, work.values), variables
-        first = jnp.arange(looped), jax.tree.map(lambda x: x[:looped], rows)
-        (gradients, variables), outputs = lax.scan(accumulate, start, first)
+        first = jax.tree.map(lambda x: x[:looped], rows)
+        (gradients, variables), outputs = add_up(one_pass, start, first, step, device)
         batch, terms = jax.tree.map(lambda x: x[-1], rows), [outputs]
         # Or XLA may start the last micro-batch first, and hold its activations during the loop.
         batch, gradients = lax.optimization_barrier((batch, gradients))
@@ -105,6 +91,39 @@ def device_gradients(
     return *work.per_layer(gradients, variables), loss, side, jnp.sqrt(squares.sum())
 
 
+def add_up(
+    one_pass: Callable[[Any, Any, Any], tuple[Any, Any]],
+    start: tuple[Any, Any],
+    microbatches: Any,
+    step: Array,
+    device: Array,
+) -> tuple[tuple[Any, Any], Any]:
+    """The sum of the micro-batches' gradients, the last variables, and each one's outputs.
+
+    Args:
+      one_pass: `(folds, variables, rows) -> (gradients, (variables, outputs))`, by `call_folding`.
+      start: Zeros of the sum's dtypes, and the first variables.
+      step, device: They seed the stochastic rounding.
+    """
+
+    def accumulate(carry: tuple[Any, Any], microbatch: tuple[Array, Any]) -> tuple[Any, Any]:
+        (totals, variables), (index, rows) = carry, microbatch
+
+        def adding(path: Any, total: Array) -> Fold:
+            def add(gradient: Array, total: Array, layer: Any) -> Array:
+                return add_gradient(total, gradient, Noise(step, index, device, layer), path)
+
+            return Fold(add, total, "in place")
+
+        totals, (variables, outputs) = one_pass(
+            jax.tree.map_with_path(adding, totals), variables, rows
+        )
+        return (totals, variables), outputs
+
+    indices = jnp.arange(len(jax.tree.leaves(microbatches)[0]))
+    return lax.scan(accumulate, start, (indices, microbatches))
+
+
 def has_racing_loops(mesh: Mesh) -> bool:
     """Before 0.12, XLA:CPU lets a loop's collectives race with those beside the loop."""
     return jax.__version_info__ < (0, 12) and mesh.devices.flat[0].platform == "cpu"
@@ -120,6 +139,6 @@ def split_rows(batch: Batch, count: int) -> Batch:
 def add_gradient(total: Array, gradient: Array, noise: Noise, path: Any = ()) -> Array:
     """Add to an accumulator. Rounded to nearest, a BF16 one would drop the small addends."""
     if total.dtype != jnp.bfloat16:
-        return total + gradient
+        return total + gradient.astype(total.dtype)
     exact = total.astype(jnp.float32) + gradient.astype(jnp.float32)
     return round_with_floats(exact, noise.bits(total.shape, path, "gradient"))

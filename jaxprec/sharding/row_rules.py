@@ -11,13 +11,18 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxprec.programs.marked import marked_p
+
 _SUMS = {"reduce_sum", "dot_general", "scatter-add", "ragged_dot_general", "conv_general_dilated"}
 _JOINS = {"add", "add_any", "sub", "concatenate", "stack", "pad", "optimization_barrier"}
 _COPIES = {
     *("convert_element_type", "reshape", "broadcast_in_dim", "squeeze", "transpose", "slice"),
     *("split", "unstack", "neg", "copy", "stop_gradient", "name", "reduce_precision", "reduce_sum"),
+    *("sharding_constraint", "reshard", "mesh_cast"),
 }
 _ALONG = {"sort", "top_k", "rev", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_OTHER_TERM = "it adds a term that is no sum over rows"
 
 
 class Mixing(NamedTuple):
@@ -76,9 +81,20 @@ def result_of(name: str, inputs: list[Value]) -> Value:
 
 
 def judge(
-    equation: Any, twin: Any, where: str, inputs: list[Value], result: Value, rows: int
+    equation: Any,
+    twin: Any,
+    where: str,
+    inputs: list[Value],
+    result: Value,
+    rows: int,
+    is_averaged: bool = False,
 ) -> Value:
-    """`result`, with what a first-order operation adds to it."""
+    """`result`, with what a first-order operation adds to it.
+
+    Args:
+      is_averaged: Whether the groups' results are to be averaged, as `microbatches` does, and not
+        added. Then a sum may be shifted, and random numbers are drawn as for the whole batch.
+    """
     name = equation.primitive.name
     ins = list(map(row_dims, equation.invars, twin.invars))
     outs = list(map(row_dims, equation.outvars, twin.outvars))
@@ -99,8 +115,13 @@ def judge(
         odd = _odd_sizes(equation.outvars, outs, rows) - _odd_sizes(equation.invars, ins, rows)
         if name == "iota" and equation.params["dimension"] in outs[0]:
             result = result._replace(is_placed=True)
-        if name.startswith(("random_", "rng_")) and not any(ins):
-            what, is_certain = "it draws random numbers for each row", False
+        # Comparing with zero only wraps an index.
+        is_compared = name in _COMPARISONS and all(x.kind > Kind.ZERO for x in inputs)
+        if draws_for_rows(equation, twin):
+            what, is_certain = (
+                None if is_averaged else "it draws random numbers for each row",
+                False,
+            )
         elif totals:
             what = "it scales or shifts rows by a statistic of the batch, or by its size"
             is_certain &= name != "ragged_dot_general"
@@ -110,17 +131,35 @@ def judge(
             is_certain &= not odd or name in ("slice", "split", "dynamic_slice")
         elif _indexes_rows(equation, ins) and not inputs[1].is_placed:
             what, is_certain = "it looks up other rows", False
-        elif result.is_placed and result.kind < Kind.DATA and is_float:
+        elif name == marked_p.name and ins[1] and not inputs[0].is_placed:
+            what = "it looks up other rows"
+        elif result.is_placed and result.kind < Kind.DATA and (is_float or is_compared):
             what, is_certain = "it uses a row's place in the batch", False
     elif any(ins):
         result = result._replace(kind=max(result.kind, Kind.COUNT))
         if name not in _SUMS or totals:
             what = f"it takes {name} over the rows"
         elif name == "scatter-add" and kinds[0] == Kind.FIXED:
-            what = "it adds a term that is no sum over rows"
+            what = _OTHER_TERM
     elif Kind.DATA in kinds or (Kind.COUNT in kinds and is_float):
         what = _nonlinearity(name, kinds)
+        if is_averaged and what == _OTHER_TERM:
+            what = None
+        elif not is_float and _rounds_to_integer(equation):
+            what = "it rounds a total over the rows"
     return joined(result, Value(Kind.ZERO, (Mixing(what, where, is_certain),))) if what else result
+
+
+def draws_for_rows(equation: Any, twin: Any) -> bool:
+    """Whether it makes random numbers or keys for each row, from one key."""
+    is_random = equation.primitive.name.startswith(("random_", "rng_"))
+    ins, outs = zip(equation.invars, twin.invars, strict=True), (equation.outvars, twin.outvars)
+    return is_random and any(map(row_dims, *outs)) and not any(row_dims(*pair) for pair in ins)
+
+
+def _rounds_to_integer(equation: Any) -> bool:
+    name, operand = equation.primitive.name, equation.invars[0].aval
+    return name == "div" or (name == "convert_element_type" and operand.dtype.kind not in "iub")
 
 
 def _nonlinearity(name: str, kinds: list[Kind]) -> str | None:
@@ -128,7 +167,7 @@ def _nonlinearity(name: str, kinds: list[Kind]) -> str | None:
     varying = [index for index, kind in enumerate(kinds) if kind > Kind.FIXED]
     if name in _JOINS or (name == "select_n" and 0 not in varying):
         terms = kinds[name == "select_n" :]
-        return "it adds a term that is no sum over rows" if Kind.FIXED in terms else None
+        return _OTHER_TERM if Kind.FIXED in terms else None
     if name in ("mul", "dot_general") and len(varying) == 1:
         return None
     if name in _COPIES | {"div", "gather", "dynamic_slice"} and varying == [0]:

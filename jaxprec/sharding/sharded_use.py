@@ -1,0 +1,289 @@
+"""One use of a weight on a user's mesh, with our collectives in place of the partitioner's.
+
+Rows stay where they are. Over the axes that shard them, the weight is all-gathered for the use, and
+its gradient crosses narrow and is added in FP32. Its other axes stay, as in tensor parallelism.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
+
+from jaxprec.dtypes import wide_dtype
+from jaxprec.matmul import Backend, Shard, Weight
+from jaxprec.matmul.weight import Prepared
+from jaxprec.parallel.collectives import Axes, all_reduce, reduce_scatter
+from jaxprec.parallel.explicit import Dims, dims_of
+from jaxprec.parallel.mesh import count_devices, split_axes
+from jaxprec.parallel.per_device import Labels, Local, is_one_device, per_device
+from jaxprec.sharding.replica_sums import Sum
+from jaxprec.sharding.uses import Matmul, Use
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """Attributes:
+
+    axes: Those that shard each label during the use.
+    stored: For each of the weight's dimensions, the further axes that shard it at rest.
+    """
+
+    use: Use
+    axes: dict[str, Axes]
+    stored: Dims
+
+    @classmethod
+    def of(
+        cls, use: Use, mesh: AbstractMesh, sizes: dict[str, int], x: Dims, w: Dims, y: Dims
+    ) -> "_Split":
+        axes: dict[str, Axes] = dict.fromkeys(sizes, ())
+        taken: set[str] = set()
+
+        def claim(label: str, wanted: Sequence[str]) -> None:
+            if label not in use.whole:
+                free = [axis for axis in wanted if axis not in taken]
+                axes[label] = _dividing(mesh, sizes[label], axes[label], free)
+                taken.update(axes[label])
+
+        activations = [*zip(use.x, x, strict=True), *zip(use.y, y, strict=True)]
+        for label, own in activations:
+            if label not in use.w and not axes[label]:
+                claim(label, own)
+        # Beside Explicit axes, nothing says how the Auto ones are used.
+        for label in use.y if mesh.explicit_axes else ():
+            claim(label, () if label in use.w else split_axes(mesh, mesh.auto_axes))
+        stored = []
+        for label, own in zip(use.w, w, strict=True):
+            claim(label, own)
+            both = _dividing(mesh, sizes[label], axes[label], own)
+            stored.append(both[len(axes[label]) :])
+        taken.update(*stored)
+        for label, own in activations:
+            if label in use.w and not (axes[label] or stored[use.w.index(label)]):
+                claim(label, own)
+        return cls(use, axes, stored)
+
+    def dims(self, labels: Labels) -> Dims:
+        return [self.axes[label] for label in labels]
+
+    @property
+    def weight(self) -> Dims:
+        return [a + b for a, b in zip(self.dims(self.use.w), self.stored, strict=True)]
+
+    def summed_into(self, labels: Labels) -> Axes:
+        """The axes over which devices hold partial sums of an array with these labels."""
+        return sum((axes for label, axes in self.axes.items() if label not in labels), ())
+
+    def finish(self, gradient: Array, dtype: DTypeLike) -> Array:
+        """From a device's gradient of the gathered weight to the batch's, sharded as at rest."""
+        rows = self.summed_into(self.use.w)
+        for dim, stored in enumerate(self.stored):
+            for is_summed, group in itertools.groupby(stored, rows.__contains__):
+                if is_summed:
+                    gradient = reduce_scatter(gradient.astype(dtype), tuple(group), dim)
+                else:
+                    size = gradient.shape[dim] // lax.axis_size(axes := tuple(group))
+                    gradient = lax.dynamic_slice_in_dim(
+                        gradient, lax.axis_index(axes) * size, size, dim
+                    )
+        replicas = tuple(axis for axis in rows if not any(axis in own for own in self.stored))
+        return Sum(None, replicas, dtype)(gradient) if replicas else gradient
+
+
+def _dividing(mesh: AbstractMesh, size: int, axes: Axes, more: Sequence[str]) -> Axes:
+    """`axes`, and those of `more` with which the shards stay equal."""
+    for axis in more:
+        if axis not in axes and size % count_devices(mesh, (*axes, axis)) == 0:
+            axes = (*axes, axis)
+    return axes
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardedUse:
+    """Attributes:
+
+    result: The abstract value of `y`.
+    """
+
+    use: Use
+    result: Any
+    grad_dtype: DTypeLike
+
+    def __call__(self, x: Array, w: Array, ahead: Prepared | None) -> Array:
+        """`ahead` is `w` as `quantize_ahead` gives it."""
+        if is_one_device() and isinstance(self.use, Matmul):
+            return self.use.apply(x, Weight(w, ahead), ())
+        return _apply(self, x, w, ahead)
+
+    def _splitter(self, x: Array, w: Array) -> Any:
+        labels, shapes = self.use.x + self.use.w + self.use.y, x.shape + w.shape + self.result.shape
+        sizes = dict(zip(labels, shapes, strict=True))
+        return functools.partial(_Split.of, self.use, jax.sharding.get_abstract_mesh(), sizes)
+
+    def _weight(self, w: Array, ahead: Prepared | None) -> list[tuple[Array, Labels]]:
+        """Labelled apart from the activations, or XLA might shard those as the weight is."""
+        own = tuple(f"weight_{label}" for label in self.use.w)
+        leaves = enumerate(jax.tree.leaves(ahead))
+        return [(w, own), *((x, (f"scale{at}", f"scale{at}_") if at else own) for at, x in leaves)]
+
+    def _identity(self, name: str) -> str:
+        return f"{name} {self.use.identity} {jnp.dtype(self.grad_dtype)}"
+
+    def forward(self, x: Array, w: Array, ahead: Prepared | None) -> Array:
+        use, splitter, tree = self.use, self._splitter(x, w), jax.tree.structure(ahead)
+
+        def choose(operands: list[Dims], results: list[Dims]) -> Local:
+            split = splitter(operands[0], operands[2], results[0])
+
+            def on_device(x: Array, _: Array, w: Array, *leaves: Array) -> list[Array]:
+                weight = use.gather(w, tree.unflatten(leaves), split.stored, self.grad_dtype)
+                y = use.apply(x, weight, split.summed_into(()))
+                return [all_reduce(y, split.summed_into(use.y))]
+
+            given = [split.dims(use.x), operands[1], *_weight_dims(split, tree)]
+            return Local(on_device, given, [split.dims(use.y)])
+
+        # The weight's axes do reach the result, but through this, which is never computed. XLA
+        # propagates through a broadcast last of all, so the rows get any axis that both want.
+        hint = lax.broadcast(w.max([at for at, x in enumerate(use.w) if x not in use.y]), (2,))
+        kept = ("hint", *(label for label in use.w if label in use.y))
+        operands = [(x, use.x), (hint, kept), *self._weight(w, ahead)]
+        result = dims_of(self.result), use.y
+        return per_device(choose, operands, [result], self._identity("forward"))[0]
+
+    def backward(self, x: Array, w: Array, ahead: Prepared | None, dy: Array) -> tuple:
+        use, splitter, tree = self.use, self._splitter(x, w), jax.tree.structure(ahead)
+        has_dx = jnp.issubdtype(x.dtype, jnp.inexact)
+
+        def choose(operands: list[Dims], _: list[Dims]) -> Local:
+            split = splitter(operands[0], operands[2], operands[1])
+
+            def on_device(x: Array, dy: Array, w: Array, *leaves: Array) -> list[Array]:
+                if any(split.stored):
+                    # Or XLA would see the forward pass's gather again, and keep its result.
+                    w, leaves = (w, _apart(leaves)) if leaves else (_apart(w), leaves)
+                weight = use.gather(w, tree.unflatten(leaves), split.stored, self.grad_dtype)
+
+                def apply(x: Array, value: Array) -> Array:
+                    return use.apply(x, Weight(value, weight.prepared), split.summed_into(()))
+
+                dx, dw = jax.vjp(apply, x, weight.value)[1](dy)
+                dw = split.finish(dw, self.grad_dtype).astype(w.dtype)
+                return [dw, all_reduce(dx, split.summed_into(use.x))] if has_dx else [dw]
+
+            given = [split.dims(use.x), split.dims(use.y), *_weight_dims(split, tree)]
+            return Local(on_device, given, [split.weight, given[0]][: 1 + has_dx])
+
+        weight = self._weight(w, ahead)
+        results = [(dims_of(w), weight[0][1]), (dims_of(x), use.x)][: 1 + has_dx]
+        operands = [(x, use.x), (dy, use.y), *weight]
+        dw, *dx = per_device(choose, operands, results, self._identity("backward"))
+        return dx[0] if dx else None, dw, None
+
+
+_apart = lax.optimization_barrier
+
+
+def _weight_dims(split: _Split, ahead: Any) -> list[Dims]:
+    """For the weight, its elements and their scales."""
+    elements = min(ahead.num_leaves, 1)
+    return [split.weight] * (1 + elements) + [[(), ()]] * (ahead.num_leaves - elements)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _apply(use: ShardedUse, x: Array, w: Array, ahead: Prepared | None) -> Array:
+    return use.forward(x, w, ahead)
+
+
+_apply.defvjp(
+    lambda use, *operands: (use.forward(*operands), operands),
+    lambda use, operands, dy: use.backward(*operands, dy),
+)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def broadcast(result: Any, dims: tuple[int, ...], grad_dtype: DTypeLike, w: Array) -> Array:
+    """`w` for every row, as a bias is. `dims` are its own among those of the aval `result`."""
+    is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    sharding = result.sharding if is_explicit else None
+    return lax.broadcast_in_dim(w, result.shape, dims, out_sharding=sharding)
+
+
+def _sum_rows(
+    result: Any, dims: tuple[int, ...], grad_dtype: DTypeLike, w: Array, dy: Array
+) -> tuple[Array]:
+    y = tuple(f"dim{dim}" for dim in range(dy.ndim))
+    pairs = zip(dims, w.shape, strict=True)
+    own = tuple(y[dim] if size == dy.shape[dim] else f"one{dim}" for dim, size in pairs)
+    use, mesh = Use(jnp.add, (), own, y, w.dtype), jax.sharding.get_abstract_mesh()
+    sizes = dict(zip(own + y, w.shape + dy.shape, strict=True))
+    rows = [dim for dim, label in enumerate(y) if label not in own]
+
+    def choose(operands: list[Dims], _: list[Dims]) -> Local:
+        split = _Split.of(use, mesh, sizes, [], operands[1], operands[0])
+
+        def on_device(dy: Array, w: Array) -> list[Array]:
+            shape = [sizes[label] // count_devices(mesh, split.axes[label]) for label in own]
+            total = dy.astype(wide_dtype(dy.dtype)).sum(rows).reshape(shape)
+            return [split.finish(total, grad_dtype).astype(w.dtype)]
+
+        return Local(on_device, [split.dims(y), split.weight], [split.weight])
+
+    apart = tuple(f"weight_{label}" for label in own)
+    identity = f"broadcast {dims} {jnp.dtype(grad_dtype)}"
+    return (per_device(choose, [(dy, y), (w, apart)], [(dims_of(w), apart)], identity)[0],)
+
+
+broadcast.defvjp(lambda *arguments: (broadcast(*arguments), arguments[-1]), _sum_rows)
+
+
+def can_quantize_ahead(use: Use) -> bool:
+    """On a mesh, only with one scale a tensor: blocks depend on shards that are not yet known."""
+    if not (isinstance(use, Matmul) and use.is_quantized):
+        return False
+    scales = jax.tree.leaves(_quantized_shapes(use.fn.backend))[1:]
+    return is_one_device() or all(scale.shape == (1, 1) for scale in scales)
+
+
+@functools.cache
+def _quantized_shapes(backend: Backend) -> Any:
+    w = jax.ShapeDtypeStruct((256, 256), backend.dtype)
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return jax.eval_shape(lambda w: backend.quantize_weight(w, None), w)
+
+
+def quantize_ahead(use: Matmul, w: Array) -> Prepared | None:
+    """A weight, or a stack of them. On a mesh, the elements keep its shape and its sharding."""
+    backend, mesh = use.fn.backend, jax.sharding.get_abstract_mesh()
+    w = lax.stop_gradient(w).astype(backend.dtype)
+    if is_one_device():
+        return backend.quantize_weight(use.as_matrix(w), None)
+    shape, stacked = w.shape, w.ndim - len(use.w)
+    scales = len(jax.tree.leaves(shapes := _quantized_shapes(backend))) - 1
+
+    def choose(operands: list[Dims], _: list[Dims]) -> Local:
+        dims = [
+            _dividing(mesh, size, (), own) for size, own in zip(shape, operands[0], strict=True)
+        ]
+
+        def on_device(w: Array) -> list[Array]:
+            matrix, shard = use.as_matrix(w), Shard(-2, sum(dims[stacked:], ()), w.dtype)
+            elements, *scales = jax.tree.leaves(backend.quantize_weight(matrix, shard))
+            return [elements[..., : matrix.shape[-1]].reshape(w.shape), *scales]
+
+        return Local(on_device, [dims], [dims, *[[*dims[:stacked], (), ()]] * scales])
+
+    labels = tuple(f"dim{dim}" for dim in range(w.ndim))
+    results = [(dims_of(w), labels)] + [
+        ([*dims_of(w)[:stacked], (), ()], (*labels[:stacked], f"scale{at}", f"scale{at}_"))
+        for at in range(scales)
+    ]
+    leaves = per_device(choose, [(w, labels)], results, f"quantize {use.identity}")
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
