@@ -19,5 +19,6 @@ from .ops.scatter import gather as gather
 from .ops.scatter import segment_mean as segment_mean
 from .ops.scatter import segment_sum as segment_sum
 from .policy import Policy as Policy
+from .sharding.value_and_grad import value_and_grad as value_and_grad
 
 __version__: str
