@@ -144,7 +144,9 @@ class SparseDecoder(Decoder):
 
 
 def _has_method(layer: Any, method: Any) -> bool:
-    return getattr(getattr(layer, method.__name__, None), "__func__", None) is method
+    own = getattr(getattr(layer, method.__name__, None), "__func__", None)
+    # A survey of the numerics wraps each call, and must not take more memory than the step.
+    return getattr(own, "computes_as", own) is method
 
 
 def _by_path(stack: str, routings: list[Routing | None]) -> list[tuple[str, Routing]]:

@@ -20,6 +20,7 @@ from jaxtyping import Float
 
 from jaxprec.dtypes import wide_dtype
 from jaxprec.matmul.backend import Backend, Role
+from jaxprec.matmul.observer import observed
 from jaxprec.matmul.weight import Operand, Prepared, Shard, Weight
 from jaxprec.parallel.collectives import Axes, vary_together
 from jaxprec.programs.kernel_calls import MatmulCall, note_call
@@ -126,7 +127,8 @@ def split_matmul(
     """`matmul`'s result in segments of columns. `mean_factor` multiplies `w`'s gradient only."""
     weight = w if isinstance(w, Weight) else Weight(w)
     product = Product.of(weight, backend, x.dtype, dtype, mean_factor=mean_factor, axes=axes)
-    return _matmul(product, tuple(widths), *vary_together(x, weight.value), weight.prepared)
+    y = _matmul(product, tuple(widths), *vary_together(x, weight.value), weight.prepared)
+    return observed(y, x, weight, backend, axes)
 
 
 def prepare(weight: Weight, backend: Backend) -> Weight:

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from jaxprec.matmul.backend import Backend, GroupedKernels, Groups, SlabKernels
 from jaxprec.matmul.core import prepare
 from jaxprec.matmul.general import splits_by_hand
+from jaxprec.matmul.observer import observed
 from jaxprec.matmul.slab_matmul import in_whole_slabs, slab_matmul
 from jaxprec.matmul.slabs import Slabs, permute
 from jaxprec.matmul.tile_loop import TileLoop
@@ -64,6 +65,18 @@ def grouped_matmul(
 ) -> Float[Array, "m n"]:
     """`slabs` says that the rows already lie in them, and `group_sizes` are their sizes."""
     note_call(MatmulCall(backend, is_grouped=True))
+    y = _product(x, w, group_sizes, backend, dtype, slabs)
+    return observed(y, x, w, backend, group_sizes=group_sizes)
+
+
+def _product(
+    x: Array,
+    w: Array | Weight,
+    group_sizes: Array,
+    backend: Backend,
+    dtype: DTypeLike,
+    slabs: Slabs | None,
+) -> Array:
     slab_kernels = usable_slab_kernels(backend, x, w, group_sizes)
     if slab_kernels and slabs:
         # XLA fuses each mask into the caller's own pass over the rows.

@@ -19,7 +19,7 @@ from jaxprec.train.tasks.task import Task
 class Stuck(TrainingError):
     """Too many steps in a row were skipped, or the last ones were."""
 
-    def __init__(self, in_a_row: int, metrics: Mapping[str, float]):
+    def __init__(self, in_a_row: int, metrics: Mapping[str, float], cause: str):
         step, loss, norm = (metrics[name] for name in ("step", "loss", "grad_norm"))
         fix = "Lower the learning rate, or check the data and the model."
         if math.isfinite(loss) and math.isfinite(norm):
@@ -27,7 +27,7 @@ class Stuck(TrainingError):
         super().__init__(
             f"The loss, its gradient or the update was not finite for {in_a_row} steps in a row, "
             f"up to step {step} (loss {loss:.4g}, gradient norm {norm:.4g}). They changed nothing. "
-            + fix
+            + f"{cause} {fix}".lstrip()
         )
 
 
@@ -62,7 +62,9 @@ def go_back(
         in_a_row = state.skipped_in_a_row
         step, skipped = state.step - in_a_row, state.skipped - in_a_row
         rewound = dataclasses.replace(state, step=step, skipped=skipped, skipped_in_a_row=0 * step)
-        checkpoints.save(last, rewound, Summary(skipped=int(skipped), divergence=divergence))
+        checkpoints.save(
+            last, rewound, Summary(skipped=rewound.failed_steps, divergence=divergence)
+        )
         checkpoints.wait()
         good.append(last)
     return f"The run then goes on from step {max(good)}." if good else "The run then starts again."

@@ -1,7 +1,7 @@
 """The compiled training and evaluation steps."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jaxprec.optim.adam import refuse_narrow
 from jaxprec.programs.compiler import compiler_options
 from jaxprec.sharding.finite import stays_finite
 from jaxprec.sharding.gradient_step import OVERFLOWED, GradientStep
+from jaxprec.sharding.gradients import GRADIENT_SQUARES
 from jaxprec.sharding.layout import Blueprint, Layout
 from jaxprec.sharding.trees import Tree, split_model
 from jaxprec.train.state import TrainState
@@ -35,6 +36,7 @@ class Steps:
       train: `(state, batch) -> (state, metrics)`. It donates the state. With
         `optimistic=True` it has no branch on the data, and changes nothing if the metric
         "overflowed" is true, or if a third argument is not the number of the state's next step.
+        Nor does it change anything if `skipped_in_a_row` has grown past a fourth argument.
       evaluate: `(state, batch, counts) -> scalars`, what the batch adds, given those counts.
     """
 
@@ -52,14 +54,15 @@ class Steps:
         xla_options: Mapping[str, Any] | None = None,
         spike_factor: float | None = None,
     ):
-        self._task, self._microbatches, self._spike_factor = task, microbatches, spike_factor
+        self._task, self.microbatches, self._spike_factor = task, microbatches, spike_factor
         self.layout = Layout(model, mesh, task, over_data=distributed_optimizer)
         self._step = GradientStep(
             model, self.layout, grad_dtype=grad_dtype, microbatches=microbatches
         )
-        params, variables = split_model(self._step.abstract_model)
+        self.abstract_model = self._step.abstract_model
+        params, variables = split_model(self.abstract_model)
         refuse_narrow(params)
-        self._updater = Updater(optimizer, self._step.abstract_model, self.layout)
+        self._updater = Updater(optimizer, self.abstract_model, self.layout)
         shapes = jax.eval_shape(self._initial_state, params, variables)
         shardings = self.layout.shardings(shapes)
         self.abstract_state: TrainState = jax.tree.map(
@@ -119,7 +122,7 @@ class Steps:
                 f"shapes are {jax.tree.map(jnp.shape, batch)}."
             )
         for rows, length, *_ in {(*jnp.shape(leaf), 1) for leaf in jax.tree.leaves(batch)}:
-            self.layout.check_batch(rows * jax.process_count(), length, self._microbatches)
+            self.layout.check_batch(rows * jax.process_count(), length, self.microbatches)
         if jax.process_count() > 1:
             return jax.make_array_from_process_local_data(self.batch_sharding, batch)
         return jax.device_put(batch, self.batch_sharding)
@@ -140,8 +143,36 @@ class Steps:
         arrays = state.params, state.variables
         return self._step.gradients(self._task.loss, *arrays, batch, counts, state.step, optimistic)
 
+    def measure(
+        self, fn: Callable, state: TrainState, batch: Batch, sample: Batch, microbatches: int
+    ) -> tuple[Any, Any]:
+        """`GradientStep.measure` of `fn(loss, model, rows, counts)`, on a sample of the batch."""
+        loss, counts = self._task.loss, dict(self._task.counts(batch))
+        inputs = state.params, state.variables, sample, counts, microbatches
+        return self._step.measure(functools.partial(fn, loss), loss, *inputs)
+
+    def propose(self, state: TrainState, batch: Batch) -> tuple[Tree, Tree, Any]:
+        """The parameters, variables and optimizer's state of a step, finite or not."""
+        gradients, variables, _, side, norm = self.gradients(state, batch, self._task.counts(batch))
+        del side[GRADIENT_SQUARES]
+        return self._update(state, _widened(gradients), variables, side, norm)[0]
+
+    def _update(
+        self, state: TrainState, gradients: Tree, variables: Tree, side: dict, norm: Array
+    ) -> tuple[tuple[Tree, Tree, Any], dict[str, Any]]:
+        params, optimizer = self._updater.apply(state.params, state.optimizer, gradients, norm)
+        model = self._step.model(self.layout.trim(params), variables)
+        logged = {**side, **(self._task.after_step(model, side) or {})}
+        return (params, split_model(model)[1], optimizer), logged
+
     def _train(
-        self, state: TrainState, batch: Batch, step: Any = None, *, optimistic: bool = False
+        self,
+        state: TrainState,
+        batch: Batch,
+        step: Any = None,
+        known_in_a_row: Any = None,
+        *,
+        optimistic: bool = False,
     ) -> tuple[TrainState, dict[str, Any]]:
         counts = dict(self._task.counts(batch))
         gradients, variables, loss, side, norm = self.gradients(state, batch, counts, optimistic)
@@ -149,13 +180,12 @@ class Steps:
         taken = jnp.array(True)
         if optimistic and overflowed is not None:
             taken = ~overflowed if step is None else ~overflowed & (state.step + 1 == step)
-        # optax would take the norm, and clip, in the gradients' own dtype.
-        gradients = jax.tree.map(lambda g: g.astype(wide_dtype(g.dtype)), gradients)
-
-        params, optimizer = self._updater.apply(state.params, state.optimizer, gradients, norm)
-        model = self._step.model(self.layout.trim(params), variables)
-        logged = {**side, **(self._task.after_step(model, side) or {})}
-        _, variables = split_model(model)
+        if known_in_a_row is not None:
+            taken &= state.skipped_in_a_row <= known_in_a_row
+        squares, gradients = side.pop(GRADIENT_SQUARES), _widened(gradients)
+        (params, variables, optimizer), logged = self._update(
+            state, gradients, variables, side, norm
+        )
 
         old = state.params, state.variables, state.optimizer
         finite = taken & jnp.isfinite(loss) & jnp.isfinite(norm)
@@ -181,7 +211,7 @@ class Steps:
         metrics = {name: x for name, x in logged.items() if getattr(x, "shape", None) == ()}
         metrics |= {"loss": loss, "grad_norm": norm, "tokens": counts.get("tokens", 0)}
         metrics |= {"skipped_steps": skipped, "skipped_in_a_row": in_a_row}
-        metrics["unlabelled"] = unlabelled
+        metrics |= {"unlabelled": unlabelled, GRADIENT_SQUARES: squares}
         if self._spike_factor is not None:
             metrics["skipped_spikes"] = spikes.skipped
         if overflowed is not None:
@@ -191,3 +221,8 @@ class Steps:
 
     def _evaluate(self, state: TrainState, batch: Batch, counts: Mapping[str, Array]) -> dict:
         return self._step.totals(self._task.evaluate, state.params, state.variables, batch, counts)
+
+
+def _widened(gradients: Tree) -> Tree:
+    """optax would take the norm, and clip, in the gradients' own dtype."""
+    return jax.tree.map(lambda g: g.astype(wide_dtype(g.dtype)), gradients)

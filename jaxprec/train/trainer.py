@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from flax import nnx
 
 from jaxprec.checks.before_training import check_calls
 from jaxprec.checks.harness import Harness
-from jaxprec.errors import TrainingError
+from jaxprec.errors import JaxprecError, TrainingError
 from jaxprec.parallel.hosts import failing_together, require_agreement
 from jaxprec.programs.constants import constants_digest
 from jaxprec.programs.kernel_calls import Call, noting_calls
@@ -28,12 +29,15 @@ from jaxprec.stderr import is_first_process, say
 from jaxprec.train import failure
 from jaxprec.train.evaluation import Evaluator
 from jaxprec.train.metrics.logbook import Logbook, as_json
-from jaxprec.train.metrics.plot import save_plot
+from jaxprec.train.metrics.plot import save_numerics_plot, save_plot
+from jaxprec.train.numerics.inspector import Inspector
 from jaxprec.train.state import TrainState
 from jaxprec.train.step import Steps
 from jaxprec.train.stepper import Stepper
 from jaxprec.train.stopping import StopSignals
 from jaxprec.train.tasks.task import Batch, Task
+
+_LEAST_SECONDS_BETWEEN_PICTURES = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +57,9 @@ class Cadence:
     def is_due(self, step: int, every: int) -> bool:
         return step == self.steps or (every > 0 and step % every == 0)
 
+    def is_surveyed(self, step: int) -> bool:
+        return self.numerics_every > 0 and self.is_due(step, self.numerics_every)
+
 
 class Trainer:
     """One command's steps, in a run folder that it holds. It writes nothing before the first."""
@@ -66,6 +73,8 @@ class Trainer:
         # Whether each program that is compiled is the general one, and the kernels that they call.
         self._programs: set[bool] = set()
         self._checked: list[Call] = []
+        self._inspector = Inspector(compiled, cadence.numerics_fraction)
+        self._next_picture = time.monotonic() + _LEAST_SECONDS_BETWEEN_PICTURES
 
     @property
     def _state(self) -> TrainState:
@@ -83,7 +92,7 @@ class Trainer:
             self._start, restored = checkpoints.restore(self._compiled.abstract_state, parent)
             self._checkpoints, state = checkpoints, restored or self._compiled.start(model)
             until = checkpoints.summaries.get(self._start, Summary()).general_until
-            self._stepper = Stepper(self._compiled, state, until, self._prepare)
+            self._stepper = Stepper(self._compiled, state, until, self._prepare, self._inspector)
             yield
 
     def update(self, model: nnx.Module) -> None:
@@ -107,6 +116,13 @@ class Trainer:
             say(f"resuming from step {start}" if start else f"starting a run in {self._folder}")
         if start < steps:
             self._compile(first_batch, general=start < self._stepper.general_until)
+            if self._cadence.numerics_every:
+                # Compiled now, so that it counts in no step's time and fails before any is taken.
+                survey = self._inspector.survey
+                findings = survey.after(survey.before(self._state, first_batch), self._state)
+                jax.block_until_ready(findings)
+        if summary:
+            log.since_logged = dict(summary.since_logged)
         if summary and self._record.has_the_same_loss(start):
             log.divergence = summary.divergence
         self._log = log
@@ -130,7 +146,9 @@ class Trainer:
                 self._evaluate_first()
                 step = self._take_steps(batches)
             except failure.Stuck as error:
-                raise self._give_up(error, batches) from None
+                advised = self._give_up(error, batches)
+                self._draw_numerics()
+                raise advised from None
             except Exception:
                 self._rescue()
                 if not self._log.failure:
@@ -140,6 +158,7 @@ class Trainer:
             if step < self._cadence.steps or (self._evaluating and self._cadence.save):
                 saved = ", which is saved; the same command resumes" * self._cadence.save
                 say(f"stopped at step {step}{saved}")
+                self._draw_numerics()
             else:
                 say(f"finished; the losses are plotted in {save_plot(self._folder)}")
 
@@ -170,7 +189,7 @@ class Trainer:
         """Ahead of its first use, so that it counts in no step's time."""
         compiled = self._compiled
         with noting_calls() as calls:
-            traced = compiled.trace(self._state, batch, np.int32(0), general=general)
+            traced = compiled.trace(self._state, batch, np.int32(0), np.int32(0), general=general)
         if jax.process_count() > 1:
             digest = constants_digest(traced)
             require_agreement(
@@ -209,6 +228,8 @@ class Trainer:
                 is_kept = is_best or retention.is_permanent(step, history)
                 if stopping or is_kept or cadence.is_due(step, cadence.checkpoint_every):
                     self._save()
+                    if not stopping and step < cadence.steps:
+                        self._draw_numerics(if_due=True)
                 if stopping:
                     break
         log.catch_up()
@@ -219,9 +240,9 @@ class Trainer:
         return step
 
     def _take_step(self, step: int, batch: Batch, batches: Batches) -> None:
-        cadence, log = self._cadence, self._log
+        cadence, log, surveyed = self._cadence, self._log, self._cadence.is_surveyed(step)
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
-            attempt = self._stepper.take(step, self._compiled.place(batch))
+            attempt = self._stepper.take(step, self._compiled.place(batch), surveyed=surveyed)
         confirm = functools.partial(self._stepper.confirm, attempt)
         if step == self._start + 1:
             jax.block_until_ready(confirm())
@@ -230,10 +251,10 @@ class Trainer:
         self._savable, self._eval_loss = cadence.save, None
         has_held_out = self._evaluate.fingerprint is not None
         self._evaluating = has_held_out and cadence.is_due(step, cadence.eval_every)
-        recorded = self._evaluating or cadence.is_due(step, cadence.log_every)
-        log.add(step, attempt.metrics, confirm, recorded=recorded)
+        recorded = self._evaluating or surveyed or cadence.is_due(step, cadence.log_every)
+        log.add(attempt, confirm, recorded=recorded)
         if log.skipped_in_a_row >= cadence.max_skipped_steps:
-            raise failure.Stuck(log.skipped_in_a_row, log.latest)
+            raise failure.Stuck(log.skipped_in_a_row, log.latest, self._inspector.last_fault)
         if self._evaluating:
             # The state is looked up late, since confirming the step may replace it.
             record = log.catch_up(lambda: self._evaluate(self._state, self._signals.should_stop))
@@ -246,7 +267,7 @@ class Trainer:
                 in_a_row >= min(2, step - self._start, cadence.max_skipped_steps)
                 or not failure.weights_are_sound(self._compiled, self._task, self._state, batches)
             ):
-                raise failure.Stuck(in_a_row, log.latest)
+                raise failure.Stuck(in_a_row, log.latest, self._inspector.last_fault)
 
     def _begin(self) -> None:
         """In this order, a kill leaves no checkpoint and no log line that the record disowns."""
@@ -265,14 +286,25 @@ class Trainer:
             self._savable = False
             summary = Summary(
                 eval_loss=self._eval_loss,
-                skipped=int(self._state.skipped),
+                skipped=self._state.failed_steps,
                 awaits_evaluation=self._evaluating,
                 general_until=self._stepper.general_until,
                 divergence=self._log.divergence,
+                since_logged=self._log.since_logged,
             )
             self._checkpoints.save(int(self._state.step), self._state, summary)
             # Only a checkpoint from which a step has succeeded supersedes any.
             self._tidy(self._state.last_update - 1)
+
+    def _draw_numerics(self, *, if_due: bool = False) -> None:
+        """Before the run's end. A long log takes long to draw, and is then drawn less often."""
+        if self._cadence.numerics_every and not (if_due and time.monotonic() < self._next_picture):
+            began = time.monotonic()
+            # The storage's failure will be met again by something that matters more.
+            with self._log.paused(), contextlib.suppress(JaxprecError):
+                save_numerics_plot(self._folder)
+            wait = max(100 * (time.monotonic() - began), _LEAST_SECONDS_BETWEEN_PICTURES)
+            self._next_picture = time.monotonic() + wait
 
     def _tidy(self, up_to: int) -> None:
         history, diverged_after = self._record.history, self._log.divergence.after

@@ -20,10 +20,12 @@ from jaxprec.train.metrics.meter import Meter
 from jaxprec.train.metrics.progress import Progress
 from jaxprec.train.metrics.trackers import TRACKERS, Tracker, Values
 from jaxprec.train.state import TrainState
+from jaxprec.train.stepper import NUMERICS, SKIPS, Attempt
 from jaxprec.train.tasks.task import Task
 
 Record = dict[str, float]
 Metrics = dict[str, Any]
+_PEAKS = {"max_loss": "loss", "max_grad_norm": "grad_norm"}
 _Watch = tuple[Metrics, Future[float]] | None
 
 
@@ -34,6 +36,7 @@ class Logbook:
       records: Those written so far.
       latest: The metrics of the last step that was read.
       skipped_in_a_row, divergence: Up to that step.
+      since_logged: What the next record will say of the steps since the last.
       failure: Why the log could not be written. The loop raises it once it has saved.
     """
 
@@ -48,6 +51,7 @@ class Logbook:
         self.records: list[Record] = []
         self.latest: Record = {}
         self.skipped_in_a_row, self.divergence = 0, Divergence()
+        self.since_logged: Record = {}
         self.failure: JaxprecError | None = None
 
     @contextlib.contextmanager
@@ -58,7 +62,12 @@ class Logbook:
             self._rate(1, state.skipped)  # Compiled now, so that it counts in no step's time.
         self._meter.restart(time.perf_counter())
         with Progress(self._start, steps) as self._progress, ThreadPoolExecutor(1) as self._watcher:
-            yield
+            failed = True
+            try:
+                yield
+                failed = False
+            finally:
+                self._tell_trackers(lambda tracker: tracker.close(failed))
 
     def open(self) -> None:
         """Nothing is written before this."""
@@ -73,12 +82,14 @@ class Logbook:
         for tracker in self._trackers:
             tracker.amend(as_json(record))
 
-    def add(
-        self, step: int, metrics: Metrics, confirm: Callable[[], Metrics], *, recorded: bool
-    ) -> None:
+    def add(self, attempt: Attempt, confirm: Callable[[], Metrics], *, recorded: bool) -> None:
         """Call it once the step is dispatched. `confirm` gives other metrics if it ran again."""
-        watch = self._watch(step, metrics) if recorded else None
+        step, first = attempt.step, attempt.metrics
+        watch = self._watch(step, first) if recorded else None
         self.catch_up()
+        # Confirming the step before may have dispatched this one again.
+        if (metrics := attempt.metrics) is not first and watch:
+            watch = self._watch(step, metrics)
         self._unread = step, metrics, confirm, watch
 
     def _watch(self, step: int, metrics: Metrics) -> _Watch:
@@ -96,11 +107,14 @@ class Logbook:
         if (metrics := confirm()) is not first and watch:
             watch = self._watch(step, metrics)
         rate, ended = watch or ({}, None)
+        numerics = metrics.pop(NUMERICS, {})
         self._read(step, metrics | rate)
         self._progress.update()
         if ended is None:
             return {}
-        record = self.latest | self._meter.speed(ended.result())
+        record = self.latest | dict.fromkeys(_PEAKS, math.nan) | self.since_logged
+        record |= self._meter.speed(ended.result()) | numerics
+        self.since_logged = {}
         try:
             with self._meter.paused():
                 record |= evaluate()
@@ -123,6 +137,7 @@ class Logbook:
             yield
 
     def _read(self, step: int, metrics: Metrics) -> None:
+        self.since_logged = {**metrics.pop(SKIPS, {}), **self.since_logged}
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         self._meter.add_step(values.pop("tokens"))
         self.skipped_in_a_row, loss = values.pop("skipped_in_a_row"), values.pop("loss")
@@ -130,6 +145,10 @@ class Logbook:
         self.divergence = self.divergence.following(step, loss)
         logged = itertools.starmap(self._task.logged_as, values.items())
         self.latest = {"step": step, "loss": loss, **dict(logged)}
+        for peak, name in _PEAKS.items():
+            # One that is not finite is counted as skipped, and would hide the rise before it.
+            if math.isfinite(value := self.latest[name]):
+                self.since_logged[peak] = max(value, self.since_logged.get(peak, value))
 
     def _tell_trackers(self, call: Callable[[Tracker], None]) -> None:
         for tracker in self._trackers:

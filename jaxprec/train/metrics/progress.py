@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from tqdm import tqdm
 
 from jaxprec.stderr import Stderr, is_first_process, say
+from jaxprec.train.numerics.report import extremes
 
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix}, {remaining} left"
 
@@ -18,13 +19,17 @@ class Progress(tqdm):
         super().__init__(initial=start, total=steps, file=Stderr(), disable=is_hidden, **style)
 
     def show(self, record: Mapping[str, float]) -> None:
-        status = f"loss {record['loss']:.4f}, {record['tokens_per_second']:,.0f} tokens/s"
+        status = f"loss {record['loss']:.4f} (max {record['max_loss']:.4f}), "
+        status += f"max grad {record['max_grad_norm']:.3g}, "
+        status += f"{record['tokens_per_second']:,.0f} tokens/s"
         if record["skipped_steps"]:
             status += f", {record['skipped_steps']} skipped"
         if self.disable:
             left = self.format_interval((self._steps - record["step"]) * record["seconds_per_step"])
             say(f"step {record['step']}/{self.total}, {status}, {left} left")
         self.set_postfix_str(status)
+        if numerics := extremes(record):
+            say(f"step {record['step']}/{self.total}, extremes: {numerics}")
         self.show_held_out(record)
 
     def show_held_out(self, record: Mapping[str, float]) -> None:
