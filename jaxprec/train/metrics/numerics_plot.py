@@ -6,18 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxprec.train.numerics.report import NON_FINITE, OPERAND_MEASURES, by_measure, worst
+from jaxprec.train.numerics.report import NON_FINITE, WORSE_WHEN_LOW, by_measure, worst
 
 _TITLES = {
     "activation_rms": "activations, root mean square",
     "grad_norm": "gradient norm",
     "update_norm": "update norm",
     "weight_max": "largest weight",
+    "smallest_param": "smallest parameter, by its largest element",
     "attention_logit": "largest attention logit",
     "flushed": "flushed to zero, worst operand",
     "saturated": "saturated, worst operand",
     "snr_db": "signal to noise in dB, worst operand",
 }
+_LINEAR = {"attention_logit": 50, "flushed": 0.1, "saturated": 0.1, "snr_db": 40}
+"""Each scale reaches at least this far, so that a healthy run stays dark."""
 _MOST_COLUMNS, _MOST_LABELS = 300, 40
 _Step = tuple[int, dict[str, dict[str, float]]]
 
@@ -33,12 +36,11 @@ def numerics_figure(records: Sequence[dict], title: str) -> Any:
     named = (own.get(x, {}) for x in ("activation_rms", "weight_max") for _, own in steps)
     layers = list({layer: None for values in named for layer in values})
     measures = [measure for measure in _TITLES if any(measure in own for _, own in steps)]
-    across = min(len(measures), 3 if len(measures) in (5, 6) else 4)
-    down, height = -(-len(measures) // across), 2.4 + 0.11 * min(len(layers), _MOST_LABELS)
-    figure = Figure(figsize=(4.6 * across, height * down + 0.4), dpi=90, layout="constrained")
+    down, height = -(-len(measures) // 3), 2.4 + 0.11 * min(len(layers), _MOST_LABELS)
+    figure = Figure(figsize=(14, height * down + 0.4), dpi=90, layout="constrained")
     figure.suptitle(f"{title}: bright is worse, red is not finite", parse_math=False)
     for at, measure in enumerate(measures):
-        axes = figure.add_subplot(down, across, at + 1, xlabel="step")
+        axes = figure.add_subplot(down, 3, at + 1, xlabel="step")
         _draw(axes, measure, steps, layers)
         rows = range(0, len(layers), -(-len(layers) // _MOST_LABELS))
         axes.set_yticks(rows, [layers[row] for row in rows], fontsize=8, parse_math=False)
@@ -56,9 +58,9 @@ def _row_of(where: str, layers: list[str]) -> int | None:
 
 
 def _draw(axes: Any, measure: str, steps: list[_Step], layers: list[str]) -> None:
-    from matplotlib import colormaps, colors, ticker
+    from matplotlib import colors, ticker
 
-    sign = -1 if measure == "snr_db" else 1
+    sign = -1 if measure in WORSE_WHEN_LOW else 1
     names = {where: None for _, own in steps for where in own.get(measure, {})}
     rows = {where: _row_of(where, layers) for where in names}
     # A cell is the worst of its steps and operands. NaN is the worst of all, and -inf is no value.
@@ -73,27 +75,19 @@ def _draw(axes: Any, measure: str, steps: list[_Step], layers: list[str]) -> Non
                 if math.isfinite(value):
                     peaks[where] = max((sign * value, -step), peaks.get(where, (-math.inf, 0)))
     values = np.ma.masked_invalid(sign * cells)
-    low, high = (values.min(), values.max()) if values.count() else (0, 0)
-    if measure in OPERAND_MEASURES:
-        # Fixed at least this far, so that a healthy run stays dark.
-        scale: Any = colors.Normalize(0, max(high, 40 if measure == "snr_db" else 0.1))
-    elif measure == "attention_logit" or high <= 0:
-        scale = colors.Normalize(min(low, 0), max(high, 1))
+    positive = sign * cells[np.isfinite(cells) & (sign * cells > 0)]
+    if measure in _LINEAR or not positive.size:
+        scale: Any = colors.Normalize(0, positive.max(initial=_LINEAR.get(measure, 1)))
     else:
-        low = min(values[values > 0].min(), high / 10)
-        scale, values = colors.LogNorm(low, high), values.clip(low)
+        bright = np.median(positive) * 100.0**sign
+        scale = colors.LogNorm(positive.min(initial=bright), positive.max(initial=bright))
+        values = values.clip(scale.vmin)
     ends = [step for step, _ in steps[per_column - 1 : -1 : per_column]] + [steps[-1][0]]
     first = max(2 * ends[0] - ends[1], 0) if len(ends) > 1 else ends[0] - 1
     edges = np.array([first, *ends]) + 0.5, np.arange(len(layers) + 1) - 0.5
     mesh = axes.pcolormesh(*edges, values, norm=scale, cmap="viridis_r" if sign < 0 else "viridis")
-    red = colormaps["viridis"].with_extremes(over="red")
-    axes.pcolormesh(
-        *edges,
-        np.ma.masked_where(~np.isnan(cells), 2 + 0 * values.filled(0)),
-        cmap=red,
-        vmin=0,
-        vmax=1,
-    )
+    is_nan = np.ma.masked_equal(np.isnan(cells).astype(float), 0)
+    axes.pcolormesh(*edges, is_nan, cmap=colors.ListedColormap(["red"]))
     share = ticker.PercentFormatter(1) if measure in ("flushed", "saturated") else None
     axes.figure.colorbar(mesh, ax=axes, format=share)
     axes.invert_yaxis()

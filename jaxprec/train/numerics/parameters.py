@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
+from jaxprec.formats.elements import as_float
 from jaxprec.nn.stacked_paths import Path
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree
+from jaxprec.train.numerics.taps import magnitude_bits
 
 _SAMPLE = 2**16
 """The elements of a shard that are kept across a step. A whole copy would not fit beside it."""
@@ -22,11 +24,12 @@ def leaf_paths(params: Tree) -> list[Path]:
 
 
 def largest_magnitudes(params: Tree, layout: Layout) -> Array:
-    """One for each leaf. NaN counts as infinity."""
+    """One for each leaf, even if it is NaN or subnormal."""
 
     def on_device(params: Tree) -> Array:
-        own = [jnp.abs(x).astype(jnp.float32).max(initial=0) for x in jax.tree.leaves(params)]
-        return lax.pmax(jnp.nan_to_num(jnp.stack(own), nan=jnp.inf, posinf=jnp.inf), layout.axes)
+        wide = (x if x.dtype == jnp.float32 else jnp.abs(x) for x in jax.tree.leaves(params))
+        own = [magnitude_bits(x.astype(jnp.float32)).max(initial=0) for x in wide]
+        return as_float(lax.pmax(jnp.stack(own), layout.axes))
 
     options = {"mesh": layout.mesh, "in_specs": (layout.specs(params),), "check_vma": False}
     return jax.shard_map(on_device, out_specs=P(), **options)(params)

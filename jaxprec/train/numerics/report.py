@@ -6,8 +6,12 @@ from collections.abc import Mapping
 
 NON_FINITE, SPIKE = "non_finite", "spike"
 """Their value is the first step since the last record that was skipped for that place."""
-LAYER_MEASURES = ("activation_rms", "grad_norm", "update_norm", "weight_max", "attention_logit")
+LAYER_MEASURES = (
+    *("activation_rms", "grad_norm", "update_norm"),
+    *("weight_max", "smallest_param", "attention_logit"),
+)
 OPERAND_MEASURES = ("flushed", "saturated", "snr_db")
+WORSE_WHEN_LOW = ("smallest_param", "snr_db")
 
 
 def by_measure(record: Mapping[str, float | None]) -> dict[str, dict[str, float]]:
@@ -36,4 +40,4 @@ def worst(measure: str, values: Mapping[str, float]) -> str:
         # The residual stream carries a large activation on, so it is named where it first appears.
         least = max(values.values()) / 2
         return next(where for where, value in values.items() if value >= least)
-    return (min if measure == "snr_db" else max)(values, key=values.__getitem__)
+    return (min if measure in WORSE_WHEN_LOW else max)(values, key=values.__getitem__)

@@ -1,6 +1,7 @@
 """One step's numerics, layer by layer, as entries of its record."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
@@ -94,7 +95,10 @@ class Survey:
             by_layer("activation_rms", table.paths, rms, np.max)
         by_layer("grad_norm", self._layers.parameters, squares, norm)
         by_layer("update_norm", self._leaves, updates, norm)
-        by_layer("weight_max", self._leaves, weights, max)
+        by_layer("weight_max", self._leaves, weights, np.max)
+        # Zeros are how a bias begins.
+        nonzero = list(itertools.compress(self._leaves, weights != 0))
+        by_layer("smallest_param", nonzero, weights[weights != 0], np.min)
         if table := maxima.get("logit"):
             by_layer("attention_logit", table.paths, table.values, max)
         if table := sums.get("operands"):

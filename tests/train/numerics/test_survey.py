@@ -109,6 +109,9 @@ def test_every_figure_is_that_of_a_plain_loop_over_the_layers(tmp_path):
             f"grad_norm/blocks/{at}": np.sqrt(sum(np.square(sum(g)).sum() for g in gradients)),
             f"update_norm/blocks/{at}": np.linalg.norm(new - old),
             f"weight_max/blocks/{at}": np.abs(old).max(),
+            f"smallest_param/blocks/{at}": min(
+                abs(x).max() for x in jax.tree.leaves(before.blocks[at])
+            ),
             f"attention_logit/blocks/{at}": np.tril(scores).max(),
         }
         kernel, dys = before.blocks[at].dense.kernel[...], [own[1][at][0] for own, _ in rows]
@@ -160,6 +163,7 @@ def test_the_log_and_the_figure_point_at_a_planted_fault(
     [part] = [part for part in line.split(", ") if part.startswith(measure)]
     assert part.endswith(f" in blocks/1/dense/{operand}")
     assert ("weight_max 1e+05 in blocks/1" in line) == (plant is outlier)
+    assert ("smallest_param 1e-39 in blocks/1" in line) == (plant is underflow)
     [axes] = [x for x in numerics_figure(records, "").axes if x.get_title().startswith(title)]
     assert f"blocks/1/dense/{operand}, step 1" in axes.get_title()
     cells = axes.collections[0]
