@@ -13,8 +13,12 @@ from support.shared_steps import fit_sharing_steps
 _SHARED = {name: functools.cache(getattr(inspector, name)) for name in ("Survey", "FaultFinder")}
 
 
+def sharing_surveys():
+    return mock.patch.multiple(inspector, **_SHARED)
+
+
 def fit_sharing_surveys(key, *arguments, **options):
-    with mock.patch.multiple(inspector, **_SHARED):
+    with sharing_surveys():
         return fit_sharing_steps(key, *arguments, **options)
 
 

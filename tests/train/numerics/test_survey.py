@@ -110,7 +110,7 @@ def test_every_figure_is_that_of_a_plain_loop_over_the_layers(tmp_path):
             f"update_norm/blocks/{at}": np.linalg.norm(new - old),
             f"weight_max/blocks/{at}": np.abs(old).max(),
             f"smallest_param/blocks/{at}": min(
-                abs(x).max() for x in jax.tree.leaves(before.blocks[at])
+                np.abs(x).max() for x in jax.tree.leaves(before.blocks[at])
             ),
             f"attention_logit/blocks/{at}": np.tril(scores).max(),
         }
@@ -171,7 +171,7 @@ def test_the_log_and_the_figure_point_at_a_planted_fault(
     assert axes.get_yticklabels()[brightness.argmax()].get_text() == "blocks/1"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_that_fails_leaves_its_picture(tmp_path):
     model = Net()
     model.blocks[1].scale.set_value(np.full(WIDTH, np.inf, np.float32))

@@ -6,8 +6,10 @@ import shlex
 import pytest
 
 from jaxprec.train.numerics.report import by_measure
+from jaxprec.train.step import Steps
 from support import ROOT
 from support.cli import command
+from support.numerics import sharing_surveys
 from support.training import read_metrics
 
 pytestmark = [pytest.mark.slow, pytest.mark.whole_steps]
@@ -15,6 +17,21 @@ pytestmark = [pytest.mark.slow, pytest.mark.whole_steps]
 # The branches inherit these. With them, the page needs three programs, all small.
 SMALL = ["model.num_layers=1", "data.seq_len=16", "eval.batches=1", "mesh.data=1"]
 SMALL += ["precision.preset=fp8", "log.numerics_fraction=1", "data.path=small.fa"]
+
+
+@pytest.fixture(autouse=True)
+def _each_program_traced_once(monkeypatch):
+    """Only the command that changes a layer's precision needs another step."""
+    made = {}
+
+    def steps(model, *arguments, **options):
+        if (key := model.layers[0].mlp.down.matmul) not in made:
+            made[key] = Steps(model, *arguments, **options)
+        return made[key]
+
+    monkeypatch.setattr("jaxprec.train.loop.Steps", steps)
+    with sharing_surveys():
+        yield
 
 
 def test_the_commands_run_and_do_what_the_page_says(tmp_path, monkeypatch):
