@@ -56,7 +56,7 @@ def test_the_exempt_parts_can_be_wider_than_the_rest():
     assert jax.eval_shape(model, jnp.zeros((1, 4), int)).dtype == F32
 
 
-def test_flaxs_own_layers_are_converted_or_named():
+def test_flaxs_own_layers_are_converted():
     rngs = nnx.Rngs(0)
     model = nnx.Dict(
         embed=nnx.Embed(4, 8, rngs=rngs),
@@ -64,10 +64,13 @@ def test_flaxs_own_layers_are_converted_or_named():
         conv=nnx.Conv(8, 8, 3, rngs=rngs),
     )
     before = nnx.to_pure_dict(nnx.state(model))
-    with pytest.warns(UserWarning, match=r"does not reach 1 layer.*conv \(Conv, "):
-        jp.apply_policy(model, jp.Policy.named("mxfp8"))
+    assert list(jp.apply_policy(model, jp.Policy.named("mxfp8")).changed) == [
+        "embed",
+        "dense",
+        "conv",
+    ]
     assert (type(model["embed"]), quantized_paths(model)) == (jp.nn.Embed, {"dense"})
-    assert model["dense"](model["embed"](jnp.arange(4))).dtype == BF16
+    assert model["conv"](model["dense"](model["embed"](jnp.arange(4)))).dtype == BF16
     assert jax.tree.all(jax.tree.map(jnp.array_equal, before, nnx.to_pure_dict(nnx.state(model))))
 
 

@@ -54,6 +54,20 @@ class Dense:
 
 
 @dataclasses.dataclass(frozen=True)
+class Rule:
+    """The precision of a layer's own code, which autocast applies.
+
+    Attributes:
+      exempt: That of an output head or an attention core in it.
+      vocabularies: The widths that give an output head away.
+    """
+
+    usual: LayerPrecision
+    exempt: LayerPrecision
+    vocabularies: frozenset[int]
+
+
+@dataclasses.dataclass(frozen=True)
 class Exemptions:
     """What a policy must know of a whole model to set one layer's precision.
 
@@ -61,11 +75,18 @@ class Exemptions:
       head: The layer that is taken for the output head, where none has that name.
       wide: The dense layers that the author made wider than the others, with their dtypes.
       ends: The first and the last layers.
+      vocabularies: The embeddings' numbers of rows.
     """
 
     head: Path | None = None
     wide: frozenset[tuple[Path, jnp.dtype]] = frozenset()
     ends: frozenset[Path] = frozenset()
+    vocabularies: frozenset[int] = frozenset()
+
+    def rule(self, policy: Policy, path: Path, kind: Kind) -> Rule:
+        usual, is_wide = self.precision(policy, path, kind), self.own_dtype(path, kind) is not None
+        exempt = usual if is_wide else policy.at(path_name(path), exempt=True)
+        return Rule(usual, exempt, self.vocabularies)
 
     def precision(self, policy: Policy, path: Path, kind: Kind) -> LayerPrecision:
         if (own := self.own_dtype(path, kind)) is not None:
@@ -129,11 +150,14 @@ def find_ends(
     head: Path | None,
     stacks: Mapping[Path, int],
     attentions: Collection[Path],
+    with_matrices: Collection[Path] = (),
 ) -> frozenset[Path] | None:
     """The first and last entries of each of `stacks`, and of each other outermost list of blocks.
 
-    None if they cannot be told.
+    None if they cannot be told. `with_matrices` are the layers that hold a matrix themselves.
     """
+    bare = Dense(Authored.of(None, jnp.float32), None, is_stacked=False)
+    dense = {**dense, **{(*path, "kernel"): bare for path in with_matrices}}
     first, last = policy.exempt_first_layers, policy.exempt_last_layers
     if not (first or last):
         return frozenset()

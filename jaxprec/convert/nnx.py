@@ -1,7 +1,6 @@
 """Putting an NNX model under a policy."""
 
 import collections
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,16 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxprec import nn
-from jaxprec.convert import exemptions, report, subclasses
+from jaxprec.convert import exemptions, nnx_methods, own_code, report, subclasses
 from jaxprec.convert.exemptions import Authored, Dense, Exemptions, Kind
 from jaxprec.convert.report import Conversion, Path, path_name
-from jaxprec.dtypes import is_narrow, wide_dtype
-from jaxprec.errors import InputError, JaxprecError
+from jaxprec.dtypes import is_narrow
+from jaxprec.errors import InputError
 from jaxprec.formats import FORMATS
 from jaxprec.matmul import Format
 from jaxprec.nn import flax_attention
-from jaxprec.nn.flax_hooks import DenseHooks
-from jaxprec.nn.flax_options import Unquantized, is_complex, overridden, own_hooks, value_of
+from jaxprec.nn.flax_options import Unquantized, is_complex, own_hooks, value_of
 from jaxprec.nn.norm import promote_wide
 from jaxprec.policy import LayerPrecision, Policy
 
@@ -34,14 +32,15 @@ _OURS = (*_REPLACEMENTS.values(), Unquantized, nn.GroupedLinear)
 _DENSE: Any = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nn.GroupedLinear)
 _OTHER_NORMS: Any = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm)
 _NORMS = (nnx.RMSNorm, nnx.LayerNorm, *_OTHER_NORMS)
-_LOOPS = frozenset({"scan", "fori_loop", "while_loop"})
+_KNOWN = (*_REPLACEMENTS, *_OTHER_NORMS)
+_ON_PURPOSE = "which sets its own precision"
 
 
 def apply_policy(model: nnx.Module, policy: Policy) -> Conversion:
     """Set the precision of an NNX model's layers, in place. Parameter names and shapes stay.
 
-    It reaches `jaxprec.nn`'s layers, and Flax's dense, einsum, attention, embedding and norm
-    layers with their subclasses. Others with a `dtype` or a matrix are named in a warning.
+    Flax's dense, einsum, attention, embedding and norm layers become `jaxprec.nn`'s. The code of
+    every other layer, such as a convolution or one's own, runs through `autocast`.
 
     The output head is whatever is called `head` or `lm_head`, or else the last dense layer that is
     as wide as an embedding's vocabulary. A dense layer that its author made wider than the others
@@ -55,41 +54,65 @@ def apply_policy(model: nnx.Module, policy: Policy) -> Conversion:
     modules = {path_name(path): module for path, module in nnx.iter_modules(model)}
     casts = {path: _describe_cast(module, policy) for path, module in modules.items()}
     conversion = convert(model, policy)
-    unreached = {
-        path: why
-        for path, why in _out_of_reach(modules).items()
-        if hasattr(modules[path], "dtype")
-        or (is_narrow(policy.dtype) and _has_matrix(modules[path]))
-    }
-    report.warn_of_unchanged(unreached)
+    obstacles = {path: _obstacle(modules[path]) for path in conversion.unchanged}
+    report.warn_of_unchanged(
+        {
+            at: conversion.unchanged[at]
+            for at, x in obstacles.items()
+            if x not in (None, _ON_PURPOSE)
+        }
+    )
     report.warn_of_casts({at: how for at in conversion.changed if (how := casts[at])}, policy)
     return conversion
 
 
 def convert(model: nnx.Module, policy: Policy) -> Conversion:
     modules = _in_order(model)
-    layers = {path: module for path, module in modules.items() if _obstacle(module) is None}
-    report.check_overrides(policy, [path_name(path) for path in layers])
-    exempt = _find_exemptions(modules, layers, policy)
+    obstacles = {path: why for path, module in modules.items() if (why := _obstacle(module))}
+    free = {path: module for path, module in modules.items() if path not in obstacles}
+    layers = {path: module for path, module in free.items() if _is_known(module)}
+    traced = {path: module for path, module in free.items() if _has_own_code(module)}
+    listed = {at: x for at, x in free.items() if at in layers or (at in traced and _is_listed(x))}
+    report.check_overrides(policy, [path_name(path) for path in listed])
+    exempt = _find_exemptions(modules, free, policy)
 
-    changed, unchanged = {}, _out_of_reach({path_name(at): x for at, x in modules.items()})
+    changed = {}
+    unchanged = {
+        path_name(path): f"{type(modules[path]).__name__}, {why}"
+        for path, why in obstacles.items()
+        if _params(modules[path])
+    }
     for module in modules.values():
         # With an attention_fn of its own, it must still cache what its converted layers give.
         if isinstance(module, nnx.MultiHeadAttention):
             _replace_class(module, flax_attention.MultiHeadAttention)
-    for path, layer in layers.items():
+    for path, layer in listed.items():
         kind = _kind(layer)
         precision = exempt.precision(policy, path, kind)
         if (own := exempt.own_dtype(path, kind)) is not None:
             unchanged[path_name(path)] = exemptions.describe_wide(layer, own)
+        else:
+            notes = [exempt.note(path), _describe_cast(layer, policy)]
+            notes += [report.THROUGH_AUTOCAST] * (path in traced)
+            is_dense = report.uses_format(layer, kind)
+            changed[path_name(path)] = report.describe(layer, precision, is_dense, *notes)
+        if isinstance(layer, _DENSE):
+            layer._authored = _authored(layer)
+        if path in layers:
             _set_precision(layer, precision)
-            continue
-        notes = exempt.note(path), _describe_cast(layer, policy)
-        changed[path_name(path)] = report.describe(layer, precision, kind == "dense", *notes)
-        _set_precision(layer, precision)
-        _cast_params(layer, policy.param_dtype)
-    if callable(model) and any(map(_shows_a_loop, modules.values())):
-        _explain_carry_errors(model)
+        elif _follows_flax(layer):
+            layer.dtype = precision.dtype
+        if own is None:
+            _cast_params(layer, policy.param_dtype)
+    for path, module in modules.items():
+        if path in traced:
+            nnx_methods.wrap(module, exempt.rule(policy, path, _kind(module)))
+        elif path in obstacles or subclasses.is_ours(type(module)):
+            around = (path[:end] for end in reversed(range(len(path))))
+            caller = next((at for at in around if at in traced or at in obstacles), None)
+            # The layers of `jaxprec.nn` settle their own code.
+            if caller in traced and not type(module).__module__.startswith(nn.__name__):
+                nnx_methods.wrap(module, None)
     return Conversion(changed, unchanged)
 
 
@@ -122,52 +145,80 @@ def _is_our_dense(module: nnx.Module) -> bool:
 def _kind(layer: nnx.Module) -> Kind:
     if isinstance(layer, nnx.MultiHeadAttention):
         return "attention"
-    if isinstance(layer, _DENSE):
-        return "dense"
-    return "norm" if isinstance(layer, _NORMS) else "unquantized"
+    if isinstance(layer, _NORMS):
+        return "norm"
+    return "unquantized" if isinstance(layer, nnx.Embed | Unquantized) else "dense"
 
 
 def _flax_base(module: nnx.Module) -> type | None:
-    return next(
-        (base for base in (*_REPLACEMENTS, *_OTHER_NORMS) if isinstance(module, base)), None
-    )
+    return next((base for base in _KNOWN if isinstance(module, base)), None)
 
 
 def _obstacle(module: Any) -> str | None:
-    base = _flax_base(module)
-    if base is None and not isinstance(module, (*_OURS, nnx.MultiHeadAttention)):
-        return report.UNKNOWN
+    """Why it keeps the precision that it has."""
     dtypes: list[Any] = [getattr(module, name, None) for name in ("dtype", "param_dtype")]
-    if any(map(is_complex, dtypes + [getattr(x, "dtype", None) for x in _params(module)])):
-        return "which is complex"
-    if isinstance(module, nnx.MultiHeadAttention):
-        is_stock = module.attention_fn in (nnx.dot_product_attention, flax_attention.attention)
-        return None if is_stock else "which has its own attention_fn"
-    if isinstance(module, nnx.Embed) and jnp.issubdtype(dtypes[0], jnp.integer):
-        return "which holds integers"
-    if base is None or isinstance(module, _OURS):
+    if _flax_base(module) or _follows_flax(module):
+        if any(map(is_complex, dtypes + [getattr(x, "dtype", None) for x in _params(module)])):
+            return "which is complex"
+        if isinstance(module, nnx.Embed) and jnp.issubdtype(dtypes[0], jnp.integer):
+            return "which holds integers"
+        if hooks := [name for name in own_hooks(module) if name != "promote_dtype"]:
+            return f"which has its own {' and '.join(hooks)}"
+    if getattr(module, "keeps_fp32", False):
+        return _ON_PURPOSE
+    if isinstance(module, (*_OURS, nnx.MultiHeadAttention)) or not subclasses.extends_ours(module):
         return None
-    if subclasses.replaces_call(type(module), base):
-        return "which has its own __call__"
-    own = [name for name in own_hooks(module) if getattr(module, name) is not promote_wide]
-    own += ["matmul"] * (isinstance(module, _DENSE) and hasattr(module, "matmul"))
-    return f"which has its own {' and '.join(own)}" if own else None
+    # A built-in model or a part of one, unless a subclass has added a matrix.
+    is_subclass = not subclasses.is_ours(type(module))
+    return None if is_subclass and _has_matrix(module) else _ON_PURPOSE
 
 
-def _out_of_reach(modules: dict[str, Any]) -> dict[str, str]:
-    return {
-        path: f"{type(module).__name__}, {obstacle}"
-        for path, module in modules.items()
-        if (obstacle := _obstacle(module)) and (_params(module) or obstacle != report.UNKNOWN)
+def _is_known(module: Any) -> bool:
+    """Whether a class of ours computes it, or Flax's own with our settings."""
+    if isinstance(module, nnx.MultiHeadAttention):
+        return module.attention_fn in (nnx.dot_product_attention, flax_attention.attention)
+    if (base := _flax_base(module)) is None or isinstance(module, _OURS):
+        return isinstance(module, _OURS)
+    return not (
+        subclasses.replaces_call(type(module), base, frozenset({"super"}))
+        or any(getattr(module, name) is not promote_wide for name in own_hooks(module))
+        or (isinstance(module, _DENSE) and hasattr(module, "matmul"))
+    )
+
+
+def _has_own_code(module: nnx.Module) -> bool:
+    """Whether it has code for autocast to reach."""
+    cls = type(module)
+    if _is_known(module):
+        base = next(x for x in (*_KNOWN, nnx.MultiHeadAttention, nnx.Module) if issubclass(cls, x))
+        written = {name for own in subclasses.own_classes(cls, base) for name in vars(own)}
+        return not written.isdisjoint(nnx_methods.methods_of(cls))
+    has_params = any(isinstance(x, nnx.Param) for _, x in nnx.iter_graph(module))
+    return bool(nnx_methods.methods_of(cls)) and (has_params or not _is_flaxs(module))
+
+
+def _is_flaxs(module: nnx.Module) -> bool:
+    return type(module).__module__.startswith("flax.")
+
+
+def _is_listed(module: nnx.Module) -> bool:
+    """Not Flax's containers, such as `Sequential`."""
+    return hasattr(module, "dtype") or not _is_flaxs(module)
+
+
+def _follows_flax(module: nnx.Module) -> bool:
+    return own_code.casts_like_flax(module) and bool(_params(module))
+
+
+def _find_exemptions(modules: dict[Path, Any], free: dict[Path, Any], policy: Policy) -> Exemptions:
+    dense = {
+        path: _survey(layer)
+        for path, layer in free.items()
+        if isinstance(layer, _DENSE) and hasattr(layer, "kernel")
     }
-
-
-def _find_exemptions(
-    modules: dict[Path, Any], layers: dict[Path, Any], policy: Policy
-) -> Exemptions:
-    dense = {path: _survey(layer) for path, layer in layers.items() if isinstance(layer, _DENSE)}
     stacks = {path: len(module) for path, module in modules.items() if isinstance(module, nn.Stack)}
     attentions = [path for path, x in modules.items() if isinstance(x, nnx.MultiHeadAttention)]
+    vocabularies = frozenset(x.num_embeddings for x in modules.values() if isinstance(x, nnx.Embed))
     head = None
     if not any(
         getattr(module, "_has_own_head", False) or not exemptions.HEAD_NAMES.isdisjoint(path)
@@ -176,11 +227,16 @@ def _find_exemptions(
         inner = {*stacks, *attentions}
         head = exemptions.find_head(
             {at: x for at, x in dense.items() if inner.isdisjoint(at[:n] for n in range(len(at)))},
-            {module.num_embeddings for module in modules.values() if isinstance(module, nnx.Embed)},
+            vocabularies,
         )
-    if (ends := exemptions.find_ends(dense, policy, head, stacks, attentions)) is None:
+    bare = [
+        path
+        for path, module in free.items()
+        if not (_is_known(module) or _follows_flax(module)) and _has_matrix(module)
+    ]
+    if (ends := exemptions.find_ends(dense, policy, head, stacks, attentions, bare)) is None:
         raise InputError(exemptions.NO_LIST)
-    return Exemptions(head, exemptions.find_wide(dense, policy), ends)
+    return Exemptions(head, exemptions.find_wide(dense, policy), ends, vocabularies)
 
 
 def _survey(layer: Any) -> Dense:
@@ -208,22 +264,26 @@ def _float_params(layer: nnx.Module) -> list[nnx.Param]:
     return [param for param in params if jnp.issubdtype(param.dtype, jnp.floating)]
 
 
+def _stored_params(layer: nnx.Module) -> list[nnx.Param]:
+    """Those that `param_dtype` is for. A bare parameter may be a router's, or a decay rate."""
+    return _float_params(layer) if _is_known(layer) or _follows_flax(layer) else []
+
+
 def _describe_cast(layer: nnx.Module, policy: Policy) -> str | None:
-    return report.describe_cast((x.dtype for x in _float_params(layer)), policy.param_dtype)
+    return report.describe_cast((x.dtype for x in _stored_params(layer)), policy.param_dtype)
 
 
-def _replace_class(layer: nnx.Module, ours: type, wrap_call: Callable | None = None) -> None:
+def _replace_class(layer: nnx.Module, ours: type) -> None:
     if not isinstance(layer, ours):
-        is_stock = _REPLACEMENTS.get(type(layer)) is ours
-        layer.__class__ = ours if is_stock else subclasses.extended(type(layer), ours, wrap_call)
+        cls = nnx_methods.unwrapped(layer)
+        layer.__class__ = ours if _REPLACEMENTS.get(cls) is ours else subclasses.extended(cls, ours)
 
 
 def _set_precision(layer: Any, precision: LayerPrecision) -> None:
     if (base := _flax_base(layer)) in _REPLACEMENTS:
-        skips_ours = subclasses.skips_super(type(layer), base)
-        _replace_class(layer, _REPLACEMENTS[base], _with_our_hooks if skips_ours else None)
+        _replace_class(layer, _REPLACEMENTS[base])
     if isinstance(layer, _DENSE):
-        layer._authored, layer.matmul = _authored(layer), precision.matmul
+        layer.matmul = precision.matmul
         if is_narrow(getattr(layer, "preferred_element_type", None) or jnp.float32):
             layer.preferred_element_type = None
     if isinstance(layer, _OTHER_NORMS):
@@ -234,7 +294,7 @@ def _set_precision(layer: Any, precision: LayerPrecision) -> None:
 
 
 def _cast_params(layer: Any, dtype: Any) -> None:
-    for param in _float_params(layer):
+    for param in _stored_params(layer):
         layer.param_dtype = dtype
         # The raw value, or a hook on reading it would be applied for good.
         if (value := param.get_raw_value()).dtype != dtype:
@@ -242,59 +302,5 @@ def _cast_params(layer: Any, dtype: Any) -> None:
             param.set_raw_value(value.update(dtype=dtype) if is_abstract else value.astype(dtype))
 
 
-def _with_our_hooks(call: Callable) -> Callable:
-    """For a subclass that calls Flax's method by name, and so passes ours by."""
-
-    def wrapper(layer: Any, *args: Any, **options: Any) -> Any:
-        dtype = layer.dtype
-        hooks: dict[str, Any] = {"promote_dtype": promote_wide, "use_fast_variance": False}
-        if isinstance(layer, _DENSE):
-            hooks = DenseHooks(dtype, layer.matmul, layer.preferred_element_type).for_nnx()
-            dtype = layer.preferred_element_type or dtype
-        elif isinstance(layer, nnx.Embed):
-            hooks = {"promote_dtype": lambda x, **_: promote_wide(x, dtype=dtype)}
-        with overridden(layer, **hooks):
-            y = call(layer, *args, **options)
-        # But for a norm's, Flax's method has left its result wide.
-        is_wide = not isinstance(layer, _NORMS) and getattr(y, "dtype", None) == wide_dtype(dtype)
-        return y.astype(dtype) if is_wide else y
-
-    return wrapper
-
-
 def _has_matrix(module: nnx.Module) -> bool:
-    """A router, say, declares `keeps_fp32 = True`: it is wide on purpose."""
-    on_purpose = getattr(module, "keeps_fp32", False)
-    return not on_purpose and any(len(param.shape) > 1 for param in _float_params(module))
-
-
-def _shows_a_loop(module: nnx.Module) -> bool:
-    if _is_our_dense(module) and _survey(module).is_stacked:
-        return True
-    own = subclasses.own_classes(type(module), nnx.Module)
-    return any(_LOOPS & names for cls in own for names in subclasses.names_used(cls))
-
-
-def _explain_carry_errors(model: Any) -> None:
-    cls: Any = type(model)
-    if not hasattr(cls.__call__, "explains_carry_errors"):
-        model.__class__ = subclasses.extended(cls, None, _naming_layers)
-
-
-def _naming_layers(call: Callable) -> Callable:
-    def wrapper(model: nnx.Module, /, *args: Any, **options: Any) -> Any:
-        try:
-            return call(model, *args, **options)
-        except TypeError as error:
-            if isinstance(error, JaxprecError) or not report.is_carry_error(error):
-                raise
-            modules: dict[str, Any] = {path_name(at): x for at, x in nnx.iter_modules(model)}
-            changed = {
-                path: f"{type(layer).__name__}, {layer.dtype}"
-                for path, layer in modules.items()
-                if _obstacle(layer) is None
-            }
-            raise report.carry_error(error, Conversion(changed, _out_of_reach(modules))) from error
-
-    wrapper.explains_carry_errors = True  # type: ignore[attr-defined]
-    return wrapper
+    return any(len(getattr(x, "shape", ())) > 1 for x in nnx_methods.own_params(module))

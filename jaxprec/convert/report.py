@@ -7,13 +7,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxprec.errors import InputError, PrecisionError, suggest
+from jaxprec.errors import InputError, JaxprecError, PrecisionError, suggest
 from jaxprec.formats import FORMATS
 from jaxprec.policy import LayerPrecision, Policy, covers
 
 Path = tuple[Any, ...]
 
-UNKNOWN = "of a kind that jaxprec does not know"
+THROUGH_AUTOCAST = "through autocast"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,11 @@ def describe(layer: Any, precision: LayerPrecision, is_dense: bool, *notes: str 
     return ", ".join(filter(None, parts))
 
 
+def uses_format(layer: Any, kind: str) -> bool:
+    """A convolution never does."""
+    return kind == "dense" and not hasattr(layer, "kernel_size")
+
+
 def describe_cast(before: Iterable[Any], after: Any) -> str | None:
     others = sorted({jnp.dtype(dtype).name for dtype in before} - {jnp.dtype(after).name})
     return f"parameters from {' and '.join(others)} to {jnp.dtype(after)}" if others else None
@@ -79,20 +84,25 @@ def check_overrides(policy: Policy, names: Sequence[str]) -> None:
             raise InputError(f"The policy's path {pattern!r} matches no layer. {hint}")
 
 
-def is_carry_error(error: TypeError) -> bool:
+def warn_of_untraced(layer: Any, method: str, error: BaseException) -> None:
+    reason = str(error).partition("\n")[0]
+    warnings.warn(
+        f"{type(layer).__name__}.{method} cannot be traced, so the policy does not reach its own "
+        f"code. Write it so that jax.jit takes it. {type(error).__name__}: {reason}",
+        stacklevel=3,
+    )
+
+
+def is_carry_error(error: BaseException) -> bool:
     """Whether a loop's carry changes its dtype. JAX has no class for that error."""
-    return "carry" in str(error) and "dtypes do not match" in str(error)
+    is_jaxs = isinstance(error, TypeError) and not isinstance(error, JaxprecError)
+    return is_jaxs and "carry" in str(error) and "dtypes do not match" in str(error)
 
 
-def carry_error(error: TypeError, conversion: Conversion) -> PrecisionError:
-    if conversion.unchanged:
-        cause = f"these layers keep their own precision: {_some(conversion.unchanged)}"
-    else:
-        cause = f"the policy sets the precision of these layers: {_some(conversion.changed)}"
+def carry_error(error: BaseException) -> PrecisionError:
     return PrecisionError(
-        f"A loop's carry must keep its dtype, but {cause}. End the loop's body with "
-        f"`.astype(carry.dtype)`, or give its layers one dtype in the policy's overrides. "
-        f"JAX says: {error}"
+        "A loop's carry must keep its dtype, but under the policy the loop's body gives another. "
+        f"End the body with `.astype(carry.dtype)`. JAX says: {error}"
     )
 
 

@@ -8,10 +8,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("jaxprec.")
+
+
+def extends_ours(layer: Any) -> bool:
+    return any(map(is_ours, type(layer).__mro__))
+
+
 def own_classes(cls: type, base: type) -> list[type]:
-    """Those that come between `cls` and `base` or our subclass of it, `cls` included."""
+    """Those between `cls` and `base`, `cls` included, less ours and any that a policy made."""
     before = cls.__mro__[: cls.__mro__.index(base)]
-    return [own for own in before if not own.__module__.startswith("jaxprec.")]
+    return [own for own in before if not (is_ours(own) or "_made" in vars(own))]
 
 
 def names_used(cls: type) -> Iterator[set[str]]:
@@ -26,19 +34,12 @@ def names_used(cls: type) -> Iterator[set[str]]:
             yield names(code)
 
 
-def replaces_call(cls: type, base: type) -> bool:
-    """Whether a subclass has a `__call__` that never calls its parent's."""
+def replaces_call(cls: type, base: type, needs: frozenset[str] = frozenset()) -> bool:
+    """Whether a subclass has a `__call__` that never calls its parent's, by the names `needs`."""
     return any(
-        _defines_call(own) and not any("__call__" in names for names in names_used(own))
+        _defines_call(own) and not any({"__call__", *needs} <= names for names in names_used(own))
         for own in own_classes(cls, base)
     )
-
-
-def skips_super(cls: type, base: type) -> bool:
-    """Whether a subclass calls its parent as `Parent.__call__(self, x)`."""
-    callers = filter(_defines_call, own_classes(cls, base))
-    used = (names for own in callers for names in names_used(own))
-    return any("__call__" in names and "super" not in names for names in used)
 
 
 def _defines_call(cls: type) -> bool:
@@ -49,17 +50,18 @@ def _defines_call(cls: type) -> bool:
 
 
 @functools.cache
-def extended(cls: Any, ours: type | None, wrap_call: Callable | None = None) -> type:
-    """A class named as the NNX class `cls` is, in which `super()` finds `ours` before Flax's."""
-    bases = (cls,) if ours is None else (ours,) if issubclass(ours, cls) else (cls, ours)
-    body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    if wrap_call:
-        body["__call__"] = functools.wraps(cls.__call__)(wrap_call(cls.__call__))
-        # The wrapper is no new code that could look across tokens.
-        body |= {name: x for name, x in vars(cls).items() if name == "sequence_parallel"}
+def extended(cls: Any, ours: type) -> type:
+    """A class like the NNX class `cls`, in which `super()` finds `ours` before Flax's."""
+    bases = (ours,) if issubclass(ours, cls) else (cls, ours)
+    return named_as(cls, bases, {}, (extended, (cls, ours)))
+
+
+def named_as(cls: Any, bases: tuple, body: dict[str, Any], recipe: tuple[Callable, tuple]) -> type:
+    """An NNX class with the name of `cls`. It is pickled as `recipe`, the call that makes it."""
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     # Pickle would look the name up, and find `cls`. Only a metaclass can tell it otherwise.
     metaclass = type(type(cls).__name__, (type(cls),), {})
+    body = names | body | {"_made": True}
     made = metaclass(cls.__name__, bases, body, pytree=cls._pytree__is_pytree)
-    arguments = cls, ours, wrap_call
-    copyreg.pickle(metaclass, lambda x: (extended, arguments) if x is made else x.__qualname__)
+    copyreg.pickle(metaclass, lambda x: recipe if x is made else x.__qualname__)
     return made

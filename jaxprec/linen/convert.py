@@ -13,7 +13,8 @@ from flax import linen
 from jaxprec.convert.exemptions import NO_LIST
 from jaxprec.convert.report import Conversion, check_overrides
 from jaxprec.errors import InputError
-from jaxprec.linen.interceptor import KNOWN, Interceptor, Plan, active
+from jaxprec.linen.interceptor import KNOWN, Interceptor, Plan, active, has_own_code
+from jaxprec.linen.lifted import under_autocast
 from jaxprec.linen.survey import survey
 from jaxprec.policy import Policy
 
@@ -139,7 +140,11 @@ def _call(policy: Policy, method: Callable, module: Any, args: tuple, options: d
         if not found.has_ends:
             raise InputError(NO_LIST)
         found.warn(module.is_initializing())
-    result = Interceptor(policy, found.plan).run(method, module, args, options)
+    interceptor = Interceptor(policy, found.plan)
+    # Autocast would also narrow the matmuls of an initializer.
+    if has_own_code(module) and not module.is_initializing():
+        method = under_autocast(method, interceptor.rule)
+    result = interceptor.run(method, module, args, options)
     if (seen := _listener.get()) is not None:
         seen.append(found.conversion())
     return result

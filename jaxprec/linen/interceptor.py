@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from jaxprec.convert import report, subclasses
-from jaxprec.convert.exemptions import Exemptions, Kind
+from jaxprec.convert import own_code, subclasses
+from jaxprec.convert.exemptions import Exemptions, Kind, Rule
 from jaxprec.convert.report import Path
 from jaxprec.dtypes import is_narrow
 from jaxprec.linen import layers
 from jaxprec.nn.flax_attention import full_precision, fused, wide_scores
 from jaxprec.nn.flax_options import is_complex, layer_dtype, overridden, own_hooks
 from jaxprec.policy import LayerPrecision, Policy
+from jaxprec.programs import marks
 
 Attention = linen.MultiHeadDotProductAttention
 DENSE = (linen.Dense, linen.DenseGeneral, linen.Einsum)
@@ -37,11 +38,11 @@ class Plan:
     """What must be known of the whole module before its first layer runs.
 
     Attributes:
-      loop_bodies: The modules whose new carry is cast to the dtypes of the old.
+      keeps_dtypes: Whether each layer gives back its input's dtype, as a loop's body must.
     """
 
     exemptions: Exemptions = dataclasses.field(default_factory=Exemptions)
-    loop_bodies: frozenset[Path] = frozenset()
+    keeps_dtypes: bool = False
 
 
 class Interceptor:
@@ -66,6 +67,9 @@ class Interceptor:
     def precision(self, module: linen.Module) -> LayerPrecision:
         return self.plan.exemptions.precision(self.policy, self.path_of(module), kind(module))
 
+    def rule(self, module: linen.Module) -> Rule:
+        return self.plan.exemptions.rule(self.policy, self.path_of(module), kind(module))
+
     def __call__(self, call: Callable, args: tuple, options: dict, context: Any) -> Any:
         module = context.module
         # A policy that was applied further in wins, and our own layers are handled once.
@@ -81,26 +85,43 @@ class Interceptor:
         module, method = context.module, context.method_name
         path = self.path_of(module)
         if obstacle(module):
-            result = call(*args, **options)
-            if path in self.plan.loop_bodies and changes_carry(args, result):
-                return jax.tree.map(_cast_like, result[0], args[0]), result[1]
-            return result
-        precision = self.precision(module)
-        fields: dict[str, Any] = {"dtype": precision.dtype}
-        if self.plan.exemptions.own_dtype(path, kind(module)) is None:
-            fields["param_dtype"] = self.policy.param_dtype
-        if is_narrow(getattr(module, "preferred_element_type", None) or jnp.float32):
-            fields["preferred_element_type"] = None
-        with overridden(module, **fields):
-            # A subclass's own method runs as it is, until it calls its parent's.
-            home = context.orig_method.func.__module__
-            if method not in ("__call__", "attend") or not home.startswith(("flax.", "jaxprec.")):
+            with marks.settled():
                 return call(*args, **options)
+        fields: dict[str, Any] = {}
+        if is_known(module) or own_code.casts_like_flax(module):
+            fields["dtype"] = self.precision(module).dtype
+            if self.plan.exemptions.own_dtype(path, kind(module)) is None:
+                fields["param_dtype"] = self.policy.param_dtype
+            if is_narrow(getattr(module, "preferred_element_type", None) or jnp.float32):
+                fields["preferred_element_type"] = None
+        # A subclass's own method is its own code, until it calls its parent's.
+        is_stock = context.orig_method.func.__module__.startswith(("flax.", "jaxprec."))
+        with overridden(module, **fields):
+            if not (is_known(module) and is_stock and method in ("__call__", "attend")):
+                return self._own_code(
+                    module, method, functools.partial(call, *args, **options), args
+                )
             self._computing.append(module)
             try:
-                return _as_cached(module, _compute(module, method, call, precision, args, options))
+                with marks.settled():
+                    y = _compute(module, method, call, self.precision(module), args, options)
+                return _as_cached(module, y)
             finally:
                 self._computing.pop()
+
+    def _own_code(self, module: linen.Module, method: str, call: Callable, args: tuple) -> Any:
+        if method != "__call__":
+            with marks.marking(self.rule(module)):
+                return call()
+        return own_code.call_layer(
+            module,
+            self.rule(module),
+            call,
+            args,
+            casts=own_code.casts_like_flax(module) and not is_known(module),
+            keeps_dtypes=self.plan.keeps_dtypes,
+            has_params=lambda: bool(own_params(module)),
+        )
 
 
 def _places(module: linen.Module, place: Path) -> dict[Path, Path]:
@@ -118,44 +139,50 @@ def _places(module: linen.Module, place: Path) -> dict[Path, Path]:
 def kind(module: linen.Module) -> Kind:
     if isinstance(module, Attention):
         return "attention"
-    if isinstance(module, DENSE):
-        return "dense"
-    return "norm" if isinstance(module, _NORMS) else "unquantized"
+    if isinstance(module, _NORMS):
+        return "norm"
+    return "unquantized" if isinstance(module, linen.Embed) else "dense"
 
 
 def obstacle(module: Any) -> str | None:
-    base = next((base for base in KNOWN if isinstance(module, base)), None)
-    if base is None:
-        return report.UNKNOWN
-    if is_complex(module.dtype) or is_complex(module.param_dtype):
+    """Why it keeps the precision that it has."""
+    if not (isinstance(module, KNOWN) or own_code.casts_like_flax(module)):
+        return None
+    param_dtype = getattr(module, "param_dtype", jnp.float32)
+    if is_complex(module.dtype) or is_complex(param_dtype):
         return "which is complex"
-    if base is Attention:
-        is_stock = module.attention_fn is linen.dot_product_attention
-        return None if is_stock else "which has its own attention_fn"
-    if jnp.issubdtype(module.dtype or module.param_dtype, jnp.integer):
+    if jnp.issubdtype(module.dtype or param_dtype, jnp.integer):
         return "which holds integers"
-    if subclasses.replaces_call(type(module), base):
-        return "which has its own __call__"
-    hooks = own_hooks(module)
+    hooks = [name for name in own_hooks(module) if name != "promote_dtype"]
     return f"which has its own {' and '.join(hooks)}" if hooks else None
 
 
-def changes_carry(args: tuple, result: Any) -> bool:
-    """Whether a call has the form of a scan's body, and gives its carry back in other dtypes."""
-    if not (args and isinstance(result, tuple | list) and len(result) == 2):
-        return False
-    old, new = args[0], result[0]
-    trees: list[Any] = [jax.tree.structure(old), jax.tree.structure(new)]
-    return trees[0] == trees[1] and any(map(_are_other_floats, *map(jax.tree.leaves, (old, new))))
+def is_known(module: Any) -> bool:
+    """Whether a function of ours computes it. Autocast reaches the others."""
+    base = next((base for base in KNOWN if isinstance(module, base)), None)
+    if base is Attention:
+        return module.attention_fn is linen.dot_product_attention
+    return not (base is None or subclasses.replaces_call(type(module), base) or own_hooks(module))
 
 
-def _are_other_floats(a: Any, b: Any) -> bool:
-    is_float = (isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b))
-    return all(is_float) and a.dtype != b.dtype
+def has_own_code(module: linen.Module) -> bool:
+    return not is_known(module) or _is_users(type(module))
 
 
-def _cast_like(new: Any, old: Any) -> Any:
-    return new.astype(old.dtype) if _are_other_floats(new, old) else new
+def is_listed(module: linen.Module) -> bool:
+    """Not Flax's layers with nothing to set, such as `Sequential` and `Dropout`."""
+    return hasattr(module, "param_dtype") or _is_users(type(module))
+
+
+def own_params(module: linen.Module) -> list[Any]:
+    params = module.variables.get("params", {}).values()
+    return jax.tree.leaves([value for value in params if not hasattr(value, "keys")])
+
+
+def _is_users(cls: type) -> bool:
+    # A lifted transform's class is made in Flax, around the user's.
+    homes = (own.__module__ for own in cls.__mro__ if issubclass(own, linen.Module))
+    return not all(home.startswith(("flax.", "jaxprec.")) for home in homes)
 
 
 def _compute(

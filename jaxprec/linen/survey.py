@@ -11,19 +11,20 @@ import jax
 import numpy as np
 from flax import linen
 
-from jaxprec.convert import exemptions, report
+from jaxprec.convert import exemptions, own_code, report
 from jaxprec.convert.exemptions import Authored, Dense, Exemptions
 from jaxprec.convert.report import Conversion, Path, path_name
-from jaxprec.errors import JaxprecError
 from jaxprec.linen.interceptor import (
     DENSE,
-    KNOWN,
     Attention,
     Interceptor,
     Plan,
-    changes_carry,
+    has_own_code,
+    is_known,
+    is_listed,
     kind,
     obstacle,
+    own_params,
 )
 from jaxprec.policy import LayerPrecision, Policy
 
@@ -40,11 +41,11 @@ def survey(
         try:
             found.trace(method, module, args, options)
         except TypeError as error:
-            if isinstance(error, JaxprecError) or not report.is_carry_error(error):
+            if not report.is_carry_error(error):
                 raise
-            if found.last_body is None or found.last_body in plan.loop_bodies:
-                raise report.carry_error(error, found.conversion()) from error
-            plan = dataclasses.replace(plan, loop_bodies=plan.loop_bodies | {found.last_body})
+            if plan.keeps_dtypes:
+                raise report.carry_error(error) from error
+            plan = dataclasses.replace(plan, keeps_dtypes=True)
             continue
         found.plan = dataclasses.replace(plan, exemptions=found.find_exemptions())
         # Other dtypes may break another loop.
@@ -58,17 +59,16 @@ class Survey(Interceptor):
     """Notes the layers that a call meets.
 
     Attributes:
-      last_body: The last module that, as a scan's body, would change the dtype of its carry.
       has_ends: Whether the first and last layers could be told.
     """
 
     def __init__(self, policy: Policy, plan: Plan):
         super().__init__(policy, plan)
-        self.last_body: Path | None = None
         self.has_ends = True
         self._modules: dict[Path, Any] = {}
         self._called: set[Path] = set()
         self._with_params: set[Path] = set()
+        self._with_matrices: set[Path] = set()
         self._ranks: dict[Path, int] = {}
         self._equations: dict[Path, str] = {}
         self._given: dict[Path, Any] = {}
@@ -116,15 +116,15 @@ class Survey(Interceptor):
             result = super().call_method(call, args, options, context)
         finally:
             params = module.variables.get("params", {})
-            if any(not hasattr(value, "keys") for value in params.values()):
+            if own := own_params(module):
                 self._with_params.add(path)
+            if _rank(own) > 1 and not (is_known(module) or own_code.casts_like_flax(module)):
+                self._with_matrices.add(path)
         if isinstance(module, DENSE) and "kernel" in params:
             self._ranks[path] = _rank(params["kernel"])
         if isinstance(module, linen.Einsum) and context.method_name == "__call__":
             given = (module.einsum_str, options.get("einsum_str"), *args[1:2])
             self._equations[path] = next((x for x in given if isinstance(x, str)), "")
-        if changes_carry(args, result):
-            self.last_body = path
         return result
 
     def find_exemptions(self) -> Exemptions:
@@ -135,34 +135,37 @@ class Survey(Interceptor):
             if isinstance(module, DENSE) and not obstacle(module)
         }
         attentions = [path for path, module in modules.items() if isinstance(module, Attention)]
-        head = None
+        embeddings = (x for x in modules.values() if isinstance(x, linen.Embed))
+        head, vocabularies = None, frozenset(x.num_embeddings for x in embeddings)
         if all(map(exemptions.HEAD_NAMES.isdisjoint, modules)):
             head = exemptions.find_head(
                 {path: layer for path, layer in dense.items() if path[:-1] not in attentions},
-                {x.num_embeddings for x in modules.values() if isinstance(x, linen.Embed)},
+                vocabularies,
             )
-        ends = exemptions.find_ends(dense, self.policy, head, {}, attentions)
+        ends = exemptions.find_ends(dense, self.policy, head, {}, attentions, self._with_matrices)
         self.has_ends = ends is not None
-        return Exemptions(head, exemptions.find_wide(dense, self.policy), ends or frozenset())
+        wide = exemptions.find_wide(dense, self.policy)
+        return Exemptions(head, wide, ends or frozenset(), vocabularies)
 
     def conversion(self) -> Conversion:
         found, exempt = Conversion({}, {}), self.plan.exemptions
         for path in filter(self._called.__contains__, self._in_order()):
             name, module = path_name(path), self._modules[path]
             if why := obstacle(module):
-                if isinstance(module, KNOWN) or path in self._with_params:
-                    found.unchanged[name] = f"{type(module).__name__}, {why}"
+                found.unchanged[name] = f"{type(module).__name__}, {why}"
             elif (own := exempt.own_dtype(path, kind(module))) is not None:
                 found.unchanged[name] = exemptions.describe_wide(module, own)
-            else:
+            elif is_listed(module):
                 precision = exempt.precision(self.policy, path, kind(module))
-                notes = exempt.note(path), self._describe_cast(path)
-                is_dense = isinstance(module, DENSE)
+                notes = [exempt.note(path), self._describe_cast(path)]
+                notes += [report.THROUGH_AUTOCAST] * has_own_code(module)
+                is_dense = report.uses_format(module, kind(module))
                 found.changed[name] = report.describe(module, precision, is_dense, *notes)
         return found
 
     def reached(self) -> list[str]:
-        return [path_name(path) for path, x in self._modules.items() if not obstacle(x)]
+        free = {path: x for path, x in self._modules.items() if not obstacle(x)}
+        return [path_name(path) for path, x in free.items() if is_listed(x)]
 
     def warn(self, is_initializing: bool) -> None:
         found, named = self.conversion(), {path_name(path): path for path in self._modules}
@@ -170,7 +173,7 @@ class Survey(Interceptor):
             {
                 name: why
                 for name, why in found.unchanged.items()
-                if obstacle(module := self._modules[named[name]]) and "dtype" in vars(module)
+                if obstacle(self._modules[named[name]])
             }
         )
         if is_initializing:
@@ -180,8 +183,13 @@ class Survey(Interceptor):
             report.warn_of_casts(casts, self.policy)
 
     def _describe_cast(self, path: Path) -> str | None:
-        before = [self._author(path).param_dtype] * (path in self._with_params)
-        return report.describe_cast(before, self.policy.param_dtype)
+        module = self._modules[path]
+        if path not in self._with_params or not (
+            is_known(module) or own_code.casts_like_flax(module)
+        ):
+            return None
+        before = getattr(self._author(path), "param_dtype", self.policy.param_dtype)
+        return report.describe_cast([before], self.policy.param_dtype)
 
     def _declare_and(self, method: Callable) -> Callable:
         def call(root: linen.Module, /, *args: Any, **options: Any) -> None:
@@ -229,7 +237,7 @@ class Survey(Interceptor):
     def _author(self, path: Path) -> Any:
         """The layer, or the parent whose dtypes it got after the policy had set them."""
         module, parent = self._modules[path], self._modules.get(path[:-1])
-        if not path or parent is None or obstacle(parent):
+        if not path or parent is None or obstacle(parent) or not is_known(parent):
             return module
         is_given = module.dtype is not None and module.dtype is self._given.get(path[:-1])
         return self._author(path[:-1]) if is_given else module

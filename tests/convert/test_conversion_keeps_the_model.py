@@ -3,7 +3,6 @@
 import functools
 import pickle
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,13 +87,14 @@ class HalvedByName(nnx.Linear):
         return nnx.Linear.__call__(self, x) / 2
 
 
-@pytest.mark.parametrize("cls", [Halved, HalvedByName])
-def test_a_dense_layers_subclass_is_quantized(cls):
+@pytest.mark.parametrize(("cls", "tolerance"), [(Halved, 0), (HalvedByName, 2**-8)])
+def test_a_dense_layers_subclass_is_quantized(cls, tolerance):
     layers, x = [linear(cls=cls), linear()], normal(0, (4, 8))
     for layer in layers:
         jp.apply_policy(layer, MXFP8)
     halved, whole = jax.jit(lambda layers: [layer(x) for layer in layers])(layers)
-    chex.assert_trees_all_equal(2 * halved, whole, strict=True)
+    # Flax's own code rounds to BF16 once less. Unquantized, it would be 3% off.
+    assert (halved.dtype, relative_error(2 * halved, whole) <= tolerance) == (BF16, True)
 
 
 @pytest.mark.parametrize("name", ["output", "unembed", "a"])
@@ -229,14 +229,28 @@ class Scanned(nnx.Module):
         return nnx.scan(lambda x, block: (block(x), None))(self.embed(ids), self.blocks)[0]
 
 
-def test_the_layer_that_widens_a_scans_carry_is_named():
+def test_a_raw_einsum_does_not_widen_a_scans_carry():
     model = nnx.eval_shape(Scanned)
-    with pytest.warns(UserWarning, match=r"blocks \(Mixed"):
-        jp.apply_policy(model, BF16_POLICY)
-    with pytest.raises(TypeError, match=r"blocks \(Mixed.*astype\(carry.dtype\)"):
-        result_of(model, np.arange(3))
+    assert "through autocast" in jp.apply_policy(model, BF16_POLICY).changed["blocks"]
+    assert result_of(model, np.arange(3)).dtype == BF16
     with pytest.raises(ValueError, match="no list of layers"):
         jp.apply_policy(model, jp.Policy(exempt_last_layers=1))
+
+
+class Looping(nnx.Module):
+    def __init__(self):
+        self.mlp = nnx.Sequential(linear(), linear())
+
+    def __call__(self, x, body):
+        return jax.lax.scan(lambda x, _: (body(self.mlp, x), None), x, length=2)[0]
+
+
+def test_a_layer_gives_back_a_wide_carry_or_else_the_error_gives_the_fix():
+    jp.apply_policy(model := Looping(), BF16_POLICY)
+    x = np.ones((2, 8), np.float32)
+    assert jax.eval_shape(lambda: model(x, lambda mlp, x: mlp(x))).dtype == F32
+    with pytest.raises(TypeError, match=r"astype\(carry.dtype\)"):
+        jax.eval_shape(lambda: model(x, lambda mlp, x: mlp.layers[0](x)))
 
 
 def attention(**options):
@@ -248,13 +262,12 @@ def own_attention(*args, **options):
     return nnx.dot_product_attention(*args, **options)
 
 
-@pytest.mark.filterwarnings("ignore:The policy does not reach")
 @pytest.mark.parametrize(
     ("options", "is_cached_first"),
     [
         ({}, False),
-        pytest.param({"normalize_qk": True}, True, marks=pytest.mark.slow),
-        pytest.param({"attention_fn": own_attention}, False, marks=pytest.mark.slow),
+        pytest.param({"normalize_qk": True}, True, marks=pytest.mark.exhaustive),
+        pytest.param({"attention_fn": own_attention}, False, marks=pytest.mark.exhaustive),
     ],
 )
 def test_converted_attention_decodes(options, is_cached_first):
@@ -275,7 +288,9 @@ def test_converted_attention_decodes(options, is_cached_first):
     ("options", "call"),
     [
         ({"num_kv_heads": 2}, {"is_causal": True}),
-        pytest.param({"broadcast_dropout": False}, {"mask": np.eye(5) < 1}, marks=pytest.mark.slow),
+        pytest.param(
+            {"broadcast_dropout": False}, {"mask": np.eye(5) < 1}, marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_attention_drops_flaxs_weights_and_keeps_its_products_narrow(options, call):

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxprec as jp
 from jaxprec import audit
-from support import BF16, F32, normal, relative_error
+from support import BF16, F32, exhaustive, normal, relative_error
 
 IDS = jnp.arange(64).reshape(2, 32) % 5
 
@@ -52,7 +52,8 @@ def loss(model):
 
 @pytest.mark.whole_steps
 @pytest.mark.parametrize(
-    ("preset", "least", "most"), [("fp32", 0, 1e-5), ("bf16", 1e-4, 0.03), ("fp8", 0.03, 0.25)]
+    ("preset", "least", "most"),
+    [("fp32", 0, 1e-5), exhaustive("bf16", 1e-4, 0.03), exhaustive("fp8", 0.03, 0.25)],
 )
 def test_a_converted_model_computes_flaxs_function_with_flaxs_parameters(preset, least, most):
     stock, model = Stock(), Stock(BF16)
@@ -62,7 +63,7 @@ def test_a_converted_model_computes_flaxs_function_with_flaxs_parameters(preset,
     assert least <= relative_error(found, expected) < most
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("dropout", [exhaustive(0.0), 0.1])
 def test_a_converted_model_audits_clean(dropout):
     def rules(model):
         return {f.rule for f in audit.check(nnx.grad(loss), model, measure=False).findings}
@@ -87,19 +88,16 @@ def test_it_reports_what_it_changed_and_what_it_could_not():
         ]
     )
     policy = jp.Policy.named("mxfp8", overrides={"attention/out": "fp32"})
-    with pytest.warns(UserWarning, match="does not reach 3 layer"):
+    with pytest.warns(UserWarning, match="does not reach 1 layer"):
         report = jp.apply_policy(model, policy)
     assert report.changed["attention/query"] == "LinearGeneral, bfloat16 with MXFP8 matmuls"
     assert report.changed["attention/out"] == "LinearGeneral, float32"
-    assert report.changed["head"] == "Scaled, bfloat16"
+    assert report.changed["head"] == "Scaled, bfloat16, through autocast"
     assert isinstance(model.head, Scaled)
     assert isinstance(model.head, jp.nn.Linear)
-    assert list(report.unchanged.values()) == [
-        "Own, which has its own __call__",
-        "Conv, of a kind that jaxprec does not know",
-        "Linear, which has its own dot_general",
-    ]
-    assert "Not changed:\n  extra/0: Own" in str(report)
+    assert report.changed["extra/0"] == "Own, bfloat16 with MXFP8 matmuls, through autocast"
+    assert report.changed["extra/1"] == "Conv, bfloat16, through autocast"
+    assert str(report).endswith("Not changed:\n  extra/2: Linear, which has its own dot_general")
 
 
 def nested(adamw):

@@ -9,7 +9,7 @@ from flax import linen as nn
 
 import jaxprec as jp
 from jaxprec import audit
-from support import AXIS_TYPES, BF16, F32, normal, relative_error, user_mesh
+from support import AXIS_TYPES, BF16, F32, exhaustive, normal, relative_error, user_mesh
 from support.linen_model import Transformer, loss, users_step
 
 KEY, IDS = jax.random.key(0), np.random.default_rng(0).integers(0, 8, (8, 32), np.int32)
@@ -23,7 +23,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [x if x == "Einsum" else exhaustive(x) for x in LAYERS])
 def test_a_layer_takes_flaxs_arguments_and_variables(name):
     (args, options), x = LAYERS[name], normal(0, (2, 6, 40), F32)
     theirs, ours = (getattr(home, name)(*args, **options) for home in (nn, jp.linen))
@@ -57,7 +57,7 @@ def stock():
 @pytest.mark.whole_steps
 @pytest.mark.parametrize(
     ("preset", "least", "most"),
-    [("fp32", 0, 1e-5), ("bf16", 1e-4, 0.03), ("fp8-block", 0.03, 0.25)],
+    [exhaustive("fp32", 0, 1e-5), ("bf16", 1e-4, 0.03), exhaustive("fp8-block", 0.03, 0.25)],
 )
 def test_a_converted_module_computes_flaxs_function_from_flaxs_variables(preset, least, most):
     model = jp.linen.apply_policy(Transformer(BF16), jp.Policy.named(preset))
@@ -82,7 +82,7 @@ def test_a_converted_module_audits_clean():
 
 
 @pytest.mark.whole_steps
-@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("axis_type", [exhaustive(AXIS_TYPES[0]), AXIS_TYPES[1]])
 @pytest.mark.slow
 def test_it_trains_in_a_users_jit_on_a_users_mesh(axis_type):
     model = jp.linen.apply_policy(Transformer(), jp.Policy.named("mxfp8"))
@@ -118,13 +118,14 @@ class Parts(nn.Module):
 def test_paths_choose_layers_and_the_report_says_what_was_reached():
     x, policy = jnp.ones((1, 5, 8)), jp.Policy.named("mxfp8", overrides={"last": "fp32"})
     model = jp.linen.apply_policy(Parts(), policy)
-    with pytest.warns(UserWarning, match=r"does not reach 1 layer.*conv"):
-        report = jp.linen.describe_policy(model, KEY, x)
+    report = jp.linen.describe_policy(model, KEY, x)
     assert report.changed == {
+        "": "Parts, bfloat16 with MXFP8 matmuls, through autocast",
+        "conv": "Conv, bfloat16, through autocast",
         "first": "Dense, bfloat16 with MXFP8 matmuls",
         "last": "Dense, float32",
     }
-    assert list(report.unchanged) == ["conv"]
+    assert not report.unchanged
 
     variables = Parts().init(KEY, x)
     again = jp.linen.apply_policy(model, jp.Policy())

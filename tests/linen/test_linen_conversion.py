@@ -144,7 +144,7 @@ class Scanned(nn.Module):
 
 def test_a_scan_runs_where_a_raw_einsum_widens_its_carry():
     model = jp.linen.apply_policy(Scanned(), BF16_POLICY)
-    assert list(jp.linen.describe_policy(model, KEY, IDS).unchanged) == ["blocks"]
+    assert "through autocast" in jp.linen.describe_policy(model, KEY, IDS).changed["blocks"]
     variables = jax.tree.map(lambda x: normal(x.size, x.shape) / 3, shapes(Scanned(), IDS)[1])
     found, expected = jax.jit(lambda v: [x.apply(v, IDS) for x in (model, Scanned())])(variables)
     assert (found.dtype, relative_error(found, expected) < 0.02) == (BF16, True)
@@ -158,14 +158,14 @@ def test_a_recurrent_layers_carry_stays_wide():
     assert (carry.dtype, outputs.dtype) == (F32, BF16)
 
 
-def test_a_loop_that_is_out_of_reach_names_the_layer():
+def test_a_loop_that_is_out_of_reach_gives_the_fix():
     class Raw(nn.Module):
         @nn.compact
         def __call__(self, x):
             mix = self.param("mix", nn.initializers.ones, (8, 8))
             return jax.lax.scan(lambda x, _: (x @ mix, None), x, length=2)[0]
 
-    with pytest.raises(TypeError, match=r"layers_1 \(Raw"):
+    with pytest.raises(TypeError, match=r"astype\(carry.dtype\)"):
         describe(nn.Sequential([nn.Dense(8), Raw()]), BF16_POLICY, X)
 
 
@@ -193,7 +193,8 @@ def test_eager_code_may_branch_on_a_value_and_changes_its_state_once():
             return nn.RMSNorm(use_scale=False)(x) if jnp.all(x) else x
 
     model = jp.linen.apply_policy(Counting(), BF16_POLICY)
-    y, state = model.apply({"counts": {"calls": 0}}, X, mutable="counts")
+    with pytest.warns(UserWarning, match="Counting.__call__ cannot be traced"):
+        y, state = model.apply({"counts": {"calls": 0}}, X, mutable="counts")
     assert (y.dtype, state["counts"]["calls"]) == (BF16, 1)
 
 
