@@ -105,8 +105,8 @@ def check_jaxprec(name, arguments):
     command = main.commands[name]
     given = command.make_parser(click.Context(command)).parse_args(arguments)[0]
     recipe = given.get("recipe", given.get("target"))
-    # Capitals stand for the user's own, and a colon marks a function.
-    if isinstance(recipe, str) and not recipe.isupper() and ":" not in recipe:
+    # Capitals stand for the user's own, a colon marks a function, and a run writes its own recipe.
+    if isinstance(recipe, str) and not recipe.isupper() and not re.search(":|^runs/", recipe):
         overrides = given["overrides"] if isinstance(given["overrides"], tuple) else ()
         resolve_data(load_recipe(recipe, overrides), unread=True)
 
