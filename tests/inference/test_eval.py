@@ -9,7 +9,7 @@ from support import require
 from support.cli import SHORT, command
 from support.training import read_metrics
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 TEXTS = [
     "In the beginning God created the heaven and the earth. And the earth was without form, and "
@@ -38,11 +38,11 @@ def test_smollm2s_perplexity_is_transformers(request, tmp_path):
         with torch.no_grad():
             loss = theirs(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
         total, tokens = total + loss * (len(ids) - 1), tokens + len(ids) - 1
-    print(ours, math.exp(total / tokens))
     assert (ours["tokens"], ours["bytes"]) == (tokens, len("".join(TEXTS).encode()))
     assert ours["perplexity"] == pytest.approx(math.exp(total / tokens), abs=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_a_masked_models_loss_is_its_runs_held_out_loss(tmp_path):
     (tmp_path / "held.fa").write_text(f">one\n{'MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQAPILSRV' * 3}\n")
     keys = ["model.num_layers=1", "precision.preset=fp32", "data.eval_path=held.fa", "run_dir=run"]
@@ -52,6 +52,7 @@ def test_a_masked_models_loss_is_its_runs_held_out_loss(tmp_path):
     assert 0 < found["tokens"] == found["bytes"] < 40
 
 
+@pytest.mark.exhaustive
 def test_a_force_fields_errors_are_its_runs_held_out_errors(request, tmp_path):
     require(request, "ase", "graph")
 

@@ -14,7 +14,7 @@ from scipy.special import log_softmax
 from jaxprec import models
 from jaxprec.data import SequenceData, SequenceOptions
 from jaxprec.train import CausalLM
-from support import BF16, GOLDEN, f64
+from support import BF16, GOLDEN, exhaustive, f64
 from support.checkpoints import logits_of
 from support.cli import SHORT, command
 from support.training import read_metrics
@@ -33,10 +33,15 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     small = ["model.pattern=ME", "model.mtp_depth=1", "model.mtp_pattern=E"]
     command("train", "nemotron-h-tiny", *DNA, *small, f"run_dir={folder}/dna")
-    command("train", "esm2-tiny", *EXACT, "model.num_layers=1", f"run_dir={folder}/protein")
-    for name in ("dna", "protein"):
-        command("export", folder / name, folder / f"{name}-model")
+    command("export", folder / "dna", folder / "dna-model")
     return folder
+
+
+@pytest.fixture(scope="module")
+def protein_model(runs):
+    command("train", "esm2-tiny", *EXACT, "model.num_layers=1", f"run_dir={runs}/protein")
+    command("export", runs / "protein", runs / "protein-model")
+    return runs / "protein-model"
 
 
 def dna_loss(model, pick):
@@ -121,14 +126,12 @@ def test_in_fp8_a_records_score_does_not_depend_on_the_others(runs, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_score_masks_each_residue_in_turn_for_esm2(runs, tmp_path):
+def test_score_masks_each_residue_in_turn_for_esm2(protein_model, tmp_path):
     (tmp_path / "in.fa").write_text(">a,b\nMKLAV*\n")
-    command("score", runs / "protein-model", "in.fa", "-o", "out.csv", "--batch-tokens", 64)
+    command("score", protein_model, "in.fa", "-o", "out.csv", "--batch-tokens", 64)
     ids = np.array([0, 20, 15, 4, 5, 7, 2])
     masked = np.where(np.eye(7)[1:6], 32, ids)
-    chances = log_softmax(
-        f64(logits_of(models.from_pretrained(runs / "protein-model"), masked)), -1
-    )
+    chances = log_softmax(f64(logits_of(models.from_pretrained(protein_model), masked)), -1)
     (row,) = table(tmp_path / "out.csv", ",")
     assert row["id"] == "a,b"
     expected = chances[range(5), range(1, 6), ids[1:6]]
@@ -144,16 +147,20 @@ def test_score_masks_each_residue_in_turn_for_esm2(runs, tmp_path):
         ("export {runs}/dna {runs}/dna-model", "already holds something"),
         ("score {runs}/dna-model nothing.fa", "nothing.fa does not exist"),
         ("score {runs}/dna-model bundled:swissprot.fa.gz -o out", "does not look like DNA"),
-        ("score {runs}/protein-model bundled:ecoli_536.fa.gz -o out", "looks like DNA"),
+        exhaustive("score {runs}/protein-model bundled:ecoli_536.fa.gz -o out", "looks like DNA"),
         ("score {runs}/dna bundled:ecoli_536.fa.gz -o {runs}/dna/run.json", "File exists"),
         ("score {golden}/llama bundled:ecoli_536.fa.gz", "records no tokenizer"),
         ("train quickstart init_from={runs}/dna", "jaxprec export"),
-        ("train text-tiny init_from={runs}/protein-model", "Set data.alphabet=protein"),
+        exhaustive("train text-tiny init_from={runs}/protein-model", "Set data.alphabet=protein"),
         ("train esm2-tiny task.name=causal_lm", "sees the next token"),
         ("train deepseek-v3-tiny task.mtp_wieght=1", "Did you mean 'task.mtp_weight'"),
     ],
 )
-def test_a_mistake_gets_a_clear_error_and_leaves_nothing(runs, tmp_path, arguments, message):
+def test_a_mistake_gets_a_clear_error_and_leaves_nothing(
+    request, runs, tmp_path, arguments, message
+):
+    if "protein-model" in arguments:
+        request.getfixturevalue("protein_model")
     words = [word.format(runs=runs, golden=GOLDEN) for word in arguments.split()]
     assert message in command(*words, succeeds=False).splitlines()[-1]
     assert not list(tmp_path.iterdir())
