@@ -1,5 +1,6 @@
 """A call with any pytrees and NNX modules, as a program of arrays."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ class Call:
 
     def __init__(self, fn: Callable, args: tuple, kwargs: dict[str, Any], weights: Weights):
         self._fn = fn
-        chosen = _chosen(weights, args, kwargs)
+        chosen = _chosen(weights, fn, args, kwargs)
         pairs, self._tree = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_nnx)
         self._leaves = [leaf for _, leaf in pairs]
         # Split as one graph, so that what the modules share stays shared.
@@ -34,7 +35,8 @@ class Call:
         self.inputs = self._arrays.values
 
         paths = [_keys(path) for path, leaf in pairs if _is_array(leaf)]
-        for (at, *inner), variable in nnx.to_flat_state(state):
+        for path, variable in jax.tree.leaves_with_path(state, is_leaf=_is_nnx):
+            at, *inner = _keys(path)
             is_activation = isinstance(variable, nnx.Cache | nnx.Intermediate)
             count = sum(map(_is_array, jax.tree.leaves(variable)))
             paths += [() if is_activation else (*homes[at], *inner)] * count
@@ -92,19 +94,31 @@ def holds_weights(fn: Callable) -> bool:
     return isinstance(owner, nnx.Module) or any(map(_is_array, jax.tree.leaves(owner)))
 
 
-def _chosen(weights: Weights, args: tuple, kwargs: dict[str, Any]) -> set[tuple[int, int | str]]:
+def _chosen(
+    weights: Weights, fn: Callable, args: tuple, kwargs: dict[str, Any]
+) -> set[tuple[int, int | str]]:
+    """As keys of `(args, kwargs)`. A parameter may be passed the other way than it was named."""
     chosen: set[tuple[int, int | str]] = set()
     for one in [weights] if isinstance(weights, int | str) else weights:
         if isinstance(one, int) and -len(args) <= one < len(args):
             chosen.add((0, one % len(args)))
         elif one in kwargs:
             chosen.add((1, one))
+        elif one in (names := _parameters(fn))[: len(args)]:
+            chosen.add((0, names.index(one)))
+        elif isinstance(one, int) and 0 <= one < len(names) and names[one] in kwargs:
+            chosen.add((1, names[one]))
         else:
             raise InputError(
                 f"weights={weights!r} must give the position or the keyword of an argument, but "
                 f"this call has {len(args)} by position and the keywords {list(kwargs)}."
             )
     return chosen
+
+
+def _parameters(fn: Callable) -> list[Any]:
+    parameters = inspect.signature(fn).parameters.values()
+    return [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
 
 
 def _is_array(x: Any) -> bool:

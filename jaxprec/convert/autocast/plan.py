@@ -141,6 +141,9 @@ class Plan:
             self._wide.add_casts(value.inputs, "an FP32 matmul's weight")
         return precision
 
+    def _precision_of(self, site: Site) -> LayerPrecision | str:
+        return self.sites[site] if site in self.sites else self._precision(site)
+
     def _decide(self, values: Sequence[Value], is_linear: bool = False) -> None:
         sites = self._sites_among(values)
         for value in sites:
@@ -175,7 +178,7 @@ class Plan:
         else:
             site = self._twins[value]
             side = site_of(value, known).side if phase is Phase.REPEAT else site.side
-        precision = self.sites[site] if site in self.sites else self._precision(site)
+        precision = self._precision_of(site)
         if isinstance(precision, str) or known.place(value.origin).left:
             return self._as_traced(value)
         if side is None or (gradient and is_linear) or not Product.can_quantize(value, side):
@@ -287,16 +290,12 @@ class Plan:
 
     def _gather(self, value: Value) -> Any:
         """Autodiff turns it into a scatter in the dtype that it has."""
-        precision = None
-        if (site := self._twins.get(value)) is not None:
-            precision = self.sites[site] if site in self.sites else self._precision(site)
-            if isinstance(precision, str):
-                return self._as_traced(value)
         self._widen(value, "lookup's gradient")
         if value in self._wide.marked:
             return State.EXACT
-        if precision is not None:
-            return precision.dtype
+        if (site := self._twins.get(value)) is not None:
+            precision = self._precision_of(site)
+            return self._as_traced(value) if isinstance(precision, str) else precision.dtype
         state = self._state(value.inputs[0])
         return self._as_traced(value) if state is State.PASSIVE else state
 
