@@ -26,13 +26,13 @@ class Choice:
             dtype=policy.dtype, matmul=policy.matmul, exempt_dtype=policy.exempt_dtype
         )
         self._ends = _ends(policy, sites)
-        names = [name for site in sites for name in (site.weight, site.scope) if name]
+        names = [name for site in sites for name in (*site.weights, site.scope) if name]
         for pattern in policy.overrides:
             if not any(_overrides(pattern, site) for site in sites):
                 raise unmatched("The policy's path", pattern, "matmul", names)
 
     def __call__(self, site: Site) -> LayerPrecision | None:
-        if site.weight and any(names_scope(pattern, site.weight) for pattern in self._exempt):
+        if any(names_scope(pattern, name) for pattern in self._exempt for name in site.weights):
             return None
         # A convolution has no format, but is no more exempt than the layers beside it.
         is_exempt = site.kind not in ("weight", "convolution") or site.weight in self._ends
@@ -49,7 +49,7 @@ def unmatched(what: str, pattern: str, thing: str, names: Iterable[str]) -> Inpu
 
 
 def _overrides(pattern: str, site: Site) -> bool:
-    return bool(site.weight and covers(pattern, site.weight)) or names_scope(pattern, site.scope)
+    return any(covers(pattern, name) for name in site.weights) or names_scope(pattern, site.scope)
 
 
 def _ends(policy: Policy, sites: Sequence[Site]) -> set[str]:

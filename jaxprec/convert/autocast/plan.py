@@ -191,7 +191,8 @@ class Plan:
             state = self._as_traced(value)
         else:
             state = dtype = precision.dtype
-        product = Product(precision, dtype, side, gradient, is_linear and phase is Phase.GRADIENT)
+        is_tangent = is_linear and phase is Phase.GRADIENT
+        product = Product(precision, dtype, side, gradient, is_tangent, known.is_weight(value))
         self._change(value, product, enters_rules=True)
         return state
 

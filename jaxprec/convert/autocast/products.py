@@ -18,6 +18,7 @@ from jaxprec.policy import LayerPrecision
 from jaxprec.programs.dataflow import Value
 from jaxprec.programs.interpreter import cast, in_dtype
 from jaxprec.programs.kernel_calls import MatmulCall, note_call
+from jaxprec.programs.marked import is_marking
 
 _ROWS_BY_EXPERTS = (([1], [1]), ([], []))
 
@@ -37,6 +38,7 @@ class Product(NamedTuple):
     side: int | None
     gradient: Literal["x", "w"] | None
     is_tangent: bool
+    has_two_weights: bool
 
     @staticmethod
     def can_quantize(value: Value, side: int) -> bool:
@@ -53,17 +55,18 @@ class Product(NamedTuple):
         # A weight stays wide until it is inside, so that its gradient comes back wide.
         inputs = [x if at == side else cast_once(x, dtype) for at, x in enumerate(inputs)]
         is_weights = side is not None and not self.gradient
-        if op == "dot_general" and (
-            matmul != "native" or (is_narrow(dtype) and not self.is_tangent)
-        ):
-            backend = None
-            if matmul != "native":
-                backend = backend_for(matmul, dtype)
+        # value_and_grad must see each use of a weight, to send it and its gradient compactly.
+        is_shown = is_marking()
+        is_ours = matmul != "native" or (is_shown and is_weights)
+        is_plain = not is_narrow(dtype) or self.is_tangent or (is_shown and self.has_two_weights)
+        if op == "dot_general" and (is_ours or not is_plain):
+            backend = backend_for(matmul, dtype) if is_ours else None
+            if backend:
                 note_call(MatmulCall(backend, is_grouped=False))
             sharding = equation.outvars[0].aval.sharding
             sharding = sharding if sharding.mesh.explicit_axes else None
-            dimensions = equation.params["dimension_numbers"]
-            return _traced_once(*inputs, self, dimensions, backend, sharding)
+            run = _product if is_shown else _traced_once
+            return run(*inputs, self, equation.params["dimension_numbers"], backend, sharding)
         if matmul != "native" and is_weights:
             x, w, sizes = map(jnp.asarray, inputs)
             y = grouped_matmul(x, w, sizes, backend_for(matmul, dtype), self.dtype)
@@ -77,6 +80,7 @@ class Product(NamedTuple):
 def _product(
     a: Array, b: Array, product: Product, dimensions: Any, backend: mm.Backend | None, sharding: Any
 ) -> Array:
+    a, b = jnp.asarray(a), jnp.asarray(b)
     side, gradient, dtype = product.side, product.gradient, product.dtype
     if backend is None or side is None:
         y = narrow_dot(a, b, dimensions, dtype, sharding)

@@ -14,12 +14,12 @@ from jaxprec.convert.autocast.primitives import CONTRACTIONS, SAME_VALUES
 from jaxprec.programs.bodies import CALLS, body_of
 from jaxprec.programs.dataflow import Origin, Value
 from jaxprec.programs.interpreter import is_float
+from jaxprec.programs.marked import marked_p
 from jaxprec.programs.marks import is_settled
 
 _JAX = f"{Path(jax.__file__).parent}/"
 _JAX_SCOPES = ("checkpoint", "rematted_computation", "shard_map")
 _BOOL = jnp.dtype(bool)
-_MARKED = "jaxprec_marked"
 _OWN_PARTS = ("matmul", "formats", "ops", "optim", "nn", "linen", "parallel", "models")
 
 # What a value derives from, as bits. CLOSED is an array that the function closes over, or a key.
@@ -125,13 +125,15 @@ class Provenance:
                 sources &= ~VARIES
             elif is_product(value):
                 past |= self._bits.setdefault(value, 1 << len(self._bits))
-            elif sources & CLOSED and value.op in ("mul", "select_n") and self._masks(value):
+            elif sources & CLOSED and self._rearranges(value):
                 sources &= ~CLOSED
             self.sources[value], self._names[value], self.past[value] = sources, names, past
 
-    def _masks(self, value: Value) -> bool:
-        """Whether it prunes a weight, and is no product with a batch that was closed over."""
-        return any(self.is_weight(x) and x.size == value.size for x in value.inputs)
+    def _rearranges(self, value: Value) -> bool:
+        """Whether it prunes or permutes a weight, and is no use of a batch that was closed over."""
+        if value.op not in ("mul", "select_n", "gather"):
+            return False
+        return any(self.is_weight(x) and x.shape == value.shape for x in value.inputs)
 
     def is_weight(self, value: Value) -> bool:
         return self.sources[value] & ~VARIES == WEIGHTS
@@ -181,7 +183,7 @@ class Provenance:
             left = EXEMPT
         if library is None:
             written, op = equation, equation.primitive.name
-            is_own = op == _MARKED
+            is_own = op == marked_p.name
             if op in CALLS and op != "remat2":
                 defined = body_of(equation.params[CALLS[op]]).debug_info.func_src_info or ""
                 file = defined.partition(" at ")[2]
@@ -203,7 +205,7 @@ def source(value: Value) -> Value:
 
 def is_product(value: Value) -> bool:
     """A contraction that tensor cores can run: neither an outer product nor a sum along rows."""
-    if value.op == _MARKED:
+    if value.op == marked_p.name:
         return hasattr(value.params["op"], "backend")
     if value.op != "dot_general":
         return value.op in CONTRACTIONS

@@ -168,7 +168,8 @@ class Roles:
         past = self._known.past
 
         def passes(x: Value) -> bool:
-            return x.op != "carry" and x.size > 1 and self._is_forward(x)
+            is_loss = x.size == 1 and is_float(x.dtype)
+            return x.op != "carry" and not is_loss and self._is_forward(x)
 
         return any(past[x] != past[choice] and passes(x) for x in downstream(choice, passes))
 

@@ -3,12 +3,14 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 
 from jaxprec.convert.autocast.arguments import Call, Weights, holds_weights
 from jaxprec.convert.autocast.choice import Choice, names_scope, unmatched
@@ -24,12 +26,12 @@ from jaxprec.programs.dataflow import Value
 from jaxprec.programs.interpreter import (
     Interpreter,
     Part,
-    as_traced,
     cast,
     dtype_of,
     in_dtype,
     is_float,
 )
+from jaxprec.programs.replay import bind
 
 
 def autocast(
@@ -48,7 +50,6 @@ def autocast(
       exempt: Named scopes, or paths of weights, to leave as they are written.
 
     Example:
-      >>> import jax.numpy as jnp
       >>> def model(params, x):
       ...     return jax.nn.gelu(x @ params["hidden"]) @ params["out"]
       >>> params, x = {"hidden": jnp.ones((8, 32)), "out": jnp.ones((32, 4))}, jnp.ones((2, 8))
@@ -98,8 +99,7 @@ class Autocast:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self._fn, args, kwargs, self._weights)
         outputs = _Caster(self._plan(call)).run(call.program, *call.inputs)
-        pairs = zip(outputs, call.program.out_avals, strict=True)
-        return call.finish([_as_array(cast(x, aval.dtype), aval) for x, aval in pairs])
+        return call.finish([*_restored(call.program, outputs)])
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """As a method's decorator, it gets the module as its first argument."""
@@ -140,19 +140,14 @@ class _Caster(Interpreter):
         origin = (equation, *self.around)
         if origin in self._plan.entered:
             if _draws_narrow_noise(equation, origin, self._plan):
-                key, low, high = (cast(x, np.float32) for x in inputs)
-                return [
-                    jax.random.uniform(key, equation.outvars[0].aval.shape, "float32", low, high)
-                ]
+                return [_wide_uniform(equation.outvars[0].aval, *inputs)]
             if has_custom_gradient(equation):
-                self._results |= zip(
-                    equation.outvars, self._plan.result_dtypes(origin), strict=True
-                )
+                dtypes = self._plan.result_dtypes(origin)
+                self._results |= zip(equation.outvars, dtypes, strict=True)
             return super().apply(equation, inputs)
         step = self._plan.steps.get(origin)
         if step is None:
-            dtypes = map(dtype_of, equation.invars)
-            return as_traced(equation, [*map(self._cast, inputs, dtypes)])
+            return bind(equation, [*map(self._cast, inputs, map(dtype_of, equation.invars))])
         if isinstance(step, Product):
             return [step.run(equation, inputs, self._cast)]
         inputs = [self._cast(x, step) for x in inputs]
@@ -188,11 +183,27 @@ def _draws_narrow_noise(equation: Any, origin: tuple, plan: Plan) -> bool:
     return is_wanted and is_narrow(dtype_of(equation.outvars[0]))
 
 
-def _as_array(x: Any, aval: Any) -> Any:
-    """A result that is a constant of the program comes out of it as NumPy's."""
-    return (
-        x if isinstance(x, jax.Array) or aval.dtype == jax.dtypes.float0 else jax.numpy.asarray(x)
-    )
+def _wide_uniform(aval: Any, key: Any, *bounds: Any) -> Any:
+    # Their order depends on whether they were given by keyword.
+    a, b = (jnp.asarray(x, jnp.float32) for x in bounds)
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    ends = jnp.minimum(a, b), jnp.maximum(a, b)
+    return jax.random.uniform(key, aval.shape, jnp.float32, *ends, out_sharding=sharding)
+
+
+def _restored(program: Any, outputs: Sequence[Any]) -> Iterator[Any]:
+    """Each result as an array of the dtype that it had. A cast takes the line that made it."""
+    makers = {x: equation for equation in program.eqns for x in equation.outvars}
+    for variable, x in zip(program.jaxpr.outvars, outputs, strict=True):
+        dtype = dtype_of(variable)
+        if not isinstance(x, jax.Array):
+            yield x if dtype == jax.dtypes.float0 else cast(jnp.asarray(x), dtype)
+        elif x.dtype == dtype:
+            yield x
+        else:
+            with source_info_util.user_context(makers[variable].source_info.traceback):
+                x = cast(x, dtype)
+            yield x
 
 
 def _is_among(patterns: Sequence[str], scope: str) -> bool:
@@ -203,7 +214,11 @@ def _check_exemptions(plan: Plan, patterns: Sequence[str]) -> None:
     if not patterns:
         return
     scopes = (plan.known.place(value.origin).scope for value in plan.values)
-    names = [*filter(None, dict.fromkeys([*(site.weight for site in plan.sites), *scopes]))]
+    names = [
+        *filter(
+            None, dict.fromkeys([*(name for site in plan.sites for name in site.weights), *scopes])
+        )
+    ]
     for pattern in patterns:
         if not any(names_scope(pattern, name) for name in names):
             raise unmatched("The exemption", pattern, "operation", names)

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
 from jaxprec.convert.autocast import autocast
+from jaxprec.programs.marked import marked_p, marking
 from support import (
     AXIS_TYPES,
     BF16,
@@ -31,6 +32,7 @@ from support.plain_jax import TOKENS, dtypes_of, in_bf16, matrices, precisions
 FP8, BF = jp.Policy.named("fp8"), jp.Policy.named("bf16")
 PARAMS, X = plain.stacked(plain.transformer()), normal(9, (8, 16))
 W = matrices(a=(16, 32), b=(32, 16))
+ROUNDING = {"xla_allow_excess_precision": False}
 
 
 def residual(w, x):
@@ -82,6 +84,7 @@ def test_all_three_passes_are_in_the_format(how, by_hand):
     assert relative_error(gradients, by_hand) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_transformers_gradient_is_nearer_than_a_plain_casts():
     def gradients(params):
         losses = plain.loss, in_bf16(plain.loss), autocast(plain.loss, BF)
@@ -89,9 +92,6 @@ def test_a_transformers_gradient_is_nearer_than_a_plain_casts():
 
     exact, cast, ours = jax.jit(gradients, compiler_options=ROUNDING)(PARAMS)
     assert 1e-3 < relative_error(ours, exact) < relative_error(cast, exact)
-
-
-ROUNDING = {"xla_allow_excess_precision": False}
 
 
 def test_every_derivative_of_bf16_under_vmap():
@@ -117,6 +117,24 @@ def test_a_crowded_lookup_has_its_whole_gradient():
     fn = in_bf16(lambda table, ids: table[ids].astype(F32).sum())
     gradient = jax.jit(jax.grad(autocast(fn, BF)))(jnp.ones((2, 1)), np.zeros(1001, np.int32))
     assert gradient.tolist() == [[1001], [0]]
+
+
+def test_a_narrowed_sample_is_uniform():
+    def draw(logits, key):
+        return jax.random.categorical(key, logits.astype(BF16), shape=(200,))
+
+    drawn = jax.jit(autocast(draw, BF))(jnp.zeros(2000), jax.random.key(0))
+    assert 850 < drawn.mean() < 1150
+
+
+@pytest.mark.parametrize("policy", [BF, exhaustive(FP8)])
+def test_value_and_grad_sees_every_weights_matmul(policy):
+    ours = jax.jit(jp.value_and_grad(energy(residual), policy))(W, X)[1]
+    expected = jax.jit(jax.grad(autocast(energy(residual), policy)))(W, X)
+    assert relative_error(ours, expected) < 0.005
+    with marking():
+        program = jax.make_jaxpr(autocast(residual, policy))(W, X)
+    assert sum(x.primitive is marked_p for x in program.eqns) == 2
 
 
 def test_what_must_not_be_rounded_is_not():
@@ -150,6 +168,7 @@ def test_experts_in_a_ragged_dot():
 @pytest.mark.parametrize(
     ("policy", "inside"), [(BF, False), (FP8, False), exhaustive(BF, True), exhaustive(FP8, True)]
 )
+@pytest.mark.slow
 def test_a_mesh_gives_one_devices_gradient(axis_type, policy, inside):
     def fn(w, x, rows=None):
         return ((x + jnp.dot(jnp.tanh(x @ w["a"]), w["b"], out_sharding=rows)) ** 2).sum()

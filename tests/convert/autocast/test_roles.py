@@ -77,6 +77,7 @@ NO_HEAD = {
     "LoRA": lambda w, x: x @ w["a"] + (x @ w["low"]) @ w["high"] * 2,
     "a loop": lambda w, x: lax.fori_loop(0, 4, lambda i, h: h @ w["experts"][i], x),
     "a pruned weight": lambda w, x: x @ (w["a"] * np.tri(16, dtype=np.float32)).T,
+    "a permuted weight": lambda w, x: x @ w["a"][np.arange(16)[::-1].copy()],
     "a batch that is closed over": lambda w, x: (h := X @ w["a"]) + h @ w["b"],
     "attention without a dot": lambda w, x: (
         jax.nn.softmax(((x @ w["a"])[:, None] * (x @ w["b"])[None]).sum(-1)) @ x
@@ -100,6 +101,15 @@ def test_a_merged_lora_is_a_weight_and_a_convolution_has_no_format():
         ("high", "other", "bfloat16"),
         ("a", *QUANTIZED),
     ]
+
+
+def test_the_weights_may_be_passed_either_way():
+    def fn(x, w):
+        return x @ w["a"]
+
+    for weights in (1, -1, "w", ["w"]):
+        assert precisions(autocast(fn, FP8, weights), X, W) == {"a": QUANTIZED}
+    assert autocast(fn, FP8, 1).report(X, w=W).matmuls[0].precision == "fp8"
 
 
 def test_activations_are_narrow_and_statistics_are_not():
