@@ -116,6 +116,7 @@ def test_dotted_names_are_recipe_keys_or_can_be_imported(page):
     # A `py` block is a fragment that cannot run alone.
     code = " ".join([*spans(page), *blocks(page, "py")])
     roots = "|".join({"jp", "jaxprec", *PACKAGES, *(key.split(".")[0] for key in recipe_keys())})
+    code = re.sub(r"(?<=data\.sources\.)\w+", "NAME", code)
     names = set(re.findall(rf"(?<![\w./])(?:{roots})(?:\.\w+)+", code)) - recipe_keys()
     assert not [name for name in names if not re.search(r"\.(py|AXIS)$", name) and not exists(name)]
 
@@ -128,7 +129,8 @@ def recipe_keys():
         inner = getattr(kind, "model_fields", None) or getattr(kind, "__dataclass_fields__", ())
         # A model's and a task's keys are those of its class.
         keys |= {f"{name}.{key}" for key in inner if name not in ("model", "task")}
-    return keys
+    of_a_source = {f"data.sources.NAME.{key}" for key in data.Source.__dataclass_fields__}
+    return keys | {"data.sources", "data.sources.NAME", *of_a_source}
 
 
 def exists(name):

@@ -8,9 +8,10 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +29,9 @@ from jaxprec.files import cache_home, is_url
 
 Names = str | Sequence[str]
 Stamp = tuple[str, str, int, int, int]
+_Result = TypeVar("_Result")
+
+_THREADS = 16
 
 
 class Cache:
@@ -38,7 +42,8 @@ class Cache:
         if is_url(cache_dir or ""):
             raise InputError(f"data.cache_dir must be on a file system, not {cache_dir}.")
         root = Path(os.path.expanduser(cache_dir or cache_home() / "tokens")).absolute()
-        self._formats = {x: reading.format or token_format(x) for x in find_data(name, root)}
+        files, has_dtype = find_data(name, root), reading.token_dtype is not None
+        self._formats = _of_each(files, lambda x: reading.format or token_format(x, has_dtype))
         kinds = {format in IN_PLACE: path for path, format in self._formats.items()}
         if len(kinds) > 1:
             raise InputError(
@@ -46,7 +51,7 @@ class Cache:
                 "files of one kind, or make each kind a source in data.sources."
             )
         self._in_place = True in kinds
-        self._stamps = {path: self._stamp(path) for path in self._formats}
+        self._stamps = _of_each(files, self._stamp)
         names = [name] if isinstance(name, str | os.PathLike) else name
         place = os.pathsep.join(
             one if is_url(one) else os.path.realpath(one) for one in map(os.path.expanduser, names)
@@ -205,6 +210,12 @@ class Cache:
         (path, format, *_), reading = next(iter(ranges.values())), self._reading
         ids = open_tokens(path, format, reading.token_dtype, reading.tokenizer).tokens
         return ids.dtype.str, ids.offset, sum(entries[key].length for key in ranges)
+
+
+def _of_each(files: list[File], look: Callable[[File], _Result]) -> dict[File, _Result]:
+    """On a shared file system or an object store, a look at a file is nearly all waiting."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return dict(zip(files, pool.map(look, files), strict=True))
 
 
 def _one_entry(path: Path, tokens: Array) -> Extent:

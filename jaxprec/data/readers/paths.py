@@ -41,6 +41,7 @@ _FASTQ = re.compile(_COMMENTS + rb"@.*\n(?:[A-Za-z.* \t-]*+\n)++[ \t]*\+")
 _JSONL = re.compile(rb'\s*+\{\s*"(?:.*\}[ \t]*+(?:\s*+\Z|\n\s*+\{)|[^"]*"\s*:.{65000})')
 _ROWS = re.compile(rb'\s*+\{(?:.*\}[ \t]*+\n\s*+\{|.*"(?:text|sequence)"\s*:\s*")')
 _ID_ROWS = re.compile(rb'\s*+\{.*"(?:input_ids|token_ids)"\s*:\s*\[')
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _NOT_WORDS = re.compile(rb"[A-Za-z]{25,}|[A-Z]{10,}|[ACGTUNacgtun]{10,}")
 
 
@@ -136,11 +137,13 @@ def beside(path: File, suffix: str) -> File | None:
     return Path(name) if os.path.isfile(name) else None
 
 
-def token_format(path: File) -> Format | None:
-    """If it is named as a file of token ids."""
-    if path.suffix.lower() not in _TOKEN_FILES:
-        return None
-    return "megatron" if path.suffix.lower() == ".bin" and beside(path, ".idx") else "npy"
+def token_format(path: File, has_dtype: bool) -> Format | None:
+    """If it is named as a file of token ids, and is not plainly text."""
+    if path.suffix.lower() != ".bin":
+        return "npy" if path.suffix.lower() == ".npy" else None
+    if beside(path, ".idx"):
+        return "megatron"
+    return "npy" if has_dtype or _CONTROL.search(read_head(path)) else None
 
 
 def detect_format(path: File, otherwise: Format) -> Format:
@@ -148,8 +151,14 @@ def detect_format(path: File, otherwise: Format) -> Format:
     named = _FORMATS.get(_suffix(path))
     if named in ("jsonl", "parquet"):
         return named
-    if read_head(path).startswith(b"PAR1\x15"):
+    if (head := read_head(path)).startswith(b"PAR1\x15"):
         return "parquet"
+    if head.startswith(b"MMIDIDX"):
+        raise InputError(
+            f"{path} is Megatron's index, and has no .bin file beside it. Copy that too."
+        )
+    if head.startswith(b"\x93NUMPY"):
+        raise InputError(f"{path} is a NumPy array. If it holds token ids, set data.format=npy.")
     if _suffix(path) in _TOKEN_FILES and path.suffix.lower() in _COMPRESSED:
         raise InputError(f"{path} is compressed, and token ids are read where they lie. Unpack it.")
     head = b""

@@ -80,7 +80,6 @@ def look_up(url: str) -> RemoteFile | None:
     """None unless there is such an object."""
     store, key = object_store(url)
     with _asking(url), contextlib.suppress(FileNotFoundError):
-        store.invalidate_cache()
         return _listed(url, info) if (info := store.info(key))["type"] == "file" else None
     return None
 
@@ -90,7 +89,6 @@ def list_objects(url: str) -> list[RemoteFile]:
     store, key = object_store(url)
     root = re.split(r"[^/]*[*?[]", key)[0]
     with _asking(url), contextlib.suppress(FileNotFoundError):
-        store.invalidate_cache()
         found = (store.find if root == key else store.glob)(key, detail=True)
         return sorted(
             _listed(url.partition("://")[0] + "://" + name, info)

@@ -118,6 +118,7 @@ def test_bare_ids_need_their_type():
     with pytest.raises(ValueError, match=r"neither NumPy's header nor .* data\.token_dtype"):
         load(bare())
     assert_same_batches(load(bare(), token_dtype="uint16"), text())
+    assert_same_batches(load(write_jsonl("text.bin", TEXTS)), text())
 
 
 def test_a_row_ends_a_document_and_an_array_with_no_eos_is_one():
@@ -211,6 +212,8 @@ REFUSED = {
     "column by column": lambda: npy(np.asfortranarray(PADDED)),
     "has 200 bytes, and should have": lambda: saved("b.npy", Path(npy(FLAT)).read_bytes()[:200]),
     "holds no sequence or text": lambda: npy([EOS] * 5),
+    "has no .bin file beside it": lambda: os.remove(write_megatron("a", IDS)) or "a.idx",
+    r"set data\.format=npy": lambda: saved("tokens", Path(npy(FLAT)).read_bytes()),
     "Git LFS pointer": lambda: saved("a.npy", LFS),
     "Unpack it": lambda: saved("a.npy.gz", gzip.compress(Path(npy(FLAT)).read_bytes())),
     "files of one kind": lambda: [npy(FLAT), write_jsonl("a.jsonl", TEXTS)],
