@@ -48,6 +48,9 @@ def _as_ids(value: object) -> np.ndarray | None:
     with contextlib.suppress(ValueError):
         if isinstance(value, list):
             ids = np.array(value) if value else np.empty(0, np.int64)
+            # Some writers give every number a point.
+            if ids.dtype == float and (np.abs(ids) < 2**31).all() and (ids % 1 == 0).all():
+                ids = ids.astype(np.int64)
             return ids if (ids.dtype, ids.ndim) == (np.int64, 1) else None
     return None
 

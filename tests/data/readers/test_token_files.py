@@ -91,7 +91,7 @@ WRITERS = {
     "BOS alone": lambda: npy(np.concatenate([[BOS, *row] for row in IDS])),
     "padded rows": lambda: npy(PADDED),
     "JSONL": lambda: write_jsonl("a.jsonl", [[], *ENDED], "input_ids"),
-    "padded JSONL": lambda: write_jsonl("a.jsonl", PADDED.tolist(), "tokens"),
+    "padded JSONL": lambda: write_jsonl("a.jsonl", (PADDED * 1.0).tolist(), "tokens"),
     "Parquet": lambda: parquet(ENDED),
     "large lists": lambda: parquet([*IDS, []], "large_list"),
     "fixed lists": lambda: parquet(PADDED.tolist(), "fixed"),

@@ -141,6 +141,26 @@ def test_sources_keep_their_places_whatever_else_changes():
     assert [len(rows_of("code", [batches[step]])) for step in (12, 13)] == [1, 4]
 
 
+def test_a_branch_anneals_on_a_mixture_and_resumes_from_its_own_record(monkeypatch):
+    def run(run_dir, steps, **options):
+        data = mix({"web": 1, "code": {0: 1, 7: 3}})
+
+        def watched(blend, first, batch=data._batch):
+            read[run_dir, first // 4] = batch(blend, first)
+            return read[run_dir, first // 4]
+
+        monkeypatch.setattr(data, "_batch", watched)
+        return train(data, run_dir, steps, **options)[1].tobytes()
+
+    read = {}
+    train(load(PATHS["web"]), "parent", 5)
+    run("paused", 8, branch_from="parent@5")
+    assert run("paused", 11, branch_from="parent@5") == run("unbroken", 11, branch_from="parent@5")
+    batches = [read["unbroken", number] for number in range(6)]
+    assert rows_of("web", batches) == alone("web", 20 + 2 * 2 + 4)[20:]
+    assert rows_of("code", batches) == alone("code", 2 * 2 + 4 * 3)
+
+
 def labels_of(data):
     batches = map(data.train_batch, range(data.epoch_size))
     return [bytes(row[row > 3].astype(np.uint8)).decode() for x in batches for row in x["labels"]]
