@@ -1,28 +1,34 @@
 """The audit from end to end: trace, apply the rules, measure, and group what was found."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import linen, nnx
 
-from jaxprec.audit.graph import Graph
-from jaxprec.audit.measured import RULE, unexplained_errors
+from jaxprec.audit import causes, measured
+from jaxprec.audit.graph import Graph, Node, upstream
 from jaxprec.audit.noise import format_to_try, layer_decibels, suggest_policy
-from jaxprec.audit.primitives import body_of
+from jaxprec.audit.primitives import CONTRACTIONS
 from jaxprec.audit.report import Finding, Report
 from jaxprec.audit.rules import RULES, collectives
 from jaxprec.audit.rules.common import Hit
+from jaxprec.audit.sites import Site
+from jaxprec.audit.symptoms import Symptom, Symptoms, fresh_error
 from jaxprec.audit.tracing import Traced
+from jaxprec.audit.twin.lockstep import CannotRun
 from jaxprec.audit.waivers import check_waivers, reason_to_waive
-from jaxprec.audit.widen import measure_errors
 from jaxprec.errors import InputError
+from jaxprec.programs.bodies import body_of
 
 
 def check(
     fn: Callable,
     *args: Any,
+    steps: int = 1,
     waive: Mapping[str, str] | None = None,
     measure: bool = True,
     matmul: str | None = None,
@@ -32,8 +38,10 @@ def check(
     Args:
       fn: A function, an NNX model, or a Linen module, whose first argument is then its variables.
       args: Pytrees of arrays or of `jax.ShapeDtypeStruct`. Other leaves are passed as they are.
+      steps: How many calls to measure. The result, or else its first item, is the next call's
+        first argument, and what a call changes in an NNX object is kept for the next.
       waive: A reason for each "rule", "rule@file.py:12" or "rule@module/path" that you accept.
-      measure: If no argument is a shape alone, also run the program, as it is and in FP32.
+      measure: If no argument is a shape alone, also run the program beside its FP32 twin.
       matmul: The format whose noise is measured in each dense layer. By default it is the model's
         own, or MXFP8 for a model with none.
 
@@ -45,53 +53,177 @@ def check(
       >>> report.findings[0].rule, report.errors
       ('narrow-scatter', {'result': 0.75})
     """
-    check_waivers(waive := waive or {})
     if isinstance(fn, nnx.Module):
-        fn, args = _call_model, (fn, *args)
+        fn, args = call_model, (fn, *args)
     format = format_to_try(fn, args, matmul)
-    traced = Traced(fn.apply if isinstance(fn, linen.Module) else fn, args)
-    graph = Graph(traced.stage.jaxpr, traced.input_names)
-    hits = [(rule, hit) for rule, find in RULES.items() for hit in find(graph)]
-    unseen = [f"{n.op} at {n.site.users.file}:{n.site.users.line}" for n in graph.opaque]
-    if _spans_devices(traced, graph) and collectives.partitioner_may_add(graph):
-        try:
-            found = collectives.find_partitioned(traced.stage.lower())
-            hits += [("narrow-collective", hit) for hit in found]
-        except (ValueError, RuntimeError, NotImplementedError) as error:
-            unseen.append(f"sums across devices, since it does not compile here: {error!s:.200}")
-
-    def judged(hits: list[tuple[str, Hit]]) -> list[Finding]:
-        return [dataclasses.replace(f, waiver=reason_to_waive(f, waive)) for f in _grouped(hits)]
-
-    findings = judged(hits)
-    measured: dict[str, Any] = {}
-    if measure and traced.is_concrete:
-        run = measure_errors(traced)
-        # An NNX transform hands back all of a model, changed or not.
-        named = zip(traced.output_names, graph.outputs, strict=True)
-        outputs = {name: node for name, node in named if node.name != name}
-        measured["errors"] = {name: x for name, x in run.errors.items() if name in outputs}
-        measured["left_narrow"] = tuple(run.left_narrow)
-        findings += judged([(RULE, hit) for hit in unexplained_errors(run, outputs, findings)])
-        unseen += [f"{op}'s own rounding, which the FP32 run has too" for op in run.left_narrow]
-        unseen += [
-            f"the error of {name}, which is zero but for rounding" for name in run.only_noise
-        ]
-        try:
-            if ratios := layer_decibels(fn, args, format):
-                measured |= {"layer_decibels": ratios, "policy": suggest_policy(ratios, format)}
-        except InputError as error:
-            unseen.append(f"the layers' noise in {format.title}: with the model in FP32, {error}")
+    audit = Audit(fn.apply if isinstance(fn, linen.Module) else fn, args, steps, waive, measure)
+    errors, left_narrow = audit.errors()
+    unseen = audit.unseen + [
+        f"{op}'s own rounding, which the FP32 run has too" for op in left_narrow
+    ]
+    layers: dict[str, Any] = {}
+    try:
+        if measure and audit.traced.is_concrete and (ratios := layer_decibels(fn, args, format)):
+            layers = {"layer_decibels": ratios, "policy": suggest_policy(ratios, format)}
+    except (InputError, CannotRun) as error:
+        unseen.append(f"the layers' noise in {format.title}: with the model in FP32, {error}")
     return Report(
-        findings=tuple(finding for finding in findings if not finding.waiver),
-        waived=tuple(finding for finding in findings if finding.waiver),
+        findings=tuple(finding for finding in audit.found if not finding.waiver),
+        waived=tuple(finding for finding in audit.found if finding.waiver),
+        harmless=tuple(audit.harmless),
         not_checked=tuple(sorted(set(unseen))),
-        **measured,
+        errors=errors,
+        left_narrow=left_narrow,
+        **layers,
     )
 
 
-def _call_model(model: Any, *args: Any) -> Any:
+def call_model(model: Any, *args: Any) -> Any:
     return model(*args)
+
+
+class Audit:
+    """One function's findings, for `check` and for `mend`.
+
+    Attributes:
+      found: Each finding, waived or not, with the hits behind it.
+      unseen: What could not be checked.
+    """
+
+    def __init__(
+        self,
+        fn: Callable,
+        args: Sequence[Any],
+        steps: int,
+        waive: Mapping[str, str] | None,
+        measure: bool,
+    ):
+        self._waive = waive or {}
+        check_waivers(self._waive)
+        if isinstance(steps, bool) or not isinstance(steps, int | np.integer) or steps < 1:
+            raise InputError(f"steps must be a whole number, 1 or more, not {steps!r}.")
+        self.traced = traced = Traced(fn, args)
+        feedback = traced.feedback() if steps > 1 else {}
+        self.graph = graph = Graph(traced.stage.jaxpr, traced.input_names, traced.inputs)
+        self.unseen = [f"{n.op} at {n.site.users.file}:{n.site.users.line}" for n in graph.opaque]
+        self.harmless: list[Finding] = []
+        self._run: measured.Run | None = None
+
+        hits = [(rule, hit) for rule, find in RULES.items() for hit in find(graph)]
+        if _spans_devices(traced, graph) and collectives.partitioner_may_add(graph):
+            try:
+                found = collectives.find_partitioned(traced.stage.lower(), graph)
+                hits += [("narrow-collective", hit) for hit in found]
+            except (ValueError, RuntimeError, NotImplementedError) as error:
+                self.unseen.append(
+                    f"sums across devices, since it does not compile here: {error!s:.200}"
+                )
+        self.found = self._grouped(hits)
+        if measure and traced.is_concrete:
+            watched = [hit.harm for _, hit in hits if hit.harm]
+            try:
+                self._run = measured.run(traced, graph, watched, feedback, int(steps))
+            except CannotRun as error:
+                self.unseen.append(f"any error by measuring, since {error}")
+            else:
+                with np.errstate(all="ignore"):
+                    self._weigh(self._run)
+        elif steps > 1:
+            self.unseen.append("what builds up over the steps, which takes real arrays to measure")
+
+    def errors(self) -> tuple[dict[str, float], tuple[str, ...]]:
+        """Each output's distance from FP32, and the ops that stayed narrow in that."""
+        if self._run is None:
+            return {}, ()
+        errors, left = measured.errors_without_formats(self.traced, self.graph, self._run)
+        self._run = None
+        named = zip(self.traced.output_names, self.graph.outputs, errors, strict=True)
+        # An NNX transform hands back all of a model, changed or not.
+        kept = {name: x for name, node, x in named if node.name != name and not math.isnan(x)}
+        return kept, tuple(sorted(left))
+
+    def _weigh(self, run: measured.Run) -> None:
+        """Dismisses the rules' findings that do no harm, and adds what they missed."""
+        of_updates = (hits for f, hits in self.found.items() if f.rule == "narrow-update")
+        known = {node for hits in of_updates for hit in hits for node in hit.ops}
+        examined = Symptoms(self.graph, run, self.traced.output_names, known)
+        symptoms = sorted(examined, key=lambda symptom: symptom.state is None)
+        self.unseen += [
+            f"the error of {x}, which is zero but for rounding" for x in examined.only_noise
+        ]
+
+        accepted = {(f.file, f.line) for f in self.found if f.waiver}
+        by_line: dict[tuple, list[Hit]] = {}
+        for symptom in symptoms:
+            if not _is_accepted(symptom, accepted):
+                for hit in causes.hits_of(symptom):
+                    by_line.setdefault(hit.site.users[:2], []).append(hit)
+
+        weighed: dict[Finding, list[Hit]] = {}
+        for finding, hits in self.found.items():
+            seen = [] if finding.waiver else by_line.get((finding.file, finding.line), [])
+            if seen:
+                shows = seen[0].problem[seen[0].problem.index("Measured against") :]
+                problem, error = f"{finding.problem} {shows}", max(x.error or 0 for x in seen)
+                weighed[dataclasses.replace(finding, problem=problem, error=error)] = hits + seen
+            elif finding.waiver or any(_does_harm(hit, run) for hit in hits):
+                weighed[finding] = hits
+            else:
+                self.harmless.append(finding)
+        explained = {(f.file, f.line) for f in weighed if not f.waiver}
+        rest = (hit for line, hits in by_line.items() if line not in explained for hit in hits)
+        self.found = weighed | self._grouped([(causes.RULE, hit) for hit in rest])
+
+    def _grouped(self, hits: list[tuple[str, Hit]]) -> dict[Finding, list[Hit]]:
+        groups: dict[tuple, list[Hit]] = {}
+        for rule, hit in hits:
+            own, inner = hit.site.users, hit.site.innermost
+            within = () if rule == causes.RULE else (inner.file, inner.function)
+            groups.setdefault((own.file, own.line, rule, *within), []).append(hit)
+        # What was measured stays in its order, with the main cause of each error first.
+        keys = [key for key in groups if key[2] == causes.RULE]
+        findings = {}
+        for key in (*sorted(groups.keys() - set(keys)), *keys):
+            finding = _finding(key[2], groups[key])
+            waiver = reason_to_waive(finding, self._waive)
+            findings[dataclasses.replace(finding, waiver=waiver)] = groups[key]
+        return findings
+
+
+def _finding(rule: str, group: list[Hit]) -> Finding:
+    first = group[0]
+    own, inner = first.site.users, first.site.innermost
+    library = inner.file.rpartition("-packages/")[2]
+    return Finding(
+        rule=rule,
+        file=own.file,
+        line=own.line,
+        inside=None if inner == own else f"{inner.function} ({library}:{inner.line})",
+        modules=tuple(sorted({hit.site.module for hit in group})),
+        count=len(group),
+        problem=first.problem,
+        fix=first.fix,
+        error=max((hit.error for hit in group if hit.error is not None), default=None),
+        stored=first.stored and (first.stored.name or "a constant"),
+    )
+
+
+def _does_harm(hit: Hit, run: measured.Run) -> bool:
+    if hit.harm is None:
+        return True
+    tally = run.readings.results[hit.harm.key]
+    error = fresh_error(tally.difference.relative, tally.shares)
+    # What did not run, such as a branch that was not taken, has not been cleared.
+    return not tally.count or tally.difference.is_broken or error > hit.tolerance
+
+
+def _is_accepted(symptom: Symptom, lines: set[tuple[str, int]]) -> bool:
+    """Whether it comes of a waived finding. Whoever waives a rounding has not accepted a NaN."""
+    if not lines or not math.isfinite(symptom.error):
+        return False
+    history: list[Node] = list(upstream([symptom.node], lambda node: node.op not in CONTRACTIONS))
+    born = (Site.of(cause.op.origin) for cause in symptom.causes)
+    return any(site.users[:2] in lines for site in (*born, *(node.site for node in history)))
 
 
 def _spans_devices(traced: Traced, graph: Graph) -> bool:
@@ -105,25 +237,3 @@ def _spans_devices(traced: Traced, graph: Graph) -> bool:
     return any(
         mesh.size > 1 for mesh in (*meshes, jax.sharding.get_abstract_mesh()) if mesh is not None
     )
-
-
-def _grouped(hits: list[tuple[str, Hit]]) -> Iterator[Finding]:
-    groups: dict[tuple, list[Hit]] = {}
-    for rule, hit in hits:
-        own, inner = hit.site.users, hit.site.innermost
-        groups.setdefault((own.file, own.line, rule, inner.file, inner.function), []).append(hit)
-    for (file, line, rule, *_), group in sorted(groups.items()):
-        first, inner = group[0], group[0].site.innermost
-        library = inner.file.rpartition("-packages/")[2]
-        yield Finding(
-            rule=rule,
-            file=file,
-            line=line,
-            inside=None
-            if inner == first.site.users
-            else f"{inner.function} ({library}:{inner.line})",
-            modules=tuple(sorted({hit.site.module for hit in group})),
-            count=len(group),
-            problem=first.problem,
-            fix=first.fix,
-        )

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxprec.audit.primitives import CALLS, body_of, constants_of, is_opaque, scan_counts
+from jaxprec.audit.primitives import CALLS, called, is_opaque
 from jaxprec.audit.sites import Site
 from jaxprec.dtypes import is_narrow
+from jaxprec.programs.bodies import body_of, constants_of, scan_counts
 
 _is_narrow = functools.cache(is_narrow)
 
@@ -27,6 +28,7 @@ class Node:
         "branch", which is one of its inputs.
       origin: Its equation, and then those of the calls around it.
       index: Which of the equation's results it is.
+      value: A constant's, and an input's if it is a real array.
       trips: A carry's, if its loop's length is known.
       is_manual: Whether it is one device's own, out of the partitioner's reach.
     """
@@ -45,6 +47,11 @@ class Node:
     @property
     def params(self) -> dict[str, Any]:
         return self.origin[0].params
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """Of its equation, in this one of the calls that may share it."""
+        return tuple(map(id, self.origin))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,11 +86,11 @@ class Graph:
       opaque: Those among them that come from an operation with no inside to read.
     """
 
-    def __init__(self, program: Any, input_names: Sequence[str]):
+    def __init__(self, program: Any, input_names: Sequence[str], inputs: Sequence[Any]):
         variables = body_of(program).invars
         self.inputs = [
-            Node("input", v.aval, [], name=name)
-            for v, name in zip(variables, input_names, strict=True)
+            Node("input", v.aval, [], value=x, name=name)
+            for v, name, x in zip(variables, input_names, inputs, strict=True)
         ]
         self.outputs = _read(program, self.inputs, (), False)
         self.nodes = list(upstream(self.outputs, lambda node: True))
@@ -103,6 +110,11 @@ class Graph:
     def having(self, *ops: str) -> list[Node]:
         return [node for op in ops for node in self._by_op.get(op, ())]
 
+    @functools.cached_property
+    def by_key(self) -> dict[tuple[int, ...], Node]:
+        """A used result of each primitive."""
+        return {node.key: node for node in self.nodes if node.op not in _OWN_OPS}
+
 
 _OWN_OPS = {"input", "constant", "carry", "moved", "branch"}
 
@@ -115,6 +127,13 @@ def upstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> Iterator
 def downstream(start: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
     """What reads `start`, directly or through nodes that pass."""
     return _search(start.users, lambda node: node.users if passes(node) else ())
+
+
+def between(starts: Iterable[Node], history: Iterable[Node]) -> list[Node]:
+    """Those of `history` that are among `starts`, or that depend on one by way of the others."""
+    within = set(history)
+    firsts = (node for node in starts if node in within)
+    return list(_search(firsts, lambda node: filter(within.__contains__, node.users)))
 
 
 def _search(starts: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
@@ -152,14 +171,16 @@ def _results(equation: Any, inputs: list[Node], around: tuple, manual: bool) -> 
         return [Node("moved", v.aval, [n], origin) for n, v in zip(nodes, variables, strict=True)]
 
     def loop(body: Any, fixed: list, first: list, each: list, trips: int | None) -> list[Node]:
-        carries = [Node("carry", node.aval, [node], origin, trips=trips) for node in first]
+        carries = [
+            Node("carry", x.aval, [x], origin, at, trips=trips) for at, x in enumerate(first)
+        ]
         results = _read(body, fixed + carries + each, origin, manual)
         for carry, result in zip(carries, results, strict=False):
             carry.inputs.append(result)
         return results
 
     if op in CALLS:
-        return _read(params[CALLS[op]], inputs, origin, manual)
+        return _read(*called(equation, inputs), origin, manual)
     if op == "shard_map":
         body, mesh = params["jaxpr"], params["mesh"]
         axes = params.get("newly_manual_axes", params.get("manual_axes", ()))
@@ -176,12 +197,12 @@ def _results(equation: Any, inputs: list[Node], around: tuple, manual: bool) -> 
         start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         results = loop(params["body_jaxpr"], inputs[start:end], inputs[end:], [], None)
         (goes_on,) = _read(params["cond_jaxpr"], inputs[:start] + results, origin, manual)
-        return [Node("branch", result.aval, [result, goes_on], origin) for result in results]
+        return [Node("branch", x.aval, [x, goes_on], origin, at) for at, x in enumerate(results)]
     if op == "cond":
         branches = [_read(branch, inputs[1:], origin, manual) for branch in params["branches"]]
         return [
-            Node("branch", v.aval, [*choices, inputs[0]], origin)
-            for v, *choices in zip(equation.outvars, *branches, strict=True)
+            Node("branch", v.aval, [*choices, inputs[0]], origin, at)
+            for at, (v, *choices) in enumerate(zip(equation.outvars, *branches, strict=True))
         ]
     if op == "optimization_barrier":
         return inputs

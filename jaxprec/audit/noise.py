@@ -13,9 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 from jax import Array
+from jax.extend import core
+from jax.interpreters import partial_eval
 from jax.typing import DTypeLike
 
 from jaxprec.audit.tracing import Traced
+from jaxprec.audit.twin.lockstep import Lockstep
 from jaxprec.convert import convert, formats_of
 from jaxprec.errors import check_choice
 from jaxprec.formats import AUDITED_BY_DEFAULT, FORMATS
@@ -24,6 +27,7 @@ from jaxprec.matmul import Format, Native
 from jaxprec.matmul.backend import Contract, Role
 from jaxprec.matmul.format import TWIN
 from jaxprec.policy import LayerPrecision, Policy
+from jaxprec.programs.bodies import body_of, constants_of
 
 _ROLES: dict[Contract, tuple[Role, Role]] = {
     (1, 0): ("x", "w"),
@@ -101,8 +105,12 @@ def layer_decibels(fn: Callable, args: Sequence[Any], format: Format) -> dict[st
         return {}
     with jax.numpy_dtype_promotion("standard"), warnings.catch_warnings(action="ignore"):
         traced = Traced(fn, args)
-    jax.block_until_ready(traced.stage.lower().compile()(*traced.inputs))
-    jax.effects_barrier()
+    # Without its results, all that does not lead to a probe goes, such as an optimizer's update.
+    program = traced.stage.jaxpr
+    probes, _ = partial_eval.dce_jaxpr(body_of(program), [False] * len(program.out_avals), True)
+    Lockstep(None, calls_back=True).run(
+        core.ClosedJaxpr(probes, constants_of(program)), traced.inputs
+    )
     ratios: dict[str, float] = {}
     for (path, _), (signal, noise) in sorted(powers.items()):
         if signal or noise:

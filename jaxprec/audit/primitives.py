@@ -7,17 +7,21 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxprec.programs import bodies
+
 CALLS = {
-    **dict.fromkeys(["jit", "pjit", "remat2", "checkpoint", "compute_on"], "jaxpr"),
-    **dict.fromkeys(["call", "closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    **bodies.CALLS,
     **dict.fromkeys(["custom_vmap_call", "custom_partitioning"], "call"),
+    "compute_on": "jaxpr",
+    "custom_linear_solve": "jaxprs",
 }
 """Each with the parameter that holds its body."""
 
 CASTS = {"convert_element_type", "reduce_precision"}
 COPIES = {
     *("moved", "branch", "copy", "copy_p", "name", "stop_gradient", "device_put", "pvary"),
-    *("sharding_constraint", "reshard", "mesh_cast", "layout_constraint"),
+    *("sharding_constraint", "reshard", "mesh_cast", "layout_constraint", "relayout"),
+    *("stage", "preduced", "reduced_vary_cast", "vary_unreduced_cast"),
 }
 RESHAPES = {"reshape", "squeeze", "expand_dims", "transpose", "broadcast_in_dim", "rev"}
 PICKS = {
@@ -31,15 +35,19 @@ ARITHMETIC = SUMS | {"mul", "div", "neg", "max", "min", "abs", "clamp"}
 FUNCTIONS = {
     *("exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "sqrt", "rsqrt", "erf", "erfc"),
     *("pow", "integer_pow", "square", "rem", "floor", "ceil", "round", "sign", "complex"),
+    "log2",
 }
 ELEMENTWISE = SAME_VALUES | PICKS | ARITHMETIC | FUNCTIONS
 CONTRACTIONS = {"dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_dot"}
 SCATTER_SUMS = {"scatter-add", "scatter_add", "scatter-sub", "scatter_sub"}
 DEVICE_SUMS = {"psum", "psum2", "psum_invariant", "reduce_scatter", "unreduced_psum"}
+RUNNING = {"cumsum", "cumprod", "cumlogsumexp"}
+BY_HAND = CASTS | {"bitcast_convert_type", "nextafter"}
+"""With these, a program works on a narrow float's bits on purpose."""
+DEBUGGING = {"debug_callback", "debug_print"}
 
-_DEBUGGING = {"debug_callback", "debug_print"}
-_HARMLESS = _DEBUGGING | {"platform_index", "empty", "empty2", "one_minus_square"}
-_CLOSED = {"custom_linear_solve", "pallas_call", "ffi_call", "pure_callback", "io_callback"}
+_HARMLESS = DEBUGGING | {"platform_index", "empty", "empty2", "one_minus_square"}
+_CLOSED = {"pallas_call", "ffi_call", "pure_callback", "io_callback"}
 
 
 @functools.cache
@@ -52,21 +60,11 @@ def is_opaque(op: str) -> bool:
     return op in _CLOSED or op not in known
 
 
-def body_of(program: Any) -> Any:
-    return getattr(program, "jaxpr", program)
-
-
-def constants_of(program: Any) -> Sequence[Any]:
-    return getattr(program, "consts", ())
-
-
-def scan_counts(equation: Any) -> tuple[int, int]:
-    """Its fixed operands and its carried ones. Versions of JAX store these in different ways."""
-    body = body_of(equation.params["jaxpr"])
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        ranks = ((len(getattr(v.aval, "shape", ())) for v in side) for side in (outer, inner))
-        return sum(a == b for a, b in zip(*ranks, strict=True))
-
-    carried = unstacked(equation.outvars, body.outvars)
-    return unstacked(equation.invars, body.invars) - carried, carried
+def called(equation: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """The body of one of `CALLS`, and the operands that it gets."""
+    body = equation.params[CALLS[equation.primitive.name]]
+    if equation.primitive.name != "custom_linear_solve":
+        return body, operands
+    lengths = equation.params["const_lengths"]
+    first = lengths.matvec + lengths.vecmat
+    return body.solve, [*operands[first : first + lengths.solve], *operands[sum(lengths) :]]

@@ -22,6 +22,8 @@ class Finding:
       inside: The library's function and line, if the operation is there.
       module: The first of `modules`, in all of which this line does the same.
       count: The operations that were grouped into this finding.
+      error: The largest relative error that was measured to come from it. A NaN's is infinite.
+      stored: The argument or constant whose own dtype is the fault, if one is.
       waiver: The reason for which it was waived.
     """
 
@@ -34,6 +36,8 @@ class Finding:
     problem: str
     fix: str
     waiver: str | None = None
+    error: float | None = None
+    stored: str | None = None
 
     @property
     def module(self) -> str:
@@ -58,6 +62,7 @@ class Report:
     """Print it, or read its fields.
 
     Attributes:
+      harmless: What a rule matched, but was measured to do no harm with these inputs.
       not_checked: The operations that the audit cannot see into, and where they are.
       errors: Given real inputs, each output's distance from that of the program in FP32: relative
         for floats, and for other dtypes the fraction of the elements that differ. An output that
@@ -69,6 +74,7 @@ class Report:
 
     findings: tuple[Finding, ...]
     waived: tuple[Finding, ...] = ()
+    harmless: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
     errors: dict[str, float] = dataclasses.field(default_factory=dict)
     left_narrow: tuple[str, ...] = ()
@@ -80,6 +86,10 @@ class Report:
         noisiest = sorted(self.layer_decibels.items(), key=lambda item: item[1])
         sections = [
             *map(str, (*self.findings, *self.waived)),
+            _listed(
+                "Harmless with these inputs:",
+                [f"{f.file}:{f.line}: {f.rule}" for f in self.harmless],
+            ),
             _listed("Not checked:", list(self.not_checked), most=len(self.not_checked)),
             _listed("Measured against FP32:", [describe_error(*pair) for pair in worst]),
             self.policy
@@ -97,14 +107,18 @@ class Report:
         """A number that is not finite becomes null."""
 
         def finite(numbers: dict[str, float]) -> dict[str, float | None]:
-            return {name: x if math.isfinite(x) else None for name, x in numbers.items()}
+            return {name: _finite(x) for name, x in numbers.items()}
 
         def listed(findings: tuple[Finding, ...]) -> list[dict[str, Any]]:
-            return [dataclasses.asdict(f) | {"module": f.module} for f in findings]
+            return [
+                dataclasses.asdict(f) | {"module": f.module, "error": _finite(f.error)}
+                for f in findings
+            ]
 
         fields = {
             "findings": listed(self.findings),
             "waived": listed(self.waived),
+            "harmless": listed(self.harmless),
             "not_checked": self.not_checked,
             "errors": finite(self.errors),
             "layer_decibels": finite(self.layer_decibels),
@@ -119,6 +133,10 @@ class Report:
     def _suggestion(self, policy: Policy) -> str:
         overrides = f", overrides={json.dumps(self._overrides)}" if self._overrides else ""
         return f'Policy.named("{policy.matmul}"{overrides})'
+
+
+def _finite(x: float | None) -> float | None:
+    return x if x is not None and math.isfinite(x) else None
 
 
 def describe_error(name: str, error: float) -> str:

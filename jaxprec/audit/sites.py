@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +83,25 @@ class Site:
 
     def passes_through(self, function: str) -> bool:
         return any(frame.function.partition(".")[0] == function for frame in self.frames)
+
+
+def place_of(equations: Sequence[Any]) -> tuple:
+    """Of an equation and the calls around it. It is the same for each pass of a Python loop."""
+    return equations[0].primitive, *(equation.source_info.traceback for equation in equations)
+
+
+def signature(equations: Sequence[Any]) -> tuple:
+    """Of an equation and the calls around it. It is the same when the function is traced again."""
+
+    def calls(equation: Any) -> Iterator[tuple[Any, int]]:
+        traceback = equation.source_info.traceback
+        for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+            if code is call_the_program.__code__:
+                return
+            if not code.co_filename.startswith((f"{_JAX}/", _AUDIT)):
+                yield code, offset
+
+    return tuple((equation.primitive.name, *calls(equation)) for equation in equations)
 
 
 def call_the_program(fn: Any, args: Sequence[Any]) -> Any:

@@ -5,7 +5,7 @@ import linecache
 import re
 from collections.abc import Mapping
 
-from jaxprec.audit import measured
+from jaxprec.audit import causes
 from jaxprec.audit.report import Finding
 from jaxprec.audit.rules import RULES
 from jaxprec.errors import InputError, check_choice
@@ -16,7 +16,7 @@ _COMMENT = re.compile(r"#\s*jaxprec:\s*waive\s+([\w-]+)\s*:?(.*)")
 
 def check_waivers(waive: Mapping[str, str]) -> None:
     for key, reason in waive.items():
-        check_choice("audit rule", key.partition("@")[0], [*RULES, measured.RULE])
+        check_choice("audit rule", key.partition("@")[0], [*RULES, causes.RULE])
         if not (isinstance(reason, str) and reason.strip()):
             raise InputError(
                 f"A waiver needs a reason, but that of {key!r} is {reason!r}. Add one."

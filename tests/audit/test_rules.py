@@ -218,8 +218,9 @@ def step_with(optimizer, dtype):
     [
         (optax.sgd(0.1), BF16, True),
         (optax.adamw(optax.cosine_decay_schedule(1e-3, 9)), BF16, True),
-        (optax.adam(1e-3, mu_dtype=BF16), F32, True),
-        (optax.sgd(0.1, 0.9, accumulator_dtype=BF16), F32, True),
+        (optax.adam(1e-3, mu_dtype=BF16), F32, False),
+        (optax.sgd(0.1, 0.9, accumulator_dtype=BF16), F32, False),
+        (optax.sgd(0.1, 0.99, accumulator_dtype=BF16), F32, True),
         (jp.optim.adamw(1e-3, rounding="nearest"), F32, True),
         (optax.adamw(1e-3), F32, False),
         (optax.MultiSteps(optax.lion(1e-3), 2), F32, False),

@@ -1,6 +1,6 @@
 """The rules. Each reads a graph and yields a `Hit` for each place that breaks it."""
 
-from jaxprec.audit.rules import collectives, fp8, rope, routing, scatter, state, statistics
+from jaxprec.audit.rules import collectives, fp8, rope, routing, scatter, state, statistics, stored
 
 RULES = {
     "narrow-rope": rope.find,
@@ -10,6 +10,7 @@ RULES = {
     "narrow-routing": routing.find,
     "narrow-accumulator": state.find_accumulators,
     "narrow-update": state.find_updates,
+    "narrow-input": stored.find,
     "unsaturated-fp8": fp8.find,
     "narrow-collective": collectives.find,
 }

@@ -23,7 +23,7 @@ def find(graph: Graph) -> Iterator[Hit]:
     for node in graph.having(*DEVICE_SUMS):
         if node.is_narrow:
             fix = "Cast to FP32 first, or send narrow addends by all_to_all and add them in FP32."
-            yield Hit(node.site, _problem(node.size, node.dtype), fix)
+            yield Hit(node.site, _problem(node.size, node.dtype), fix, [node])
 
 
 def partitioner_may_add(graph: Graph) -> bool:
@@ -31,7 +31,7 @@ def partitioner_may_add(graph: Graph) -> bool:
     return any(node.is_narrow and not node.is_manual for node in graph.having(*_SUMMING))
 
 
-def find_partitioned(lowered: Any) -> Iterator[Hit]:
+def find_partitioned(lowered: Any, graph: Graph) -> Iterator[Hit]:
     """Those that the partitioner adds, which no jaxpr shows."""
     program = Program(lowered.compile(_APART))
     for instruction in program.named.values():
@@ -45,13 +45,32 @@ def find_partitioned(lowered: Any) -> Iterator[Hit]:
             names = [re.sub(r"^(\w+\()+|\)+$", "", s) for s in scopes if not s.startswith("jit(")]
             frames = [Frame(*frame) for frame in program.frames(instruction)]
             in_gradient = any(scope.startswith("transpose(") for scope in scopes)
-            fix = (
-                "Give the operation an FP32 result, as preferred_element_type does. For the "
-                "gradients of Flax's layers, apply_policy does that."
-            )
             dtype = jnp.dtype(_NARROW.get(shape.dtype, jnp.bfloat16))
             site = Site(frames, list(filter(None, names)), in_gradient)
-            yield Hit(site, _problem(shape.size, dtype), fix)
+            made = (node for node in graph.having(op) if node.is_narrow)
+            ops = [
+                n for n in made if (n.site.users, n.site.in_gradient) == (site.users, in_gradient)
+            ]
+            yield Hit(site, _problem(shape.size, dtype), _partitioned_fix(op, site), ops)
+
+
+def _partitioned_fix(op: str, site: Site) -> str:
+    if op == "reduce_sum" and site.in_gradient:
+        return (
+            "This line broadcasts a narrow value over an axis that is split among devices, so its "
+            "gradient is summed across them. Widen it first: add or multiply in FP32, and narrow "
+            "the result, as in (a.astype(jnp.float32) + b.astype(jnp.float32)).astype(a.dtype)."
+        )
+    if op in SCATTER_SUMS and site.in_gradient:
+        return "Look up in the FP32 table and narrow the result, as jaxprec.gather does."
+    if op not in CONTRACTIONS:
+        return "Cast the addends to FP32 first, and narrow the sum."
+    if site.in_gradient:
+        return (
+            "Take the gradient with jaxprec.value_and_grad, which sends it narrow and adds it in "
+            "FP32, or give the matmul an FP32 result with preferred_element_type."
+        )
+    return "Give the matmul an FP32 result, as preferred_element_type does."
 
 
 def _problem(size: int, dtype: Any) -> str:

@@ -1,6 +1,7 @@
 """Helpers for the rules."""
 
-from collections.abc import Collection, Iterable
+import operator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,28 @@ from jaxprec.audit.graph import Node
 from jaxprec.audit.primitives import SAME_VALUES
 from jaxprec.audit.sites import Site
 
+_FOLDED: dict[str, Callable] = {op: getattr(operator, op) for op in ("neg", "add", "sub", "mul")}
+
 
 class Hit(NamedTuple):
+    """One place that breaks a rule.
+
+    Attributes:
+      ops: What `mend` widens.
+      stored: The input whose own dtype is the fault, which no wider op can make up for.
+      harm: Where the harm would show. Given real arrays, the hit is dismissed if the error there
+        is no more than `tolerance`.
+      error: What was measured.
+    """
+
     site: Site
     problem: str
     fix: str
+    ops: Iterable[Node] = ()
+    stored: Node | None = None
+    harm: Node | None = None
+    tolerance: float = 0.0
+    error: float | None = None
 
 
 def source(node: Node, through: Collection[str] = SAME_VALUES) -> Node:
@@ -33,10 +51,11 @@ def values(node: Node) -> np.ndarray | None:
     return np.asarray(node.value) if is_number else None
 
 
-def number(node: Node) -> float | None:
+def number(node: Node, depth: int = 0) -> float | None:
     """Its value, if it is one constant throughout."""
-    if (root := source(node)).op == "neg":
-        return None if (inner := number(root.inputs[0])) is None else -inner
+    if (root := source(node)).op in _FOLDED and root.size == 1 and depth < 4:
+        operands = [number(x, depth + 1) for x in root.inputs]
+        return None if None in operands else _FOLDED[root.op](*operands)
     known = values(root) if root.size == 1 else None
     return None if known is None or np.iscomplexobj(known) else float(known.item())
 

@@ -27,7 +27,7 @@ def find(graph: Graph) -> Iterator[Hit]:
             f"not saturate: a value a little past {largest:g} becomes {result}."
         )
         fix = f"Clip to ±{largest:g} first, or use a format's quantize, such as jaxprec.fp8's."
-        yield Hit(cast.site, problem, fix)
+        yield Hit(cast.site, problem, fix, [cast], harm=cast, tolerance=1.0)
 
 
 def _range(node: Node, depth: int = 0) -> Range:

@@ -37,7 +37,10 @@ def find(graph: Graph) -> Iterator[Hit]:
             f"At position {length:,}, that moves an angle by up to "
             f"{length / stalls_at(dtype):.2g} radians, and more in longer sequences."
         )
-        yield Hit((wave if culprit.op in what else culprit).site, problem, _FIX)
+        if culprit.op in what:
+            yield Hit(wave.site, problem, _FIX, stored=culprit)
+        else:
+            yield Hit(culprit.site, problem, _FIX, [*history, wave], harm=wave, tolerance=0.005)
 
 
 def _keeps_the_angle(node: Node) -> bool:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxprec.audit.graph import Graph, Node
-from jaxprec.audit.primitives import SCATTER_SUMS
+from jaxprec.audit.graph import Graph, Node, upstream
+from jaxprec.audit.primitives import SAME_VALUES, SCATTER_SUMS
 from jaxprec.audit.rules.common import Hit, is_scalar, source, stalls_at, values
+
+_INDEXING = SAME_VALUES | {"select_n", "slice"}
 
 
 def find(graph: Graph) -> Iterator[Hit]:
@@ -32,7 +34,12 @@ def find(graph: Graph) -> Iterator[Hit]:
             if site.in_gradient
             else "Widen, add, and narrow once, as jaxprec.segment_sum does."
         )
-        yield Hit(site, problem, f"{fix} If no index repeats, pass unique_indices=True.")
+        # How often a table's rows repeat depends on the batch, and other batches will come.
+        is_table = site.in_gradient and any(
+            n.op == "input" for n in upstream([indices], lambda n: n.op in _INDEXING)
+        )
+        fix += " If no index repeats, pass unique_indices=True."
+        yield Hit(site, problem, fix, [node], harm=None if is_table else node, tolerance=0.005)
 
 
 def _distinct(node: Node) -> int:

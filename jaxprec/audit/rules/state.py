@@ -1,9 +1,9 @@
 """Narrow values that are added to again and again: in a loop, or from one call to the next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from jaxprec.audit.graph import Graph, Node, downstream, upstream
-from jaxprec.audit.primitives import CASTS, COPIES, RESHAPES, SAME_VALUES, SUMS
+from jaxprec.audit.graph import Graph, Node, between, downstream, upstream
+from jaxprec.audit.primitives import CASTS, RUNNING, SAME_VALUES, SUMS
 from jaxprec.audit.rules.common import (
     Hit,
     first_narrow,
@@ -14,43 +14,65 @@ from jaxprec.audit.rules.common import (
     spacing,
     stalls_at,
 )
+from jaxprec.audit.rules.updates import (
+    gain,
+    is_compensated,
+    is_kept,
+    is_stochastic,
+    is_working_copy,
+    path_of,
+)
+from jaxprec.audit.sites import place_of
 
-_KEEPS = CASTS | COPIES | RESHAPES | SUMS | {"mul", "select_n"}
 _SCALINGS = SAME_VALUES | {"neg", "mul", "select_n"}
 _LARGEST_STEP = 0.2
 """A residual branch may be halved. An update is scaled down further."""
+_QUICK_DECAY = 0.925
+"""A first moment's 0.9 forgets each rounding within some ten steps, so they never add up."""
+_UNROLLED = 8
+_TOLERANCE = 0.008
+"""About four roundings to BF16."""
 _WIDEN = "Carry it in FP32, and narrow the result once."
 
 
 def find_accumulators(graph: Graph) -> Iterator[Hit]:
-    def running(node: Node, what: str, steps: int | None) -> Hit:
+    def running(node: Node, what: str, steps: int | None, ops: Iterable[Node]) -> Hit:
         dtype, length = narrow_dtype(node), f"{steps:,} steps" if steps else "the steps of a loop"
         problem = (
             f"{what} is kept in {dtype} over {length}. A change below 1/{stalls_at(dtype):,} of "
             "its value can be lost whole."
         )
-        return Hit(node.site, problem, _WIDEN)
+        return Hit(node.site, problem, _WIDEN, ops, harm=node, tolerance=_TOLERANCE)
 
-    for node in graph.having("cumsum", "cumprod", "cumlogsumexp"):
+    for node in graph.having(*RUNNING):
         if node.is_narrow and (steps := node.shape[node.params["axis"]]) > 2:
-            yield running(node, f"A {node.op}", steps)
+            yield running(node, f"A {node.op}", steps, [node])
     for node in graph.having(*SUMS):
         is_halving = node.is_narrow and any(x.op == "slice" for x in node.inputs)
         if is_halving and node.site.passes_through("associative_scan"):
-            yield running(node, "An associative scan's state", None)
+            yield running(node, "An associative scan's state", None, [node])
+    for chain in _unrolled_sums(graph):
+        if culprit := first_narrow(node for node in chain if node.op in SUMS) or first_narrow(
+            chain
+        ):
+            steps = sum(node.op in SUMS for node in chain)
+            yield running(culprit, "A running sum or state", steps, chain)
     for carry in graph.having("carry"):
         if not (cycle := _own_cycle(carry)):
             continue
         steps = [node for node in cycle if node.op in SUMS or node.op == "mul"]
         if steps and first_narrow([carry, *cycle]):
             culprit = first_narrow([*steps, *cycle]) or steps[0]
-            yield running(culprit, "A running sum or state", carry.trips)
+            if not _is_sound(carry, carry.inputs[1], cycle):
+                yield running(culprit, "A running sum or state", carry.trips, [carry, *cycle])
         elif decay := first_narrow(_decays(steps, cycle)):
             problem = (
                 f"A state's decay is computed in {narrow_dtype(decay)}, where a factor within "
                 f"1/{2 * stalls_at(narrow_dtype(decay)):,} of 1 is 1. The loop compounds the error."
             )
-            yield Hit(decay.site, problem, "Compute the decay in FP32.")
+            ops = between([decay], upstream(steps, lambda node: node.op in _SCALINGS))
+            fix = "Compute the decay in FP32."
+            yield Hit(decay.site, problem, fix, ops, harm=steps[-1], tolerance=_TOLERANCE)
 
 
 def find_updates(graph: Graph) -> Iterator[Hit]:
@@ -58,18 +80,20 @@ def find_updates(graph: Graph) -> Iterator[Hit]:
     pairs = [
         (old, new)
         for new in results
-        for old in upstream([new], _is_kept)
+        for old in upstream([new], is_kept)
         if old.op == "input" and old.shape == new.shape
     ]
     carries = (c for c in graph.having("carry") if c.is_inexact and not _own_cycle(c))
     for old, new in (*pairs, *((carry, carry.inputs[1]) for carry in carries)):
-        path = _path(old, new)
+        path = path_of(old, new)
         sums = [node for node in path if node.op in SUMS]
         if not (sums and first_narrow([old, *path]) and _is_update(old, path, sums)):
             continue
         # A wide master copy may also reach its own update through a narrow working copy.
         wide = {node for node in path if not node.is_narrow}
         if not old.is_narrow and old in upstream([new], wide.__contains__):
+            continue
+        if is_working_copy(old, new, path) or _is_sound(old, new, path):
             continue
         culprit = first_narrow([*sums, *path]) or sums[0]
         dtype = narrow_dtype(culprit)
@@ -82,21 +106,44 @@ def find_updates(graph: Graph) -> Iterator[Hit]:
             "Keep parameters in FP32. Keep moments in FP32 too, or round them stochastically, as "
             "jaxprec.optim.adamw does."
         )
-        yield Hit(culprit.site, problem, fix)
+        stored = old if old.op == "input" and old.is_narrow else None
+        hit = Hit(culprit.site, problem, fix, [old, *path], stored)
+        # A rate falls and a slow average settles, so one call's small error does not clear them.
+        is_sure = any(map(_applies_a_gradient, sums)) or 0.96 < (gain(old, new, path) or 1) < 1
+        yield hit if is_sure else hit._replace(harm=culprit, tolerance=_TOLERANCE)
 
 
-def _path(old: Node, new: Node) -> dict[Node, None]:
-    """The nodes by which `old` lives on in `new`, changed only by sums, factors and casts."""
-    behind = set(upstream([new], lambda n: n is not old and _is_kept(n)))
-    if old not in behind:
-        return {}
-    return dict.fromkeys(
-        n for n in downstream(old, behind.__contains__) if n in behind and _is_kept(n)
-    )
+def _unrolled_sums(graph: Graph) -> Iterator[list[Node]]:
+    """What a Python loop makes of a running sum: its nodes, from the last back to the first."""
+    links: dict[Node, list[Node]] = {}
+    for total in graph.having(*SUMS):
+        for node in total.inputs if total.is_inexact else ():
+            link = [total]
+            while node.op in CASTS or (node.op == "mul" and any(map(is_scalar, node.inputs))):
+                link.append(node)
+                node = max(node.inputs, key=lambda x: (source(x).size, number(x) is None))
+            if node.op == total.op and place_of(node.origin) == place_of(total.origin):
+                links[total] = [*link, node]
+    for last in links.keys() - {link[-1] for link in links.values()}:
+        totals = [last]
+        while totals[-1] in links:
+            totals.append(links[totals[-1]][-1])
+        if len(totals) < _UNROLLED or last.site.in_gradient:
+            continue
+        # In a residual stream, what is added is a function of the sum.
+        step = dict.fromkeys(links[totals[1]][:-1])
+        addends = (x for x in totals[1].inputs if x not in step and x is not totals[2])
+        is_stream = totals[2] in upstream(addends, lambda node: True)
+        if not (is_stream or _is_sound(totals[2], totals[1], step)):
+            yield [node for total in totals for node in links.get(total, [total, total])[:-1]]
 
 
-def _is_kept(node: Node) -> bool:
-    return node.is_inexact and node.op in _KEEPS
+def _is_sound(old: Node, new: Node, path: dict[Node, None]) -> bool:
+    """Whether its roundings are soon forgotten, are carried forward, or have no bias."""
+    factor = gain(old, new, path)
+    if factor is not None and abs(factor) < _QUICK_DECAY:
+        return True
+    return any(is_compensated(node) or is_stochastic(node) for node in path if node.is_narrow)
 
 
 def _own_cycle(carry: Node) -> dict[Node, None]:
@@ -106,7 +153,7 @@ def _own_cycle(carry: Node) -> dict[Node, None]:
     """
     if not carry.is_inexact or (carry.trips or 3) < 3:
         return {}
-    cycle = _path(carry, carry.inputs[1])
+    cycle = path_of(carry, carry.inputs[1])
     others = [x for node in cycle for x in node.inputs if x not in cycle and x is not carry]
     loop = carry.origin[0]
 

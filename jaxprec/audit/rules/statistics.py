@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxprec.audit.graph import Graph, Node, downstream, upstream
+from jaxprec.audit.graph import Graph, Node, between, downstream, upstream
 from jaxprec.audit.primitives import ARITHMETIC, DEVICE_SUMS, PICKS, SAME_VALUES
 from jaxprec.audit.rules.common import (
     Hit,
@@ -35,8 +35,20 @@ def find_softmax(graph: Graph) -> Iterator[Hit]:
                 f"by up to {8 / stalls_at(dtype):.2g}, and so is each log-probability."
             )
             fix = "Cast the logits to FP32 first, as jaxprec.cross_entropy does."
-            yield Hit(narrow.site, problem, fix)
+            yield Hit(narrow.site, problem, fix, _whole_softmax(powers))
     yield from _narrow_losses(graph, found)
+
+
+def _whole_softmax(powers: list[Node]) -> Iterator[Node]:
+    """From the shift by the largest logit to the last op that reads the normaliser."""
+    shifts = [x for power in powers for x in power.inputs if x.op == "sub"]
+    yield from shifts
+    for first in (*shifts, *powers):
+        yield from filter(_is_of_softmax, downstream(first, _is_of_softmax))
+
+
+def _is_of_softmax(node: Node) -> bool:
+    return _is_linear(node) or node.op in ("exp", "exp2", "log", "reduce_sum", "integer_pow")
 
 
 def _narrow_losses(graph: Graph, reported: set[Node]) -> Iterator[Hit]:
@@ -61,7 +73,11 @@ def _narrow_losses(graph: Graph, reported: set[Node]) -> Iterator[Hit]:
                 f"A loss, or another total of {total.inputs[0].size:,} terms, is computed in "
                 f"{dtype}, whose steps are up to {spacing(dtype)} apart. Smaller changes vanish."
             )
-            yield Hit(narrow.site, problem, "Cast the model's output to FP32 before the loss.")
+            fix = "Cast the model's output to FP32 before the loss."
+            ops = between([narrow], [*terms, *result])
+            yield Hit(
+                narrow.site, problem, fix, ops, harm=None if logarithms else narrow, tolerance=0.01
+            )
 
 
 def find_variance(graph: Graph) -> Iterator[Hit]:
@@ -72,15 +88,19 @@ def find_variance(graph: Graph) -> Iterator[Hit]:
         for total in after:
             if not (squares := _squares_in(total)):
                 continue
-            between = (node for node in downstream(total, after.__contains__) if node in after)
-            if narrow := first_narrow([*squares, total, *between, root]):
+            ops = [*squares, *between([total], after), root]
+            if narrow := first_narrow(ops):
                 dtype, count = narrow_dtype(narrow), total.inputs[0].size // max(total.size, 1)
                 problem = (
                     f"The variance or norm of {count:,} values is computed in {dtype}, whose steps "
                     f"are up to {spacing(dtype)} apart. All of them are scaled by the same error."
                 )
                 fix = "Cast to FP32 before squaring, and narrow only the normalised result."
-                yield Hit(narrow.site, problem, fix)
+                terms = between(squares, upstream([total], lambda node: node not in squares))
+                scaled = [
+                    n for n in downstream(root, lambda n: n.op in SAME_VALUES) if _is_linear(n)
+                ]
+                yield Hit(narrow.site, problem, fix, [*ops, *terms, *scaled])
                 break
 
 
