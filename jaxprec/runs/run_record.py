@@ -77,8 +77,9 @@ class RunRecord:
             place = {"step": step, "row": row, "skipped_batches": before.skipped_up_to(step)}
             phase = phase.model_copy(update=place)
         if self._data:
-            reached = earlier and earlier[-1].model_dump() | {"row": self._rows_read(before, step)}
-            kept = self._data.follow(reached or {}, step + phase.skipped_batches, phase.row)
+            reached = earlier[-1].model_dump() if earlier else {}
+            reached |= {"row": self._rows_read(before, step)} if earlier else {}
+            kept = self._data.follow(reached, step + phase.skipped_batches, phase.row)
             phase = phase.model_copy(update=kept)
         if has_new_data:
             self._news.append(

@@ -101,6 +101,7 @@ def test_each_source_has_its_own_held_out_loss():
     assert losses[-1]["eval_loss"] == pytest.approx(np.hstack([*each.values()]).mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_run_that_dies_resumes_bit_for_bit_on_either_side_of_a_change(monkeypatch):
     unbroken, weights = train(mix(), "unbroken", 9)
     for last in (2, 4, 7):
@@ -141,6 +142,7 @@ def test_sources_keep_their_places_whatever_else_changes():
     assert [len(rows_of("code", [batches[step]])) for step in (12, 13)] == [1, 4]
 
 
+@pytest.mark.slow
 def test_a_branch_anneals_on_a_mixture_and_resumes_from_its_own_record(monkeypatch):
     def run(run_dir, steps, **options):
         data = mix({"web": 1, "code": {0: 1, 7: 3}})
