@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxprec.data.tokenizers.bare_ids import CONFIG_KEY
 from jaxprec.errors import InputError
 from jaxprec.models.hf import ARCHITECTURES
 from jaxprec.models.hf.architecture import Architecture
@@ -36,7 +37,7 @@ _CARRIED = (
     *("remove_invalid_values", "exponential_decay_length_penalty", "suppress_tokens"),
     "begin_suppress_tokens",
     # How `score` reads its input.
-    *(ALPHABET, DNA_LABELS, LETTER_CASE, TRAINED_LENGTH),
+    *(ALPHABET, CONFIG_KEY, DNA_LABELS, LETTER_CASE, TRAINED_LENGTH),
 )
 _FIXED = {"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
 
