@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import linen, nnx
 
-from jaxprec.audit import causes, measured
+from jaxprec.audit import measured
 from jaxprec.audit.graph import Graph, Node, upstream
 from jaxprec.audit.noise import format_to_try, layer_decibels, suggest_policy
 from jaxprec.audit.primitives import CONTRACTIONS
@@ -17,7 +17,8 @@ from jaxprec.audit.report import Finding, Report
 from jaxprec.audit.rules import RULES, collectives
 from jaxprec.audit.rules.common import Hit
 from jaxprec.audit.sites import Site
-from jaxprec.audit.symptoms import Symptom, Symptoms, fresh_error
+from jaxprec.audit.symptoms import causes, examine
+from jaxprec.audit.symptoms.limits import Symptom, fresh_error
 from jaxprec.audit.tracing import Traced
 from jaxprec.audit.twin.lockstep import CannotRun
 from jaxprec.audit.waivers import check_waivers, reason_to_waive
@@ -104,7 +105,7 @@ class Audit:
             raise InputError(f"steps must be a whole number, 1 or more, not {steps!r}.")
         self.traced = traced = Traced(fn, args)
         feedback = traced.feedback() if steps > 1 else {}
-        self.graph = graph = Graph(traced.stage.jaxpr, traced.input_names, traced.inputs)
+        self.graph = graph = Graph(traced.program, traced.input_names, traced.inputs)
         self.unseen = [f"{n.op} at {n.site.users.file}:{n.site.users.line}" for n in graph.opaque]
         self.harmless: list[Finding] = []
         self._run: measured.Run | None = None
@@ -146,11 +147,10 @@ class Audit:
         """Dismisses the rules' findings that do no harm, and adds what they missed."""
         of_updates = (hits for f, hits in self.found.items() if f.rule == "narrow-update")
         known = {node for hits in of_updates for hit in hits for node in hit.ops}
-        examined = Symptoms(self.graph, run, self.traced.output_names, known)
-        symptoms = sorted(examined, key=lambda symptom: symptom.state is None)
-        self.unseen += [
-            f"the error of {x}, which is zero but for rounding" for x in examined.only_noise
-        ]
+        symptoms, only_noise = examine(self.graph, run, known)
+        self.unseen += [f"the error of {x}, which is zero but for rounding" for x in only_noise]
+        # Of one line's symptoms the first is told, and one in narrow state has the better advice.
+        symptoms.sort(key=lambda x: bool(x.state) - 2 * bool(x.state and x.state.is_narrow))
 
         accepted = {(f.file, f.line) for f in self.found if f.waiver}
         by_line: dict[tuple, list[Hit]] = {}
@@ -229,7 +229,7 @@ def _is_accepted(symptom: Symptom, lines: set[tuple[str, int]]) -> bool:
 def _spans_devices(traced: Traced, graph: Graph) -> bool:
     placed = [getattr(x, "sharding", None) for x in traced.inputs]
     placed += [node.params.get("sharding") for node in graph.having("sharding_constraint")]
-    for equation in body_of(traced.stage.jaxpr).eqns:
+    for equation in body_of(traced.program).eqns:
         placed += [
             s for key in ("in_shardings", "out_shardings") for s in equation.params.get(key, ())
         ]

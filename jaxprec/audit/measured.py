@@ -11,7 +11,7 @@ import numpy as np
 from jaxprec.audit.graph import Graph, Node, upstream
 from jaxprec.audit.primitives import ELEMENTWISE, SAME_VALUES, SUMS
 from jaxprec.audit.rules.common import number, source
-from jaxprec.audit.tracing import Traced
+from jaxprec.audit.tracing import Traced, program_of
 from jaxprec.audit.twin import host
 from jaxprec.audit.twin.blame import Blame
 from jaxprec.audit.twin.lockstep import Lockstep, Readings
@@ -22,17 +22,24 @@ from jaxprec.matmul.format import standing_in
 from jaxprec.ops.kernels import use_kernels
 
 
-@dataclasses.dataclass
-class Run:
-    """The last call of a function and of its twin.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Output:
+    """One array of a function's last call.
 
     Attributes:
-      errors: By output. For floats, relative in the L2 norm; infinite for a NaN, for no finite
-        number, or for an infinity that the twin lacks. For others, the fraction that differs.
+      error: For floats, relative in the L2 norm; infinite for a NaN, for no finite number, or for
+        an infinity that the twin lacks. For integers, the fraction that differs. For keys, NaN.
     """
 
-    outputs: list[Pair]
-    errors: list[float]
+    name: str
+    node: Node
+    pair: Pair
+    error: float
+
+
+@dataclasses.dataclass
+class Run:
+    outputs: list[Output]
     readings: Readings
     steps: int
     feedback: Mapping[int, int]
@@ -44,7 +51,7 @@ def run(
     kinds = twins_own(graph)
     kernels = {node.key: _twin_kernel(node, kind) for node, kind in kinds.items()}
     readings = Readings(results={node.key: Tally() for node in watched})
-    readings.stalls = {(node.key, at): np.zeros(2, int) for node, at in steps_of_state(graph)}
+    readings.stalls = {(node.key, at): np.zeros(3, int) for node, at in steps_of_state(graph)}
 
     def follows_exp(op: Op) -> bool:
         start = [graph.by_key[op.key]] if op.key in graph.by_key else []
@@ -53,8 +60,10 @@ def run(
 
     blame = Blame({node.key: kind for node, kind in kinds.items()}, follows_exp)
     lockstep = Lockstep(blame, readings, kernels)
-    outputs = lockstep.run(traced.stage.jaxpr, traced.inputs, feedback, steps)
-    return Run(outputs, [error_of(x.own, x.twin) for x in outputs], readings, steps, feedback)
+    pairs = lockstep.run(traced.program, traced.inputs, feedback, steps)
+    errors = (error_of(pair.own, pair.twin) for pair in pairs)
+    outputs = map(Output, traced.output_names, graph.outputs, pairs, errors)
+    return Run([*outputs], readings, steps, feedback)
 
 
 def errors_without_formats(traced: Traced, graph: Graph, run: Run) -> tuple[list[float], set[str]]:
@@ -67,13 +76,13 @@ def errors_without_formats(traced: Traced, graph: Graph, run: Run) -> tuple[list
         run.readings.left_narrow
         or any(map(_is_in_a_format, graph.having("bitcast_convert_type", "reduce_max")))
     ):
-        return run.errors, set()
+        return [output.error for output in run.outputs], set()
     with (
         standing_in(Native(jnp.float32)),
         use_kernels(attention="tiled", experts="loop", scan="xla"),
     ):
-        program = traced.trace().jaxpr
-    owns = [pair.own for pair in run.outputs]
+        program = program_of(traced.trace())
+    owns = [output.pair.own for output in run.outputs]
     run.outputs.clear()  # Their twins would double the memory.
     twin = Lockstep(None)
     exact = twin.run(program, traced.inputs, run.feedback, run.steps)

@@ -100,7 +100,7 @@ class Mended:
         if not self.widened:
             return fn(*args)
         traced = Traced(fn, args)
-        program = traced.stage.jaxpr
+        program = traced.program
         outputs = _Widener(self._plan).run(program, *traced.inputs)
         pairs = zip(outputs, program.out_avals, strict=True)
         return traced.finish([cast(jnp.asarray(x), aval.dtype) for x, aval in pairs], args)

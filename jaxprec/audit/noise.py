@@ -106,7 +106,7 @@ def layer_decibels(fn: Callable, args: Sequence[Any], format: Format) -> dict[st
     with jax.numpy_dtype_promotion("standard"), warnings.catch_warnings(action="ignore"):
         traced = Traced(fn, args)
     # Without its results, all that does not lead to a probe goes, such as an optimizer's update.
-    program = traced.stage.jaxpr
+    program = traced.program
     probes, _ = partial_eval.dce_jaxpr(body_of(program), [False] * len(program.out_avals), True)
     Lockstep(None, calls_back=True).run(
         core.ClosedJaxpr(probes, constants_of(program)), traced.inputs

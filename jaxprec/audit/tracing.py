@@ -35,6 +35,7 @@ class Traced:
         try:
             with naming_nnx_modules(), unfolded_constants():
                 self.stage = self.trace()
+                self.program = program_of(self.stage)
         except Exception as error:
             raise InputError(_explain(fn, error)) from error
 
@@ -85,10 +86,10 @@ class Traced:
         return pairs
 
     def _avals(self, output: int, input: int) -> tuple[Any, Any]:
-        return self.stage.jaxpr.out_avals[output], self.stage.jaxpr.in_avals[input]
+        return self.program.out_avals[output], self.program.in_avals[input]
 
     def _list(self, places: Sequence[int], is_input: int) -> str:
-        avals = self.stage.jaxpr.in_avals if is_input else self.stage.jaxpr.out_avals
+        avals = self.program.in_avals if is_input else self.program.out_avals
         return textwrap.shorten(", ".join(avals[at].str_short() for at in places), 200) or "none"
 
     def _call(self, inputs: Sequence[Any]) -> list[Any]:
@@ -109,6 +110,11 @@ class Traced:
                 outputs[_name("args", path)] = x
         self.output_names = list(outputs)
         return list(outputs.values())
+
+
+def program_of(stage: jax.stages.Traced) -> Any:
+    """Its jaxpr, with JAX's high-level primitives written out."""
+    return stage.lojax.jaxpr if getattr(stage.jaxpr, "is_high", False) else stage.jaxpr
 
 
 def _below(root: str, names: Sequence[str]) -> list[int]:

@@ -5,9 +5,9 @@ import linecache
 import re
 from collections.abc import Mapping
 
-from jaxprec.audit import causes
 from jaxprec.audit.report import Finding
 from jaxprec.audit.rules import RULES
+from jaxprec.audit.symptoms import causes
 from jaxprec.errors import InputError, check_choice
 from jaxprec.policy import covers
 

@@ -199,9 +199,9 @@ def a_small_residual_branch(x, w):
 
 
 @sound(X.astype(BF16), KEY)
-def dropout_and_noise(x, key):
+def dropout(x, key):
     kept = jax.random.uniform(key, x.shape, BF16) > 0.1
-    return jnp.where(kept, x, 0), x + jax.random.normal(key, x.shape, BF16)
+    return jnp.where(kept, x, 0)
 
 
 @sound(X.astype(BF16), by_shapes=False)

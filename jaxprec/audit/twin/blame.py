@@ -156,7 +156,7 @@ class Blame:
             # Such as a division by an infinity, which leaves a finite number that is wrong.
             usual = max(x.difference.relative for x in inputs)
             if pair.difference.relative > max(0.02, 4 * usual):
-                pair.shares = {Cause(cause.op, "overflow"): 1 / len(came) for cause in came}
+                pair.shares = _of_a_break(came, pair.shares)
 
     def _born(self, op: Op, inputs: Sequence[Pair], own: np.ndarray, exact: np.ndarray) -> Shares:
         error, info = own - exact, jnp.finfo(op.dtypes[0] if host.narrow(op.dtypes[0]) else "f4")
@@ -208,7 +208,9 @@ class Blame:
         ranked = sorted((c for c in shares if c.op), key=shares.__getitem__, reverse=True)
         lost = [cause for cause in ranked if cause.kind in ("vanished", "underflow", "tail")]
         others = [c for c in ranked if c.op.key != op.key or len(ranked) == 1]
-        return tuple(lost[:2] or others[:1]) or (self.cause(op, "overflow"),)
+        found = lost[:2] or others[:1] or [self.cause(op, "overflow")]
+        is_chance = not lost and shares.get(EXCUSED, 0) > 0.5
+        return tuple(cause._replace(is_noise=is_chance) for cause in found)
 
 
 def _part(part: np.ndarray, whole: np.ndarray) -> float:
@@ -267,13 +269,24 @@ def _of_a_choice(op: Op, inputs: Sequence[Pair], wrong: list[Pair], pair: Pair) 
     if any(is_inexact(x.own) for x in wrong):
         if came := _first_broken(inputs):
             is_test = op.name in ("is_finite", "eq", "ne")
-            shares = {Cause(came[0].op, "caught" if is_test else "overflow"): 1.0}
+            shares = _of_a_break(came, _flipped(shares, pair.difference.error))
+            if is_test:
+                shares = _renamed(
+                    shares, lambda c: c._replace(kind="caught") if c.kind == "overflow" else c
+                )
         else:
             shares = _flipped(shares, pair.difference.error)
     if pair.own.size == 1:
         # One verdict on many values: the program skips the step, as under a dynamic loss scale.
         return _renamed(shares, lambda cause: EXCUSED if cause.kind == "caught" else cause)
     return shares
+
+
+def _of_a_break(causes: tuple[Cause, ...], otherwise: Shares) -> Shares:
+    """For a finite value that was made of one that was not."""
+    if causes[0].kind == "invalid":
+        return otherwise
+    return {EXCUSED: 1.0} if causes[0].is_noise else dict.fromkeys(causes, 1 / len(causes))
 
 
 def _flipped(shares: Shares, fraction: float) -> Shares:

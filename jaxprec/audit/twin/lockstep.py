@@ -21,6 +21,7 @@ from jaxprec.audit.twin.devices import Device
 from jaxprec.audit.twin.ops import Block, Op, given
 from jaxprec.audit.twin.pairs import (
     Cause,
+    Difference,
     Pair,
     Tally,
     differ_in_full,
@@ -55,7 +56,7 @@ class Readings:
         as they were. An error that is undone or diluted before that does no harm.
       results: Those of the ops that were asked for.
       stalls: For the ops that were asked for, how many elements of an operand came out unchanged,
-        and how many the twin changed.
+        how many the twin changed, and how many there were.
       endless: The loops that only the twin left, with the causes.
       left_narrow: The ops that the twin had to run narrow.
     """
@@ -193,14 +194,14 @@ class Lockstep:
         for pair in pairs:
             if pair.twin is not None and not is_inexact(pair.own):
                 if any(is_inexact(x.own) for x in inputs):
-                    self.readings.consumed[op.key, RESULT].add(pair, pair.difference)
+                    self.readings.consumed[op.key, RESULT].add(pair, _of_the_rarer(pair))
             if op.key in self.readings.results:
                 self.readings.results[op.key].add(pair, pair.difference)
         for at, x in enumerate(inputs[:2]):
             if (op.key, at) in self.readings.stalls:
                 moved = pick(pairs[0].reference) != host.widen(pick(x.reference))
                 stayed = moved & (pick(pairs[0].own) == pick(x.own))
-                self.readings.stalls[op.key, at] += stayed.sum(), moved.sum()
+                self.readings.stalls[op.key, at] += stayed.sum(), moved.sum(), moved.size
 
     def _call(self, op: Op, operands: list[Value], *where: Any) -> Sequence[Value]:
         program, inputs = primitives.called(op.equation, operands)
@@ -417,6 +418,14 @@ def _paired(own: Any, twin: Any, observe: bool) -> Pair:
     if is_inexact(own) and not (observe and np.array_equal(host.widen(pick(own)), pick(twin))):
         return Pair(own, twin)
     return Pair(own, None if np.array_equal(host.widen(own), twin) else twin)
+
+
+def _of_the_rarer(pair: Pair) -> Difference:
+    """A comparison's wrong results count against its rarer outcome."""
+    if pair.own.dtype != bool:
+        return pair.difference
+    fewer, more = sorted(np.count_nonzero(x) / x.size for x in (pair.own, pair.twin))
+    return Difference(pair.difference.error, min(more, 1 - fewer))
 
 
 def _is_suspect(pair: Pair) -> bool:

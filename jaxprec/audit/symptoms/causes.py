@@ -9,7 +9,7 @@ from jaxprec.audit.graph import Node, between, downstream, upstream
 from jaxprec.audit.primitives import CONTRACTIONS
 from jaxprec.audit.rules.common import Hit, spacing, stalls_at
 from jaxprec.audit.sites import Site, place_of
-from jaxprec.audit.symptoms import Symptom
+from jaxprec.audit.symptoms.limits import Symptom
 from jaxprec.audit.twin.host import narrow
 from jaxprec.audit.twin.pairs import OF_RANGE, Cause
 
