@@ -128,15 +128,14 @@ class Interpreter:
     def _jit(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         params, program = equation.params, equation.params["jaxpr"]
         given = {
-            name: tuple(s if isinstance(s, jax.sharding.Sharding) else None for s in params[name])
-            for name in ("in_shardings", "out_shardings")
+            name: kind(s if isinstance(s, jax.sharding.Sharding) else None for s in params[name])
+            for name, kind in (("in_shardings", tuple), ("out_shardings", list))
         }
         given = {name: shardings for name, shardings in given.items() if any(shardings)}
         if not given and _JAX in (body_of(program).debug_info.func_src_info or ""):
             # One of jax.numpy's many: a new jit for each use would triple the time to trace.
             return replay(program, inputs, self.enter(equation, program).apply, inlined=True)
-        body = self._body(equation, program)
-        return jax.jit(functools.wraps(body)(lambda *xs: tuple(body(*xs))), **given)(*inputs)
+        return jax.jit(self._body(equation, program), **given)(*inputs)
 
     def _remat(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         params = equation.params

@@ -74,6 +74,13 @@ def test_the_rule_reaches_inside(kind):
         np.testing.assert_allclose(np.float32(a), np.float32(b), rtol=0.02)
 
 
+def test_a_jit_keeps_its_shardings():
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices()[:2])
+    sharding = jax.NamedSharding(mesh, P("a"))
+    fn = jax.jit(lambda x: jnp.sin(x), in_shardings=sharding, out_shardings=sharding)
+    assert interpreted(fn)(np.ones(2, jnp.bfloat16)).sharding == sharding
+
+
 def test_lines_scopes_and_recomputation_are_kept():
     def fn(x):
         with jax.named_scope("outer"):

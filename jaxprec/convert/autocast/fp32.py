@@ -8,6 +8,8 @@ from jaxprec.convert.autocast.roles import is_lookup, is_softmax
 from jaxprec.programs.dataflow import Value, downstream, upstream
 from jaxprec.programs.interpreter import is_float
 
+SAMPLING = "top-k or sampling"
+
 _SQUARES = ("square", "integer_pow", "pow", "abs", "mul")
 _RUNNING = ("cumsum", "cumprod", "cumlogsumexp")
 
@@ -31,7 +33,7 @@ class Wide:
             if op in ops.EXPONENTIALS and is_softmax(value):
                 self._with_history(value, "softmax", lambda matmul: False)
             elif op in ops.SELECTIONS:
-                self._with_history(value, "top-k or sampling", lambda matmul: False)
+                self._with_history(value, SAMPLING, lambda matmul: False)
             elif op in ("sin", "cos", "complex"):
                 self._with_history(value, "angle", self._is_table)
             elif op in ops.EXPONENTIALS or op in _RUNNING or (op == "logistic" and _gates(value)):

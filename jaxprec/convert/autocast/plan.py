@@ -8,14 +8,14 @@ operations rounds once, at its end.
 import enum
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxprec.convert.autocast import primitives as ops
-from jaxprec.convert.autocast.fp32 import Wide
+from jaxprec.convert.autocast.fp32 import SAMPLING, Wide
 from jaxprec.convert.autocast.products import Product
 from jaxprec.convert.autocast.provenance import (
     DATA,
@@ -33,6 +33,7 @@ from jaxprec.programs.bodies import body_of
 from jaxprec.programs.dataflow import Dataflow, Origin, Value
 from jaxprec.programs.interpreter import Part, is_float
 
+Step = np.dtype | Product | Literal["noise"]
 Choose = Callable[[Site], LayerPrecision | None]
 """A site's precision, or None to leave it as it was written."""
 
@@ -55,8 +56,9 @@ class Plan:
     """Of one traced program, and of such custom rules as it later turns out to need.
 
     Attributes:
-      steps: For each equation that changes, its dtype, or its `Product`.
-      entered: The calls, loops and branches with a change inside.
+      steps: For each equation that changes, its dtype or its `Product`, or else "noise" for a
+        draw of uniform numbers that is to be FP32.
+      entered: The calls, loops and branches with a change inside, and those changes.
       sites: Those of the forward pass, each with its precision, or with why it has none.
       widened: The values that the author had narrow, and why they are not.
     """
@@ -68,8 +70,8 @@ class Plan:
         chooser: Callable[[Sequence[Site]], Choose],
         is_exempt: Callable[[str], bool],
     ):
-        self.steps: dict[Origin, np.dtype | Product] = {}
-        self.entered: set[Origin] = set()
+        self.steps: dict[Origin, Step] = {}
+        self.entered: dict[Origin, list[Origin]] = {}
         self.sites: dict[Site, LayerPrecision | str] = {}
         self.widened: dict[Value, str] = {}
         self.known = known = Provenance(is_exempt)
@@ -303,6 +305,12 @@ class Plan:
     def _widen(self, value: Value, reason: str | None) -> None:
         if self._compute_in(value, _widest(value), enters_rules=True) and reason:
             self.widened[value] = reason
+            call = value.origin[1:]
+            # BF16 has 128 uniform numbers, too few to sample with, and no cast would add any.
+            if reason == SAMPLING and call and _is_uniform(call[0]):
+                self.steps[call] = "noise"
+                for at in range(1, len(call)):
+                    self.entered[call[at:]].append(call)
 
     def _compute_in(self, value: Value, dtype: np.dtype, enters_rules: bool = False) -> bool:
         """Whether that is a change."""
@@ -318,11 +326,16 @@ class Plan:
             # Building a custom gradient again is slow, and for a ReLU it would change nothing.
             if not enters_rules and has_custom_gradient(origin[0]):
                 break
-            self.entered.add(origin)
+            self.entered.setdefault(origin, []).append(value.origin)
 
 
 def has_custom_gradient(equation: Any) -> bool:
     return hasattr(equation, "primitive") and equation.primitive.name.startswith("custom_")
+
+
+def _is_uniform(equation: Any) -> bool:
+    is_named = getattr(equation, "params", {}).get("name") == "_uniform"
+    return is_named and len(equation.invars) == 3 and equation.outvars[0].aval.dtype in _NARROW
 
 
 def _has_plain_floats(value: Value) -> bool:

@@ -112,6 +112,20 @@ def test_the_weights_may_be_passed_either_way():
     assert autocast(fn, FP8, 1).report(X, w=W).matmuls[0].precision == "fp8"
 
 
+def test_a_jitted_block_is_traced_once_for_each_precision():
+    block, params = jax.jit(plain.block), plain.transformer(4)
+    policy = jp.Policy.named("fp8", exempt_last_layers=1)
+
+    def blocks():
+        fn = autocast(lambda *args: plain.loss(*args, block), policy)
+        program = jax.make_jaxpr(fn)(params, TOKENS)
+        return [x.params["jaxpr"] for x in program.eqns if x.params.get("name") == "block"]
+
+    (_, first, second, last), (_, again, *_) = blocks(), blocks()
+    assert first is second is again
+    assert ["f8" in str(x) or "float8" in str(x) for x in (first, last)] == [True, False]
+
+
 def test_activations_are_narrow_and_statistics_are_not():
     fn = jax.grad(autocast(plain.loss, BF))
     for op, dtype in {"tanh": "bfloat16", "exp": "float32", "reduce_sum": "float32"}.items():
