@@ -13,6 +13,7 @@ from jaxprec import matmul as mm
 from jaxprec.dtypes import is_narrow
 from jaxprec.matmul.grouped import grouped_matmul
 from jaxprec.matmul.narrow_dot import free_dims, narrow_dot
+from jaxprec.matmul.observer import observing
 from jaxprec.ops.linear import PRODUCT_NAME, backend_for
 from jaxprec.policy import LayerPrecision
 from jaxprec.programs.dataflow import Value
@@ -65,7 +66,8 @@ class Product(NamedTuple):
                 note_call(MatmulCall(backend, is_grouped=False))
             sharding = equation.outvars[0].aval.sharding
             sharding = sharding if sharding.mesh.explicit_axes else None
-            run = _product if is_shown else _traced_once
+            # An observer must see each layer, not only the first of each shape.
+            run = _product if is_shown or observing.value else _traced_once
             return run(*inputs, self, equation.params["dimension_numbers"], backend, sharding)
         if matmul != "native" and is_weights:
             x, w, sizes = map(jnp.asarray, inputs)
