@@ -123,7 +123,7 @@ def test_a_jitted_block_is_traced_once_for_each_precision():
 
     (_, first, second, last), (_, again, *_) = blocks(), blocks()
     assert first is second is again
-    assert ["f8" in str(x) or "float8" in str(x) for x in (first, last)] == [True, False]
+    assert ["custom_vjp_call" in str(x) for x in (first, last)] == [True, False]
 
 
 def test_activations_are_narrow_and_statistics_are_not():
