@@ -1,5 +1,7 @@
 """A loss's arguments as a flat list of arrays: NNX modules, other pytrees and static values."""
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,7 +36,8 @@ class Arguments:
         self._filters = dict(_filters([argnums] if self._is_one else argnums, len(args)))  # type: ignore[list-item]
         found, self._tree = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_node)
         self._leaves = [leaf for _, leaf in found]
-        owners: list[Any] = [None if side.idx else own.idx for (side, own, *_), _ in found]
+        owners: list[Any] = [own.key if side.idx else own.idx for (side, own, *_), _ in found]
+        self._owners = owners
         self._is_wanted = [owner in self._filters for owner in owners]
         # A Variable that two arguments share is listed under the first, which must be a wanted one.
         order = sorted(range(len(found)), key=lambda at: not self._is_wanted[at])
@@ -76,11 +79,21 @@ class Arguments:
 
     @property
     def is_batch(self) -> list[bool]:
-        """The arrays that are in no model, and have as many rows as the largest of them has."""
-        pairs = zip(self.arrays, self.is_state, self.is_trained, strict=True)
-        shapes = [() if is_state or is_trained else x.shape for x, is_state, is_trained in pairs]
-        rows = max(shapes, key=lambda shape: (bool(shape), np.prod(shape)))[:1]
-        return [bool(shape) and shape[:1] == rows for shape in shapes]
+        """The arrays that are in no model, and have as many rows as the largest of them has.
+
+        That is not sought in an argument whose arrays differ in length, as frozen parameters do.
+        """
+        shapes: dict[Any, list[tuple[int, ...]]] = {}
+        for at in self._places:
+            if self._leaves[at].ndim and not self._is_wanted[at]:
+                shapes.setdefault(self._owners[at], []).append(self._leaves[at].shape)
+        agreeing = [own for own in shapes.values() if len({shape[0] for shape in own}) == 1]
+        rows = max(itertools.chain(*(agreeing or shapes.values())), key=math.prod, default=(None,))[
+            0
+        ]
+        return [False] * len(self._state_places) + [
+            not self._is_wanted[at] and self._leaves[at].shape[:1] == (rows,) for at in self._places
+        ]
 
     def _split(self, arrays: Sequence[Any]) -> tuple[list[nnx.State], list[Any]]:
         state, leaves = list(self._state_leaves), list(self._leaves)

@@ -34,7 +34,8 @@ class GradientStep:
 
     The model runs inside one `shard_map`, on each device's own rows, so every collective is one
     that we wrote and the partitioner chooses none. Where that could change the result, as with
-    batch norm or dropout, the program for one device is given to the partitioner instead.
+    batch norm or dropout, the program for one device is given to the partitioner instead, with our
+    collectives only around each use of a weight (`traced_loss`).
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """One device's gradients: its micro-batches, and the sums across devices."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxprec.optim.rounding import Noise, round_with_floats
 from jaxprec.parallel.mesh import joins_far_replicas, split_axes
 from jaxprec.programs.scan_outputs import Fold, call_folding
 from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.traced_loss import call_traced
 from jaxprec.sharding.trees import Tree
 from jaxprec.sharding.working_copy import WorkingCopy
 
@@ -40,7 +42,8 @@ def device_gradients(
 ) -> tuple[Tree, Tree, Array, Any, Array]:
     """The batch's gradients, the new variables, the loss, side outputs and the gradients' norm.
 
-    With a layout, the variables must come out the same whatever rows a device has.
+    With a layout, the variables must come out the same whatever rows a device has. With none, the
+    batch is whole, and the gradients are summed as `value_and_grad`'s are.
     """
     overlaps = layout is not None and not has_racing_loops(layout.mesh)
     # Undeclared code might read the leaves of a scanned kernel, which would be only a shard.
@@ -57,7 +60,8 @@ def device_gradients(
         return loss, (nnx.state(model, nnx.Not(nnx.Param)), (loss, dict(side)))
 
     def one_pass(folds: Any, variables: nnx.State, rows: Batch) -> tuple[Any, Any]:
-        gradient_of = jax.grad(loss_of, has_aux=True)
+        own = loss_of if layout else functools.partial(call_traced, loss_of, grad_dtype)
+        gradient_of = jax.grad(own, has_aux=True)
         return call_folding(
             lambda: gradient_of(work.values, variables, rows), folds, for_gpu=on_gpu
         )

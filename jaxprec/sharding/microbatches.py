@@ -87,22 +87,30 @@ class Microbatches:
                 if op.has_authors_gradient and (mixing := _mixing_in_gradient(op)):
                     results = [joined(x, Value(Kind.DATA, (mixing,))) for x in results]
             for x, value in zip(op.equation.outvars, results, strict=True):
-                if x not in self._trained and not self._row_dims(x) and value.kind > Kind.FIXED:
+                sizes, is_untrained = self._row_sizes(x), x not in self._trained
+                if is_untrained and not sizes and value.kind > Kind.FIXED:
                     self._known.append(x)
                     value = Value(Kind.COUNT if value.kind == Kind.COUNT else Kind.FIXED)
+                elif is_untrained and sizes == [self._rows] and value.mixings:
+                    # Rows that meet before they reach a weight, as in mixup.
+                    self._known.append(x)
+                    value = Value(Kind.DATA)
                 values[x] = value
         return values
 
     def _row_dims(self, x: Any) -> list[int]:
         return [*row_dims(x, self._twins[x])]
 
+    def _row_sizes(self, x: Any) -> list[int]:
+        """In the whole batch."""
+        return [self._twins[x].aval.shape[dim] for dim in self._row_dims(x)]
+
     def _nearest_sound(self, results: Sequence[Any]) -> list[Any]:
         """What the micro-batches must give. A result such as a perplexity is made from it later."""
         needed, sound = set(variables(results)), []
         for equation in reversed(self._micro.eqns):
             for x in (x for x in equation.outvars if x in needed and x in self._trained):
-                sizes = [self._twins[x].aval.shape[dim] for dim in self._row_dims(x)]
-                if self._values[x].mixings or sizes not in ([], [self._rows]):
+                if self._values[x].mixings or self._row_sizes(x) not in ([], [self._rows]):
                     needed.update(variables(equation.invars))
                 else:
                     sound.append(x)
@@ -121,7 +129,8 @@ class Microbatches:
         )
         given = dict(zip(self._micro.constvars, self._whole.consts, strict=True))
         given |= zip(self._micro.invars, own, strict=True)
-        given |= zip(self._known, known, strict=True)
+        for x, value in zip(self._known, known, strict=True):
+            given[x] = take(value, *dims) if (dims := self._row_dims(x)) else value
         part = part_of(self._micro.eqns, [*given], [self._loss, *self._collected], effects=True)
         editor = _Estimator(self._body, self.count, take)
         loss, *collected = replay(part, [*given.values()], editor.apply, given.get)

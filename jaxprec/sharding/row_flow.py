@@ -134,19 +134,29 @@ class Body:
     ops: list[Op]
 
     @classmethod
-    def of(cls, jaxpr: Any, around: str | None = "", *, is_averaged: bool = False) -> "Body":
+    def of(
+        cls,
+        jaxpr: Any,
+        around: str | None = "",
+        *,
+        is_averaged: bool = False,
+        is_ours: bool = False,
+    ) -> "Body":
         ops = []
         for equation in jaxpr.eqns:
-            where, name = _where(equation, around), equation.primitive.name
-            inner = list(core.jaxprs_in_params(equation.params))
+            name, inner = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
+            # Autocast gives our matmul, and all that is in it, the line of the one it replaced.
+            is_matmul = is_ours or (name == "custom_vjp_call" and _is_our_matmul(inner[0]))
+            where = None if is_matmul else _where(equation, around)
             if name == "while":
                 inner = [body_of(equation.params[key]) for key in ("cond_jaxpr", "body_jaxpr")]
             is_closed = is_averaged and name in _CLOSED
             if not (name in CALLS or name in ("scan", "while", "cond") or is_closed):
                 inner = []
-            bodies = [cls.of(x, where, is_averaged=is_averaged and not is_closed) for x in inner]
+            options = {"is_averaged": is_averaged and not is_closed, "is_ours": is_matmul}
+            bodies = [cls.of(x, where, **options) for x in inner]
             # Our own sums need estimating too.
-            ops.append(Op(equation, where or "" if is_averaged else where, bodies, is_averaged))
+            ops.append(Op(equation, (where or "") if is_averaged else where, bodies, is_averaged))
         return cls(jaxpr, ops)
 
     def pair_with(self, twin: "Body") -> Mixing | None:
@@ -206,6 +216,10 @@ def _where(equation: Any, around: str | None) -> str | None:
     if frame is None:
         return around
     return None if _keeps_rows_apart(frame.file_name) else f"{frame.file_name}:{frame.line_num}"
+
+
+def _is_our_matmul(body: Any) -> bool:
+    return f" at {_PACKAGE / 'matmul'}/" in (body.debug_info.func_src_info or "")
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxprec.dtypes import wide_dtype
 from jaxprec.matmul import Backend, Shard, Weight
 from jaxprec.matmul.weight import Prepared
-from jaxprec.parallel.collectives import Axes, all_reduce, reduce_scatter
+from jaxprec.parallel.collectives import Axes, all_gather, all_reduce, reduce_scatter
 from jaxprec.parallel.explicit import Dims, dims_of
 from jaxprec.parallel.mesh import count_devices, split_axes
 from jaxprec.parallel.per_device import Labels, Local, is_one_device, per_device
@@ -33,11 +33,13 @@ class _Split:
 
     axes: Those that shard each label during the use.
     stored: For each of the weight's dimensions, the further axes that shard it at rest.
+    spare: Its dimensions that are whole at rest, and sharded only because the activations' are.
     """
 
     use: Use
     axes: dict[str, Axes]
     stored: Dims
+    spare: list[int]
 
     @classmethod
     def of(
@@ -65,10 +67,11 @@ class _Split:
             both = _dividing(mesh, sizes[label], axes[label], own)
             stored.append(both[len(axes[label]) :])
         taken.update(*stored)
+        whole = [label for at, label in enumerate(use.w) if not (axes[label] or stored[at])]
         for label, own in activations:
-            if label in use.w and not (axes[label] or stored[use.w.index(label)]):
+            if label in whole and not axes[label]:
                 claim(label, own)
-        return cls(use, axes, stored)
+        return cls(use, axes, stored, [use.w.index(label) for label in whole if axes[label]])
 
     def dims(self, labels: Labels) -> Dims:
         return [self.axes[label] for label in labels]
@@ -76,6 +79,10 @@ class _Split:
     @property
     def weight(self) -> Dims:
         return [a + b for a, b in zip(self.dims(self.use.w), self.stored, strict=True)]
+
+    @property
+    def gradient(self) -> Dims:
+        return [() if dim in self.spare else axes for dim, axes in enumerate(self.weight)]
 
     def summed_into(self, labels: Labels) -> Axes:
         """The axes over which devices hold partial sums of an array with these labels."""
@@ -94,7 +101,10 @@ class _Split:
                         gradient, lax.axis_index(axes) * size, size, dim
                     )
         replicas = tuple(axis for axis in rows if not any(axis in own for own in self.stored))
-        return Sum(None, replicas, dtype)(gradient) if replicas else gradient
+        gradient = Sum(None, replicas, dtype)(gradient) if replicas else gradient
+        for dim in self.spare:
+            gradient = all_gather(gradient.astype(dtype), self.weight[dim], dim)
+        return gradient
 
 
 def _dividing(mesh: AbstractMesh, size: int, axes: Axes, more: Sequence[str]) -> Axes:
@@ -133,6 +143,14 @@ class ShardedUse:
         leaves = enumerate(jax.tree.leaves(ahead))
         return [(w, own), *((x, (f"scale{at}", f"scale{at}_") if at else own) for at, x in leaves)]
 
+    def _sends_rows(self, x: Array, w: Array) -> bool:
+        """Whether it looks up so few rows that they are fewer bytes than the table's gradient."""
+        sizes = (
+            self.result.size * self.result.dtype.itemsize,
+            w.size * jnp.finfo(self.grad_dtype).bits,
+        )
+        return jnp.issubdtype(x.dtype, jnp.integer) and sizes[0] < sizes[1] // 8
+
     def _identity(self, name: str) -> str:
         return f"{name} {self.use.identity} {jnp.dtype(self.grad_dtype)}"
 
@@ -160,10 +178,11 @@ class ShardedUse:
 
     def backward(self, x: Array, w: Array, ahead: Prepared | None, dy: Array) -> tuple:
         use, splitter, tree = self.use, self._splitter(x, w), jax.tree.structure(ahead)
-        has_dx = jnp.issubdtype(x.dtype, jnp.inexact)
+        has_dx, sends_rows = jnp.issubdtype(x.dtype, jnp.inexact), self._sends_rows(x, w)
 
         def choose(operands: list[Dims], _: list[Dims]) -> Local:
-            split = splitter(operands[0], operands[2], operands[1])
+            x_dims, y_dims = ([()] * len(dims) if sends_rows else dims for dims in operands[:2])
+            split = splitter(x_dims, operands[2], y_dims)
 
             def on_device(x: Array, dy: Array, w: Array, *leaves: Array) -> list[Array]:
                 if any(split.stored):
@@ -179,7 +198,7 @@ class ShardedUse:
                 return [dw, all_reduce(dx, split.summed_into(use.x))] if has_dx else [dw]
 
             given = [split.dims(use.x), split.dims(use.y), *_weight_dims(split, tree)]
-            return Local(on_device, given, [split.weight, given[0]][: 1 + has_dx])
+            return Local(on_device, given, [split.gradient, given[0]][: 1 + has_dx])
 
         weight = self._weight(w, ahead)
         results = [(dims_of(w), weight[0][1]), (dims_of(x), use.x)][: 1 + has_dx]
@@ -234,7 +253,7 @@ def _sum_rows(
             total = dy.astype(wide_dtype(dy.dtype)).sum(rows).reshape(shape)
             return [split.finish(total, grad_dtype).astype(w.dtype)]
 
-        return Local(on_device, [split.dims(y), split.weight], [split.weight])
+        return Local(on_device, [split.dims(y), split.weight], [split.gradient])
 
     apart = tuple(f"weight_{label}" for label in own)
     identity = f"broadcast {dims} {jnp.dtype(grad_dtype)}"

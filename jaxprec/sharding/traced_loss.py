@@ -19,9 +19,9 @@ from jaxprec.parallel.per_device import is_one_device
 from jaxprec.programs.bodies import scan_counts
 from jaxprec.programs.edits import Editor, Place
 from jaxprec.programs.interpreter import is_float
-from jaxprec.programs.marked import marked_p
+from jaxprec.programs.marked import marked_p, marking
 from jaxprec.programs.replay import bind
-from jaxprec.sharding.origins import Origin, Origins, View
+from jaxprec.sharding.origins import Origin, Origins, View, may_be_data
 from jaxprec.sharding.sharded_use import ShardedUse, broadcast, can_quantize_ahead, quantize_ahead
 from jaxprec.sharding.uses import Matmul, use_of
 
@@ -136,6 +136,18 @@ class TracedLoss(Editor):
             return super()._remat(equation, inputs)
         body, policy = self._body(equation, params["jaxpr"]), _seeing_products(params["policy"])
         return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=policy)(*inputs)
+
+
+def call_traced(fn: Callable, grad_dtype: DTypeLike, trained: Any, state: Any, rows: Any) -> Any:
+    """`fn(trained, state, rows)`, as a `TracedLoss`."""
+    with marking():
+        program, shapes = jax.make_jaxpr(fn, return_shape=True)(trained, state, rows)
+    origins = [Origin(is_trained=True) for _ in jax.tree.leaves(trained)]
+    origins += [Origin() for _ in jax.tree.leaves(state)]
+    origins += [Origin(is_data=may_be_data(x)) for x in jax.tree.leaves(rows)]
+    inputs = jax.tree.leaves((trained, state, rows))
+    results = TracedLoss(program, inputs, origins, grad_dtype)(*inputs)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _is_given_to_rows(equation: Any, aval: Any, origin: Origin, meets_rows: bool) -> bool:

@@ -24,8 +24,11 @@ class Block(nnx.Module):
 
 
 class GPT(nnx.Module):
-    def __init__(self, vocabulary=64, length=8, width=32, layers=2, dtype=None, dropout=0.0):
-        rngs = nnx.Rngs(0)
+    def __init__(
+        self, vocabulary=64, length=8, width=32, layers=2, dtype=None, dropout=0.0, by_rows=False
+    ):
+        """`by_rows` pins the residual stream's sharding, as a careful user of Flax does."""
+        self.by_rows, rngs = by_rows, nnx.Rngs(0)
         self.wte = nnx.Embed(vocabulary, width, dtype=dtype, rngs=rngs)
         self.wpe = nnx.Embed(length, width, dtype=dtype, rngs=rngs)
         make = nnx.vmap(lambda rngs: Block(width, dtype, dropout, rngs))
@@ -33,8 +36,11 @@ class GPT(nnx.Module):
         self.ln = nnx.LayerNorm(width, dtype=dtype, rngs=rngs)
 
     def __call__(self, ids):
-        x = self.wte(ids) + self.wpe(jnp.arange(ids.shape[1]))[None]
-        layer = nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        def pin(x):
+            return jax.lax.with_sharding_constraint(x, P("rows")) if self.by_rows else x
+
+        x = pin(self.wte(ids) + self.wpe(jnp.arange(ids.shape[1]))[None])
+        layer = nnx.scan(lambda x, block: pin(block(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
         return self.wte.attend(self.ln(layer(x, self.blocks)))
 
 
