@@ -1,6 +1,7 @@
 """What a format does to the three operands of a matmul."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -63,6 +64,8 @@ class Operands:
     def _block(self, role: Role) -> int:
         return math.lcm(*self.format.block_shapes.get(role, ()))
 
+    # A model has few shapes of operand, and a quantizer is slow to trace.
+    @functools.partial(jax.jit, static_argnums=(0, 2, 4))
     def _of(self, x: Float[Array, "m k"], role: Role, sizes: Array | None, share: float) -> Array:
         twin, block = self.format.backends[TWIN], self.format.block_shapes.get(role)
         x = x.astype(twin.dtype)
@@ -76,19 +79,18 @@ class Operands:
             extra = lax.broadcast_in_dim(largest, (len(tiles), 1, columns), (0,))
             padded = jnp.concatenate([tiles, extra], axis=1)
 
-        def along(axis: int) -> Array:
-            def quantized(tile: Array) -> tuple[Array, Array]:
-                q = self.format.quantize(twin.pad(tile), axis, role, None, self.axes)
-                return q.dequantize(jnp.float32)[:rows, :columns], q.data[:rows, :columns]
-
-            values, data = jax.vmap(quantized)(padded)
-            is_present = magnitude_bits(tiles) != 0
-            flags = is_present, is_present & (values == 0), _is_largest(data)
-            counts = jnp.stack([jnp.int32(1), *(flag.sum(dtype=jnp.int32) for flag in flags)])
-            return jnp.concatenate([counts.astype(jnp.float32), powers(tiles, values)])
+        def quantized(axis: int, tile: Array) -> tuple[Array, Array]:
+            q = self.format.quantize(twin.pad(tile), axis, role, None, self.axes)
+            return q.dequantize(jnp.float32)[:rows, :columns], _is_largest(q.data[:rows, :columns])
 
         # Each operand is in two GEMMs, which contract different dimensions of it.
-        return along(1) + along(0) if block and block[0] != block[1] else along(1)
+        axes = (1, 0) if block and block[0] != block[1] else (1,)
+        layouts = (jax.vmap(functools.partial(quantized, axis))(padded) for axis in axes)
+        values, are_largest = zip(*layouts, strict=True)
+        is_present = magnitude_bits(tiles) != 0
+        flags = [is_present], [is_present & (own == 0) for own in values], are_largest
+        counts = [jnp.sum(sum(x.astype(jnp.int32) for x in own)) / len(own) for own in flags]
+        return jnp.concatenate([jnp.array([1.0, *counts], jnp.float32), powers(tiles, values)])
 
 
 def _tiles(

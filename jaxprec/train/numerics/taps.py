@@ -5,7 +5,7 @@ probe are added up, so each statistic is kept in a form that survives addition.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -55,14 +55,19 @@ def magnitude_bits(x: Array) -> Array:
 
 
 @settled()
-def powers(x: Array, approximation: Array | None = None) -> Array:
-    """The sum of the squares of `x`, and then of any approximation's errors, each in `RANGES`."""
+def powers(x: Array, approximations: Sequence[Array] = ()) -> Array:
+    """The sum of the squares of `x`, and then its mean over any approximations' errors.
+
+    Each is spread over `RANGES` entries, all but one of them zero.
+    """
     x = x if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
     top = (magnitude_bits(x).max(initial=0) >> 8 * x.dtype.itemsize - 4).astype(jnp.int32)
     factor, exact = as_float(238 - 32 * top << 23), widened(x)
-    terms = [exact] if approximation is None else [exact, approximation - exact]
+    sums = [jnp.square(exact * factor).sum()]
+    if errors := [jnp.square((own - exact) * factor) for own in approximations]:
+        sums.append(jnp.sum(sum(errors)) / len(errors))
     is_top = jnp.arange(RANGES, dtype=jnp.int32) == top
-    return jnp.concatenate([jnp.where(is_top, jnp.square(v * factor).sum(), 0) for v in terms])
+    return jnp.concatenate([jnp.where(is_top, total, 0) for total in sums])
 
 
 def read_power(sums: np.ndarray) -> np.ndarray:

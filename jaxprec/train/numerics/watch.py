@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.extend import source_info_util
 
 from jaxprec import nn
 from jaxprec.matmul import Backend, Weight
@@ -17,6 +19,7 @@ from jaxprec.matmul.observer import observing
 from jaxprec.nn.stack import Run
 from jaxprec.nn.stacked_paths import Path, StackedPaths
 from jaxprec.parallel.collectives import Axes
+from jaxprec.programs.marks import marking, marks_of
 from jaxprec.sharding.gradients import Batch, Loss
 from jaxprec.train.numerics.logits import Visible, in_documents, under_mask
 
@@ -32,6 +35,20 @@ class Table:
 
 class _Probes(nnx.Variable):
     """Those of a scanned layer's modules. The scan gives each repeat its own."""
+
+
+class _Site(int):
+    """A module's number. It also marks the module's equations."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Apart:
+    """A watch that jit's cache takes for another, so that no trace of one layer serves the next."""
+
+    watch: "Watch"
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.watch, name)
 
 
 class Watch:
@@ -55,9 +72,11 @@ class Watch:
         return y
 
     def probe(self, kind: str) -> Array:
-        """Of the module that is being called."""
-        self._used[kind].setdefault(self._site, len(self._used[kind]))
-        return self._probes[self._site][kind]
+        """Of the module that is being called, or whose equation autocast is replaying."""
+        here = types.SimpleNamespace(source_info=source_info_util.current())
+        site = next((int(x) for x in marks_of(here) if isinstance(x, _Site)), self._site)
+        self._used[kind].setdefault(site, len(self._used[kind]))
+        return self._probes[site][kind]
 
     def tables(self, loss: Loss, model: nnx.Module, rows: Batch, counts: Any) -> dict[str, Table]:
         """What the taps found in one pass, each way. No parameter's gradient is made."""
@@ -109,8 +128,11 @@ class Watch:
         self._site = module._site
         if "_probes" in vars(module):
             self._probes = module._probes.get_value()
+        # A user's layer may hide a matmul in a jitted function. Ours need not be traced anew.
+        is_known = type(module).__module__.startswith(("jaxprec.", "flax."))
         try:
-            return self.call(self._paths[self._site][0], method, *args, **options)
+            with observing(self if is_known else _Apart(self)), marking(_Site(self._site)):
+                return self.call(self._paths[self._site][0], method, *args, **options)
         finally:
             self._site, self._probes = before
 
