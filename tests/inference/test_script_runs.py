@@ -17,7 +17,7 @@ from jaxprec.ops.rope import YarnScaling
 from jaxprec.train import CausalLM, make_mesh
 from support import exhaustive, f64
 from support.checkpoints import logits_of, read_config
-from support.cli import command
+from support.cli import SHORT, command
 from support.shared_steps import fit_sharing_steps
 from support.training import randomised
 
@@ -175,3 +175,30 @@ def test_eval_reads_token_ids_as_it_reads_their_text(folder, model, tmp_path):
 def test_a_mistake_in_eval_gets_a_clear_error(folder, model, arguments, message):
     words = arguments.format(texts=folder / "texts.jsonl").split()
     assert message in command("eval", folder / "run", *words, succeeds=False).splitlines()[-1]
+
+
+@pytest.mark.exhaustive
+def test_a_run_on_bare_ids_and_its_export_evaluate_ids_but_need_a_tokenizer_for_text(folder):
+    np.save("ids.npy", np.random.default_rng(0).integers(0, 256, 600, dtype=np.uint16))
+    options = SequenceOptions(path="ids.npy", seq_len=LENGTH, vocab_size=256, eos_id=EOS)
+    fitted("run", SequenceData(options, batch_size=2).train_batch)
+    command("export", "run", "out")
+    found = evaluated("run", "ids.npy", "mesh.data=1")
+    assert found["bits_per_byte"] is None
+    assert evaluated("out", "ids.npy", "mesh.fsdp=2")["loss"] == pytest.approx(found["loss"], 1e-5)
+    assert "needs a tokenizer" in command("eval", "out", folder / "texts.jsonl", succeeds=False)
+    assert evaluated("out", folder / "texts.jsonl", "mesh.data=1", "--tokenizer=bytes")["bytes"]
+
+
+@pytest.mark.exhaustive
+def test_a_mixtures_card_names_each_source_but_no_folder(folder, tmp_path):
+    sources = [f"data.sources.{name}.path={tmp_path}/{name}.txt" for name in "ab"]
+    for name, text in zip("ab", TEXTS[1:], strict=False):
+        (tmp_path / f"{name}.txt").write_text("".join(f"{n} {text}" for n in range(99)))
+    command(
+        "train", "text-tiny", *SHORT, *sources, "train.steps=1", "model.num_layers=1", "run_dir=run"
+    )
+    command("export", "run", "out")
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "| Data | a.txt, b.txt (text) |" in card
+    assert str(tmp_path) not in card
