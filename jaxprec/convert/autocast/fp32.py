@@ -68,9 +68,6 @@ class Wide:
             if x.op == "dot_general" and is_part(x):
                 self.matmuls.add(x)
                 return True
-            # Neither a residual stream, nor the whole of a projection of which this is a slice.
-            if x.op in ops.SLICES and known.sources[x] & DATA and is_product(source(x.inputs[0])):
-                return False
             return (x.op in ops.ELEMENTWISE or x.op == "gather") and not known.is_residual(x)
 
         for value in [*upstream([last], passes)]:

@@ -156,6 +156,14 @@ class Plan:
                 self._states[value] = self._multiply(value, is_linear)
             else:
                 self._states[value] = self._follow(value)
+        for value in sites:
+            # A result that gets a bias, or joins a stream, is rounded once, after that.
+            step = self.steps.get(value.origin)
+            if not isinstance(step, Product) or step.precision.matmul != "native":
+                continue
+            is_added = all(x.op == "add" and x.origin not in self.steps for x in value.users)
+            if is_added and value.dtype == _FP32:
+                self.steps[value.origin] = step._replace(dtype=_FP32)
 
     def _twin(self, site: Site) -> Site:
         """The site of the forward pass that `site` computes again, or else itself."""
@@ -269,6 +277,8 @@ class Plan:
         if is_gradient or not dtypes:
             return self._as_traced(value)
         dtype = _common(dtypes)
+        if value.dtype not in _NARROW and known.is_residual(value):
+            return State.PLAIN  # Or the stream would gather a rounding from every layer.
         if op == ops.CAST and value.dtype not in _NARROW and value.inputs[0].dtype in _NARROW:
             return self._as_traced(value)  # The author wants what follows wide.
         if any(

@@ -6,8 +6,11 @@ SAME_VALUES = {
     *("reshape", "squeeze", "expand_dims", "transpose", "broadcast_in_dim", "rev"),
 }
 """Each element of the result is one of the operand's, but for rounding."""
-SLICES = {"slice", "dynamic_slice", "split", "unstack"}
-MOVES = SAME_VALUES | SLICES | {"concatenate", "stack", "pad", "select_n", "dynamic_update_slice"}
+MOVES = {
+    *SAME_VALUES,
+    *("slice", "dynamic_slice", "split", "unstack", "concatenate", "stack", "pad", "select_n"),
+    "dynamic_update_slice",
+}
 ARITHMETIC = {"add", "sub", "mul", "div", "neg", "max", "min", "abs", "clamp"}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 SELECTIONS = {"top_k", "sort", "argmax", "argmin", "approx_top_k"}

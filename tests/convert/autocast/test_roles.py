@@ -132,6 +132,18 @@ def test_activations_are_narrow_and_statistics_are_not():
         assert dtypes_of(op, fn, PARAMS, TOKENS) == {dtype}
 
 
+def test_a_result_is_rounded_once_and_a_stream_not_at_all():
+    def fn(w, x):
+        x = x @ w["a"]
+        x = x + jnp.tanh(x @ w["b"] + w["b"][:1]) @ w["a"]
+        return x @ w["c"]
+
+    assert dtypes_of("add", autocast(fn, BF), W, X) == {"float32"}
+    program = jax.make_jaxpr(autocast(fn, BF))(W, X)
+    results = [x.outvars[0].aval.dtype.name for x in program.eqns if x.primitive.name == "jit"]
+    assert results == ["bfloat16", "float32", "float32", "float32"]
+
+
 def _rope(w, x):
     angles = jnp.arange(8, dtype=BF16)[:, None] @ w["c"][:1]
     return (x @ w["a"])[:, :4] * jnp.sin(angles)
