@@ -90,7 +90,14 @@ def per_device(
     # The lowered program does not hold the local code, so JAX's persistent cache could otherwise
     # take one format's step for another's.
     digest = zlib.crc32(f"{jaxprec.__version__} {identity}".encode())
-    return call(jnp.full(1, np.uint32(digest)), *arrays)
+    run = jax.custom_batching.custom_vmap(lambda *xs: call(jnp.full(1, np.uint32(digest)), *xs))
+
+    @run.def_vmap
+    def left_to_xla(_: int, is_batched: list[bool], *xs: Array) -> tuple[list[Array], list[bool]]:
+        dims = tuple(0 if own else None for own in is_batched)
+        return jax.vmap(whole, dims)(*xs), [True] * len(results)
+
+    return run(*arrays)
 
 
 def _splitting(mesh: AbstractMesh, shardings: list[Dims]) -> list[Dims]:

@@ -29,8 +29,8 @@ class Op(Protocol):
     def __call__(self, x: Array, w: Array, /) -> Array: ...
 
 
-def marking() -> contextlib.AbstractContextManager:
-    return _marking(True)
+def marking(on: bool = True) -> contextlib.AbstractContextManager:
+    return _marking(on)
 
 
 def is_marking() -> bool:

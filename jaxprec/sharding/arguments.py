@@ -33,7 +33,7 @@ class Arguments:
 
     def __init__(self, args: tuple, kwargs: dict[str, Any], argnums: Argnums):
         self._is_one = isinstance(argnums, int | nnx.DiffState)
-        self._filters = dict(_filters([argnums] if self._is_one else argnums, len(args)))  # type: ignore[list-item]
+        self._filters = dict(_filters([argnums] if self._is_one else argnums, len(args)))
         found, self._tree = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_node)
         self._leaves = [leaf for _, leaf in found]
         owners: list[Any] = [own.key if side.idx else own.idx for (side, own, *_), _ in found]
@@ -111,10 +111,11 @@ class Arguments:
             leaves[at] = node
         return *jax.tree.unflatten(self._tree, leaves), nodes
 
-    def models(self, nodes: Sequence[Any]) -> list[nnx.Module]:
-        """Those of `copy`'s that are differentiated."""
-        pairs = zip(nodes, self._node_places, strict=True)
-        return [x for x, at in pairs if self._is_wanted[at] and isinstance(x, nnx.Module)]
+    @property
+    def models(self) -> list[int]:
+        """Which of `copy`'s nodes are modules that are differentiated."""
+        pairs = enumerate(zip(self._nodes, self._node_places, strict=True))
+        return [i for i, (x, at) in pairs if self._is_wanted[at] and isinstance(x, nnx.Module)]
 
     def update(self, changed: dict[tuple, Any]) -> None:
         """Gives the caller's own modules the Variables at these paths among `copy`'s nodes."""

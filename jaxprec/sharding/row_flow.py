@@ -74,18 +74,20 @@ class Op:
     def _counted(self, value: Value, own: Any, other: Any) -> Value:
         value = value._replace(kind=Kind.COUNT) if differ(own, other) else value
         # As a float it is the whole batch's. An integer may still index the rows.
-        floats = [own] if self.bodies else self.equation.outvars
-        if self.is_averaged and value.kind == Kind.COUNT and any(map(_is_float, floats)):
-            return value._replace(kind=Kind.FIXED)
-        return value
+        uses = [own] if self.bodies else self.equation.outvars
+        is_exact = self.is_averaged and any(_is_a(x, jnp.inexact) for x in uses)
+        return value._replace(kind=Kind.FIXED) if is_exact and value.kind == Kind.COUNT else value
 
     def _summed(self, results: list[Value]) -> list[Value]:
         if not (self.is_averaged and any(map(row_dims, self.equation.invars, self.twin.invars))):
             return results
         pairs = zip(results, self.equation.outvars, self.twin.outvars, strict=True)
-        self.totals = [x.kind > Kind.FIXED and not row_dims(*pair) for x, *pair in pairs]
-        pairs = zip(results, self.totals, strict=True)
-        return [x._replace(kind=Kind.DATA) if is_total else x for x, is_total in pairs]
+        self.totals = [
+            x.kind > Kind.FIXED and not row_dims(own, other) and _is_a(own, jnp.number)
+            for x, own, other in pairs
+        ]
+        flagged = zip(results, self.totals, strict=True)
+        return [x._replace(kind=Kind.DATA) if is_total else x for x, is_total in flagged]
 
     def _closed(self, inputs: list[Value], rows: int) -> list[Value]:
         """Inside, results must add up over groups of rows as they are."""
@@ -201,8 +203,8 @@ def _signature(equation: Any) -> tuple:
     return equation.primitive, len(equation.invars), len(equation.outvars)
 
 
-def _is_float(atom: Any) -> bool:
-    return hasattr(atom.aval, "dtype") and bool(jnp.issubdtype(atom.aval.dtype, jnp.inexact))
+def _is_a(atom: Any, kind: Any) -> bool:
+    return hasattr(atom.aval, "dtype") and bool(jnp.issubdtype(atom.aval.dtype, kind))
 
 
 def _where(equation: Any, around: str | None) -> str | None:

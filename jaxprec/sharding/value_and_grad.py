@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from jaxprec.formats import FORMATS
 from jaxprec.matmul.format import standing_in
 from jaxprec.matmul.general import Dense
 from jaxprec.policy import Policy
-from jaxprec.programs.edits import variables
 from jaxprec.programs.marked import marking
 from jaxprec.programs.scan_outputs import Fold, call_folding
 from jaxprec.sharding.arguments import Argnums, Arguments, is_array
@@ -92,6 +91,34 @@ def _on_mesh_of(arrays: Sequence[Any]) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if mesh is meshes[0] else jax.sharding.use_abstract_mesh(mesh)
 
 
+class _Results(NamedTuple):
+    """Where a traced loss's results are, after the first, which is the loss.
+
+    Attributes:
+      aux: Its leaves and its structure. Those that are arrays are the results at `aux_places`.
+      before, after: Each Variable by its path, with the index of a result in place of its array.
+    """
+
+    aux: tuple[list[Any], Any]
+    aux_places: list[int]
+    before: dict[tuple, Any]
+    after: dict[tuple, Any]
+
+    def changed(self, program: Any, origins: Origins) -> dict[tuple, Any]:
+        """The Variables that the loss has set. `nnx.scan` and its like hand back all the others."""
+        atoms = program.jaxpr.outvars
+
+        def is_same(old: int, new: int) -> bool:
+            view = origins.results[old].view
+            return atoms[old] is atoms[new] or bool(view and view == origins.results[new].view)
+
+        def is_changed(path: tuple) -> bool:
+            old, new = (jax.tree.leaves(x.get(path)) for x in (self.before, self.after))
+            return len(old) != len(new) or not all(map(is_same, old, new))
+
+        return {path: x for path, x in self.after.items() if is_changed(path)}
+
+
 class _Call:
     """A loss, traced for its arguments. Its results are the loss, aux's arrays and the state."""
 
@@ -102,25 +129,24 @@ class _Call:
             Origin(is_trained, not (is_trained or is_state) and may_be_data(x))
             for x, is_trained, is_state in kinds
         ]
-        self._program, layout = self._trace(arguments.arrays)
+        self._program, results = self._trace(arguments.arrays)
         origins = Origins(self._program, self._origins)
-        if not (layout["has_model"] or _backends(origins)) and _narrows(policy):
+        if not arguments.models and (backends := _backends(origins)):
+            _warn_if_unused(policy, backends)
+        elif not arguments.models and _narrows(policy):
             self._loss = autocast(loss, policy, weights=arguments.argnums)
-            self._program, layout = self._trace(arguments.arrays)
+            self._program, results = self._trace(arguments.arrays)
             origins = Origins(self._program, self._origins)
-        elif not layout["has_model"]:
-            _warn_if_unused(policy, _backends(origins))
-        self._aux, self._state = layout["aux"], self._changed(layout, origins)
-        self._wanted = [0, *layout["aux_places"], *jax.tree.leaves(self._state)]
+        self._aux, self._changed = results.aux, results.changed(self._program, origins)
+        self._wanted = [0, *results.aux_places, *jax.tree.leaves([*self._changed.values()])]
 
-    def _trace(self, inputs: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        """The program, and where its results are: trees that have their indices for leaves."""
-        layout: dict[str, Any] = {}
+    def _trace(self, inputs: Sequence[Any]) -> tuple[Any, _Results]:
+        found: list[_Results] = []
 
         def run(*arrays: Any) -> list[Any]:
             args, kwargs, nodes = self._arguments.copy(arrays)
-            for model in (models := self._arguments.models(nodes)):
-                apply_policy(model, self._policy)
+            for index in self._arguments.models:
+                apply_policy(nodes[index], self._policy)
             results: list[Any] = [None]
 
             def placed(x: Any) -> int:
@@ -131,39 +157,21 @@ class _Call:
                 flat = nnx.to_flat_state(nnx.state(nodes, graph=True))
                 return {path: jax.tree.map(placed, x) for path, x in flat}
 
-            layout.update(before=state(), has_model=bool(models))
+            before = state()
             results[0], aux = _checked(self._loss(*args, **kwargs), self._has_aux)
-            layout.update(after=state(), aux=jax.tree.flatten(aux))
-            layout["aux_places"] = [placed(x) for x in layout["aux"][0] if is_array(x)]
+            places = [placed(x) for x in jax.tree.leaves(aux) if is_array(x)]
+            found.append(_Results(jax.tree.flatten(aux), places, before, state()))
             return results
 
         with marking():
-            return jax.make_jaxpr(run)(*inputs), layout
-
-    def _changed(self, layout: dict[str, Any], origins: Origins) -> list[tuple[Any, Any]]:
-        """The Variables that the loss has set. `nnx.scan` and its like hand back all the others."""
-        atoms, before = self._program.jaxpr.outvars, layout["before"]
-
-        def is_same(old: int, new: int) -> bool:
-            view = origins.results[old].view
-            is_one = atoms[old] is atoms[new] and variables([atoms[old]])
-            return bool(is_one or (view and view == origins.results[new].view))
-
-        def is_changed(path: tuple, new: Any) -> bool:
-            old = jax.tree.leaves(before.get(path))
-            return len(old) != len(new) or not all(map(is_same, old, new))
-
-        self._paths = [
-            at for at, x in layout["after"].items() if is_changed(at, jax.tree.leaves(x))
-        ]
-        return [layout["after"][path] for path in self._paths]
+            return jax.make_jaxpr(run)(*inputs), found[0]
 
     def unflatten(self, results: Sequence[Any]) -> tuple[Array, Any, dict[tuple, Any]]:
         found, (leaves, tree) = iter(results), self._aux
         loss = next(found)
         aux = jax.tree.unflatten(tree, [next(found) if is_array(x) else x for x in leaves])
-        state = jax.tree.map(lambda _: next(found), self._state)
-        return loss, aux, dict(zip(self._paths, state, strict=True))
+        state = {at: jax.tree.map(lambda _: next(found), x) for at, x in self._changed.items()}
+        return loss, aux, state
 
     def _dtype(self, parameter: Any) -> Any:
         is_real = jnp.issubdtype(parameter.dtype, jnp.floating)

@@ -92,6 +92,7 @@ def test_aux_and_state_are_the_whole_batchs():
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         model.seen.update(values=losses)
         aux = {"right": (logits.argmax(1) == labels).sum(), "logits": logits, "rows": len(x)}
+        aux["any"] = jax.checkpoint(lambda y: (y > 0).any())(logits)
         aux |= {"perplexity": jnp.exp(losses.mean()), name: losses.max(), "flat": logits.ravel()}
         return losses.mean(), aux
 

@@ -64,7 +64,7 @@ def sharded_mlp(mesh, up, down, width=64):
 
 
 @on_a_mesh
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("kind", ["auto", pytest.param("explicit", marks=pytest.mark.slow)])
 def test_weights_travel_as_bytes_and_tensor_parallelism_stays(kind):
     mesh = mesh_of((2, 2), kind)
     model = sharded_mlp(mesh, P("rows", "cores"), P("cores", "rows"))
@@ -161,7 +161,7 @@ def test_rows_may_mix_and_state_is_the_whole_batchs():
 @pytest.mark.parametrize(
     ("policy", "kind", "layout", "microbatches"),
     [
-        pytest.param(IN_BF16, "auto", "tensor", 2, marks=pytest.mark.slow),
+        pytest.param(IN_BF16, "auto", "tensor", 2, marks=exhaustive),
         pytest.param(IN_BF16, "explicit", "data", 2, marks=exhaustive),
         pytest.param(FP32, "explicit", "tensor", 1, marks=exhaustive),
         pytest.param(FP8, "auto", "fsdp", 1, marks=exhaustive),
@@ -228,7 +228,10 @@ def test_a_loss_may_take_a_gradient_itself():
 
 
 @on_a_mesh
-@pytest.mark.parametrize("is_converted", [False, pytest.param(True, marks=exhaustive)])
+@pytest.mark.parametrize(
+    "is_converted",
+    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=exhaustive)],
+)
 def test_parameters_in_a_plain_pytree_get_the_policy(is_converted):
     module = linen.Sequential(
         [linen.Dense(64), jnp.tanh, linen.Dense(64), jnp.tanh, linen.Dense(32)]
@@ -255,6 +258,26 @@ def test_remat_keeps_the_products_that_its_policy_names():
 
     policies = jax.checkpoint_policies
     assert products(policies.nothing_saveable) - products(policies.dots_saveable) == 2
+
+
+@on_a_mesh
+@exhaustive
+@pytest.mark.parametrize("inside", ["vmap", "shard_map"])
+def test_it_runs_inside_other_transforms(inside):
+    model, mesh = nnx.jit(MLP)(), mesh_of((4, 1))
+
+    def mapped(model, x):
+        _, each = jax.vmap(jp.value_and_grad(squares, IN_BF16), (None, 1))(
+            model, x.reshape(8, 2, 32)
+        )
+        return jax.tree.map(lambda g: g.astype(F32).mean(0), each)
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P("rows")), out_specs=P())
+    def manual(model, x):
+        return jp.value_and_grad(lambda m: jax.lax.pmean(squares(m, x), "rows"), IN_BF16)(model)[1]
+
+    grads = jax.jit(mapped if inside == "vmap" else manual)(model, by_rows(mesh, X))
+    assert relative_error(grads, nnx.jit(nnx.grad(squares))(model, X)) < 0.01
 
 
 def test_layers_in_another_precision_than_the_policys_are_named():
