@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Bool, Float
 
 from jaxprec.errors import InputError
@@ -69,7 +70,8 @@ def fused_or_none(
             own = mask.shape[-3:] if batch else (heads, *mask.shape[-2:])
             mask = jnp.broadcast_to(mask, (*batch, *own)).reshape(-1, *own)
     in_rows = (x.reshape(math.prod(batch), *x.shape[-3:]) for x in (q, k, v))
-    return _on_each_device(attend, *in_rows, mask).reshape(*q.shape[:-1], -1)
+    on_mesh = _by_hand if with_te or not _can_be_partitioned(heads, groups) else _partitioned
+    return on_mesh(attend, *in_rows, mask).reshape(*q.shape[:-1], -1)
 
 
 def _to_even(x: Array, *dims: int) -> Array:
@@ -102,8 +104,28 @@ def _masked(
     return mixed[:, :queries]
 
 
-def _on_each_device(attend: Callable, q: Array, k: Array, v: Array, mask: Array | None) -> Array:
-    """A kernel takes whole sequences. Explicit axes stay on the rows and heads that they split."""
+def _can_be_partitioned(heads: int, groups: int) -> bool:
+    """JAX's call for cuDNN knows no Explicit axes, and refuses keys sharded unlike the queries."""
+    mesh = jax.sharding.get_abstract_mesh()
+    sizes = (mesh.shape[axis] for axis in mesh.auto_axes)
+    return not mesh.explicit_axes and (heads == groups or groups % math.prod(sizes) == 0)
+
+
+def _partitioned(attend: Callable, q: Array, k: Array, v: Array, mask: Array | None) -> Array:
+    """Rows and heads are sharded as the rest of the program has them, and sequences are whole."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not split_axes(mesh, mesh.auto_axes):
+        return attend(q, k, v, mask)
+    free = P.UNCONSTRAINED
+
+    def in_whole_sequences(x: Array) -> Array:
+        return lax.with_sharding_constraint(x, P(free, None, free, None))
+
+    return in_whole_sequences(attend(*map(in_whole_sequences, (q, k, v)), mask))
+
+
+def _by_hand(attend: Callable, q: Array, k: Array, v: Array, mask: Array | None) -> Array:
+    """In a `shard_map`. Explicit axes stay on the rows and the heads that they split."""
     mesh = jax.sharding.get_abstract_mesh()
     if not (mesh.explicit_axes or split_axes(mesh, mesh.auto_axes)):
         return attend(q, k, v, mask)

@@ -67,7 +67,12 @@ def compile_quickly(lowered: Lowered, options: Mapping[str, Any] | None = None) 
 
     module: Any = lowered.compiler_ir()
     module.operation.walk(rename)
-    return lowered.compile({**QUICK_KERNELS, "xla_gpu_mock_custom_calls": True, **(options or {})})
+    # Under Auto axes, JAX lowers its call again as XLA partitions the program.
+    name_of = importlib.import_module(_JAX_CUDNN).get_custom_call_name
+    with mock.patch(f"{_JAX_CUDNN}.get_custom_call_name", lambda *x: name_of(*x).lstrip("_")):
+        return lowered.compile(
+            {**QUICK_KERNELS, "xla_gpu_mock_custom_calls": True, **(options or {})}
+        )
 
 
 def _cudnn_answers(capability: str) -> dict[str, Callable]:

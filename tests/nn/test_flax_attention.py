@@ -97,7 +97,7 @@ def test_any_mask_and_length_gives_flaxs_result_and_gradients(kernel_calls, case
 
 @pytest.mark.whole_steps
 @pytest.mark.slow
-@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("axis_type", [exhaustive(AXIS_TYPES[0]), AXIS_TYPES[1]])
 def test_under_a_mesh_the_kernel_sees_one_devices_rows_and_heads(kernel_calls, axis_type):
     mesh = user_mesh(axis_type)
     sharding = NamedSharding(mesh, P("rows", None, "model"))
@@ -162,3 +162,29 @@ def test_compiled_for_h100_both_passes_are_fused_and_no_scores_are_stored(make, 
     assert sum(count for target, count in calls(program).items() if kernel in target) == 2
     shapes = (shape.dims for instruction in program.named.values() for shape in instruction.shapes)
     assert not [dims for dims in shapes if dims.count(320) == 2 and 3 in dims]
+
+
+@pytest.mark.te
+@pytest.mark.parametrize(
+    ("spec", "call"),
+    [
+        (P("rows"), {"is_causal": True}),
+        exhaustive(P("rows"), {"mask": np.ones((4, 1, 64, 64))}),
+        exhaustive(P(None, "rows"), {"mask": np.tri(64)}),
+    ],
+)
+def test_on_auto_axes_the_kernel_keeps_the_users_tensor_parallelism(spec, call):
+    mesh = jax.sharding.Mesh(np.reshape(TARGETS["h100"].devices(4)[:4], (2, 2)), ("rows", "model"))
+    x = jax.ShapeDtypeStruct((4, 64, 128), BF16, sharding=NamedSharding(mesh, spec))
+    weights, loss = nnx_loss(x, **call)
+
+    def by_heads(x):
+        return x.update(
+            sharding=NamedSharding(mesh, P(*("model" if n == 2 else None for n in x.shape)))
+        )
+
+    with without_a_driver(mesh), jp.use_kernels(device=mesh.devices.flat[0]):
+        traced = jax.jit(jax.grad(loss)).trace(jax.tree.map(by_heads, weights), x)
+        program = Program(compile_quickly(traced.lower(lowering_platforms=("cuda",))))
+    operands = [program.operand_shapes(i)[0] for i in program.named.values() if "fmha" in i.target]
+    assert [x.dims[1:] for x in operands] == [(64, 1, 64)] * 2
