@@ -28,7 +28,7 @@ _ACTIVATION, _CONSTANT = None, frozenset()
 
 def matmuls(fn, weights, *others):
     """As a GPU would run them: a CPU holds FP8 in BF16, and may widen BF16 in a branch."""
-    with mock.patch.object(Xla, "obstacle", lambda *_: None), jp.fp8.use_backend("xla"):
+    with mock.patch.object(Xla, "obstacle", return_value=None), jp.fp8.use_backend("xla"):
         return matmuls_of(jax.make_jaxpr(lambda *args: fn(*args))(weights, *others), weights)
 
 
