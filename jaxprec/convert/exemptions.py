@@ -76,12 +76,14 @@ class Exemptions:
       wide: The dense layers that the author made wider than the others, with their dtypes.
       ends: The first and the last layers.
       vocabularies: The embeddings' numbers of rows.
+      routers: The dense layers whose results choose experts, where a trace has shown that.
     """
 
     head: Path | None = None
     wide: frozenset[tuple[Path, jnp.dtype]] = frozenset()
     ends: frozenset[Path] = frozenset()
     vocabularies: frozenset[int] = frozenset()
+    routers: frozenset[Path] = frozenset()
 
     def rule(self, policy: Policy, path: Path, kind: Kind) -> Rule:
         usual, is_wide = self.precision(policy, path, kind), self.own_dtype(path, kind) is not None
@@ -91,6 +93,8 @@ class Exemptions:
     def precision(self, policy: Policy, path: Path, kind: Kind) -> LayerPrecision:
         if (own := self.own_dtype(path, kind)) is not None:
             return LayerPrecision(own, "native")
+        if path in self.routers:
+            return LayerPrecision(jnp.dtype(jnp.float32), "native")
         exempt = (
             kind not in ("dense", "norm")
             or path == self.head
@@ -104,6 +108,8 @@ class Exemptions:
         return dict(self.wide).get((*path, "query") if kind == "attention" else path)
 
     def note(self, path: Path) -> str | None:
+        if path in self.routers:
+            return "taken for a router"
         return "taken for the output head" if path == self.head else None
 
 
@@ -133,12 +139,12 @@ def find_wide(dense: Mapping[Path, Dense], policy: Policy) -> frozenset[tuple[Pa
 
 
 def find_head(dense: Mapping[Path, Dense], vocabularies: Collection[int]) -> Path | None:
-    """The last layer as wide as a vocabulary. One that every block has is the last resort."""
+    """The last layer as wide as a vocabulary, and in no scan. One in every block comes last."""
 
     def place(path: Path) -> tuple:
         return re.sub(r"\d+", "", path_name(path[:-1])), path[-1:]
 
-    found = [path for path, layer in dense.items() if layer.features in vocabularies]
+    found = [at for at, x in dense.items() if x.features in vocabularies and not x.is_stacked]
     counts = collections.Counter(map(place, found))
     found = [path for path in found if counts[place(path)] == 1] or found
     return found[-1] if found else None

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from jaxprec import nn
 from jaxprec.convert import own_code, report, subclasses
 from jaxprec.convert.exemptions import Rule
 from jaxprec.convert.own_code import Tracing, UntraceableError
@@ -131,10 +133,11 @@ def _traced(call: Callable, nodes: tuple, tracing: Tracing) -> Any:
 
     So a model that a jitted function closes over can still be called.
     """
-    graphdef, params, others = nnx.split(nodes, nnx.Param, ...)
+    graphdef, params, others = nnx.split(nodes, nnx.Param, ..., graph=True)
 
-    def on_a_copy(params: nnx.State, others: nnx.State) -> Any:
+    def on_a_copy(params: nnx.State, others: nnx.State, kernels: Sequence[Any] = ()) -> Any:
         copy = nnx.merge(graphdef, params, others, copy=True)
+        _widen_routers(copy, kernels)
         mutable = dict(_mutable_nodes(copy))
         before = {path: _contents(node) for path, node in mutable.items()}
         result = call(*copy)
@@ -148,7 +151,7 @@ def _traced(call: Callable, nodes: tuple, tracing: Tracing) -> Any:
             lambda x: places.get(id(x), x), (result, changes), is_leaf=lambda x: id(x) in places
         )
 
-    outputs = own_code.under_autocast(on_a_copy, params, others, nodes[1:], tracing)
+    outputs = own_code.under_autocast(on_a_copy, params, others, nodes[1:], tracing, on_a_copy)
     originals = functools.cache(lambda: dict(_mutable_nodes(nodes)))
     result, changes = jax.tree.map(
         lambda x: originals()[x.path] if isinstance(x, _Place) else x,
@@ -160,8 +163,22 @@ def _traced(call: Callable, nodes: tuple, tracing: Tracing) -> Any:
     return result
 
 
+def _widen_routers(root: Any, kernels: Sequence[Any]) -> None:
+    for _, layer in nnx.iter_graph(root, graph=True) if kernels else ():
+        if isinstance(layer, nn.Linear | nn.LinearGeneral | nn.Einsum):
+            kernel = layer.kernel.get_raw_value()
+            array = kernel.value if isinstance(kernel, nn.Weight) else kernel
+            if any(array is x for x in kernels):
+                layer.dtype, layer.matmul = jnp.dtype(jnp.float32), "native"
+                layer.kernel.set_raw_value(own_code.unprepared(kernel))
+
+
 def _mutable_nodes(root: Any) -> Iterator[tuple[Path, Any]]:
-    return ((path, node) for path, node in nnx.iter_graph(root) if isinstance(node, _MUTABLE))
+    return (
+        (path, node)
+        for path, node in nnx.iter_graph(root, graph=True)
+        if isinstance(node, _MUTABLE)
+    )
 
 
 def _contents(node: Any) -> dict[Any, Any]:

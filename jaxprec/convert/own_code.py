@@ -14,13 +14,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprec.convert.autocast import Site, rewrite
+from jaxprec.convert import routers
+from jaxprec.convert.autocast import Site
+from jaxprec.convert.autocast.arguments import Call
+from jaxprec.convert.autocast.caster import run_as_planned
+from jaxprec.convert.autocast.plan import Plan
 from jaxprec.convert.exemptions import HEAD_NAMES, Rule
 from jaxprec.dtypes import is_narrow
+from jaxprec.matmul import Weight
 from jaxprec.nn.flax_options import overridden
 from jaxprec.ops.assumptions import assume, is_optimistic, noting_assumptions
+from jaxprec.ops.flops import repeated
 from jaxprec.policy import LayerPrecision
 from jaxprec.programs import marks
+from jaxprec.programs.kernel_calls import noting_calls
 
 _PLAIN = (str, bytes, numbers.Number, np.generic, np.dtype, enum.Enum, type)
 
@@ -41,37 +48,73 @@ class Tracing:
 
 
 def under_autocast(
-    fn: Callable[[Any, Any], Any], weights: Any, others: Any, inputs: Any, tracing: Tracing
+    fn: Callable[[Any, Any], Any],
+    weights: Any,
+    others: Any,
+    inputs: Any,
+    tracing: Tracing,
+    for_routers: Callable[[Any, Any, list[Any]], Any] | None = None,
 ) -> Any:
-    """`fn(weights, others)`, in which marks give the precision. `inputs` are the call's own."""
+    """`fn(weights, others)`, in which marks give the precision.
+
+    Args:
+      inputs: The layer's own arguments.
+      for_routers: Stands in for `fn` if converted layers are routers, and also gets their kernels.
+    """
     (weight_arrays, with_weights), (other_arrays, with_others) = map(_arrays, (weights, others))
     optimistic, rebuild = is_optimistic(), []
     first = next(iter(arrays_in(inputs)), None)
     takes_tokens = first is not None and jnp.issubdtype(first.dtype, jnp.integer)
 
-    def pure(weight_arrays: dict[str, Any], other_arrays: dict[str, Any]) -> Any:
-        try:
-            with marks.reader(tracing), noting_assumptions(optimistic) as assumed:
-                result = fn(with_weights(weight_arrays), with_others(other_arrays))
-            for leaf in jax.tree.leaves(result):
-                if not (_is_array(leaf) or isinstance(leaf, _PLAIN)):
-                    raise TypeError(f"it gives a {type(leaf).__name__}, which is not a pytree")
-        except Exception as error:
-            raise UntraceableError from error
-        arrays, with_arrays = _arrays(result)
-        rebuild.append(with_arrays)
-        return arrays, assumed.failed()
+    def trace(run: Callable[[Any, Any, dict[str, Any]], Any]) -> Call:
+        def pure(weight_arrays: dict[str, Any], other_arrays: dict[str, Any]) -> Any:
+            try:
+                with marks.reader(tracing), noting_assumptions(optimistic) as assumed:
+                    trees = with_weights(weight_arrays), with_others(other_arrays)
+                    result = run(*trees, weight_arrays)
+                for leaf in jax.tree.leaves(result):
+                    if not (_is_array(leaf) or isinstance(leaf, _PLAIN)):
+                        raise TypeError(f"it gives a {type(leaf).__name__}, which is not a pytree")
+            except Exception as error:
+                raise UntraceableError from error
+            arrays, with_arrays = _arrays(result)
+            rebuild.append(with_arrays)
+            return arrays, assumed.failed()
+
+        return Call(pure, (weight_arrays, other_arrays), {}, 0)
 
     def choose(site: Site) -> LayerPrecision | None:
-        found = (mark for x in (site.equation, *site.around) for mark in marks.marks_of(x))
-        rule = next((mark for mark in found if isinstance(mark, Rule)), None)
+        rule = next((mark for mark in marks_at(site) if isinstance(mark, Rule)), None)
         return rule and _precision(rule, site, takes_tokens)
 
     with marks.settled():
-        arrays, failed = rewrite(pure, choose)(weight_arrays, other_arrays)
+        call = trace(lambda weights, others, _: fn(weights, others))
+        if for_routers and routers.may_route(call.program):
+            with routers.plain_matmuls(), noting_calls(), repeated(0):
+                plain = trace(lambda weights, others, _: fn(unprepared(weights), others))
+            found = routers.find_routers(plain.program, plain.weights)
+            if names := [site.weight for site in found if site.weight and site.place.left]:
+                with repeated(0):
+                    call = trace(lambda w, x, arrays: for_routers(w, x, [arrays[n] for n in names]))
+        plan = Plan(call.program, call.weights, lambda sites: choose, lambda scope: False)
+        arrays, failed = call.finish(run_as_planned(plan, call.program, call.inputs))
     if failed is not None:
         assume(~failed)
     return rebuild[-1](arrays)
+
+
+def marks_at(site: Site) -> list[Any]:
+    """Innermost first."""
+    return [mark for x in (site.equation, *site.around) for mark in marks.marks_of(x)]
+
+
+def unprepared(tree: Any) -> Any:
+    """Without the quantized forms that a training step has made of its kernels."""
+    return jax.tree.map(
+        lambda x: dataclasses.replace(x, prepared=None) if isinstance(x, Weight) else x,
+        tree,
+        is_leaf=lambda x: isinstance(x, Weight),
+    )
 
 
 def _precision(rule: Rule, site: Site, takes_tokens: bool) -> LayerPrecision:

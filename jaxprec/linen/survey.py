@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from flax import linen
 
-from jaxprec.convert import exemptions, own_code, report
+from jaxprec.convert import exemptions, own_code, report, routers
 from jaxprec.convert.exemptions import Authored, Dense, Exemptions
 from jaxprec.convert.report import Conversion, Path, path_name
 from jaxprec.linen.interceptor import (
@@ -27,6 +27,7 @@ from jaxprec.linen.interceptor import (
     own_params,
 )
 from jaxprec.policy import LayerPrecision, Policy
+from jaxprec.programs import marks
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, flax.errors.JaxTransformError)
 
@@ -49,7 +50,8 @@ def survey(
             continue
         found.plan = dataclasses.replace(plan, exemptions=found.find_exemptions())
         # Other dtypes may break another loop.
-        changes_dtypes = found.plan.exemptions.wide or policy.exempt_dtype is not None
+        exempt = found.plan.exemptions
+        changes_dtypes = exempt.wide or exempt.routers or policy.exempt_dtype is not None
         if not changes_dtypes or plan.exemptions != Exemptions() or found.plan == plan:
             return found
         plan = found.plan
@@ -73,6 +75,7 @@ class Survey(Interceptor):
         self._equations: dict[Path, str] = {}
         self._given: dict[Path, Any] = {}
         self._stacked: set[Path] = set()
+        self._routers: set[Path] = set()
 
     def trace(self, method: Callable, module: linen.Module, args: tuple, options: dict) -> None:
         scope: Any = module.scope
@@ -95,9 +98,13 @@ class Survey(Interceptor):
 
         variables = module.variables
         try:
-            jax.eval_shape(dry_run)
+            with routers.plain_matmuls():
+                program = jax.make_jaxpr(dry_run)()
         except _NEEDS_VALUES:  # Eager code may branch on a value.
-            dry_run()
+            return dry_run()
+        for site in routers.find_routers(program, {}) if routers.may_route(program) else ():
+            paths = (mark for mark in own_code.marks_at(site) if isinstance(mark, tuple))
+            self._routers.add(next(paths, ()))
 
     def precision(self, module: linen.Module) -> LayerPrecision:
         precision = super().precision(module)
@@ -113,7 +120,8 @@ class Survey(Interceptor):
         self._declare(module)
         self._called.add(path)
         try:
-            result = super().call_method(call, args, options, context)
+            with marks.marking(path):
+                result = super().call_method(call, args, options, context)
         finally:
             params = module.variables.get("params", {})
             if own := own_params(module):
@@ -145,7 +153,9 @@ class Survey(Interceptor):
         ends = exemptions.find_ends(dense, self.policy, head, {}, attentions, self._with_matrices)
         self.has_ends = ends is not None
         wide = exemptions.find_wide(dense, self.policy)
-        return Exemptions(head, wide, ends or frozenset(), vocabularies)
+        return Exemptions(
+            head, wide, ends or frozenset(), vocabularies, frozenset(self._routers & {*dense})
+        )
 
     def conversion(self) -> Conversion:
         found, exempt = Conversion({}, {}), self.plan.exemptions

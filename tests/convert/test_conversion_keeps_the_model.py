@@ -108,6 +108,11 @@ def test_the_last_layer_as_wide_as_the_vocabulary_is_the_head(name):
     assert unquantized(model) == {"head"}
 
 
+def test_a_scanned_layer_as_wide_as_the_vocabulary_is_no_head():
+    blocks = nnx.eval_shape(nnx.vmap(lambda: block(20), in_axes=(), axis_size=2))
+    assert unquantized(Parts(embed=embed(), blocks=blocks)) == set()
+
+
 def test_a_tied_built_in_model_has_no_other_head():
     sizes = {"vocab_size": 32, "hidden_size": 32, "tie_embeddings": True}
     assert unquantized(nnx.eval_shape(lambda: tiny_llama(MXFP8, **sizes))) == set()

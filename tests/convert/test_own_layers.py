@@ -159,7 +159,7 @@ def test_the_gradient_is_flaxs_within_bf16s_error(convert):
 def test_a_layer_alone_is_no_head_and_gives_bf16(make, precision):
     jp.apply_policy(layer := nnx.eval_shape(make), FP8)
     x = X.astype(BF16)
-    assert {x.precision for x in matmuls(lambda layer: layer(x), layer)} == precision
+    assert {found.precision for found in matmuls(lambda layer: layer(x), layer)} == precision
     assert jax.eval_shape(lambda layer: layer(x), layer).dtype == BF16
 
 
@@ -286,14 +286,46 @@ def test_blocks_of_bare_parameters_are_counted_as_first_and_last():
     assert [x.precision for x in matmuls(lambda x: x(X), model)] == ["bfloat16", "fp8", "fp8"]
 
 
+class Routed(nnx.Module):
+    def __init__(self):
+        self.experts = nnx.Param(small(KEY, (3, 8, 8)))
+        self.up, self.pick = (nnx.Linear(8, n, kernel_init=small, rngs=nnx.Rngs(0)) for n in (8, 3))
+
+    def __call__(self, x):
+        x = self.up(x)
+        return mix_experts(x, self.pick(x), self.experts[...])
+
+
+class LinenRouted(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        x, experts = linen.Dense(8, name="up")(x), self.param("experts", small, (3, 8, 8))
+        return x + mix_experts(x, linen.Dense(3, name="pick")(x), experts)
+
+
+def test_a_dense_layer_is_known_for_a_router_by_what_it_feeds():
+    expected = {"up/kernel": QUANTIZED, "pick/kernel": WIDE, "experts": QUANTIZED}
+    jp.apply_policy(model := nnx.eval_shape(Routed), FP8)
+    assert precisions(matmuls(lambda model: model(X), model)) == expected
+    step = jp.value_and_grad(lambda model, x: model(x).astype(F32).sum(), FP8)
+    assert [x.precision for x in matmuls(step, model, X)].count("float32") == 3
+
+    module = jp.linen.apply_policy(LinenRouted(), FP8)
+    params = jax.eval_shape(module.init, KEY, X)["params"]
+    assert precisions(matmuls(lambda x: module.apply({"params": x}, X), params)) == expected
+    report = jp.linen.describe_policy(module, KEY, X)
+    assert report.changed["pick"] == "Dense, float32, taken for a router"
+
+
 class Tied(nnx.Module):
     def __init__(self):
         self.embed = nnx.Embed(20, 8, rngs=nnx.Rngs(0))
+        self.routed = Routed()
         self.blocks = nnx.vmap(lambda: Raw(8, 8), in_axes=(), axis_size=2)()
 
     def __call__(self, ids, segment_ids):
         x = nnx.scan(lambda x, block: (x + block(x), None))(self.embed(ids), self.blocks)[0]
-        return x @ self.embed.embedding[...].T
+        return (x + self.routed(x)) @ self.embed.embedding[...].T
 
 
 @pytest.mark.slow
@@ -308,9 +340,13 @@ def test_fit_trains_a_scanned_model_with_a_raw_tied_head(tmp_path, capsys):
         }
 
     model, mesh = Tied(), train.make_mesh(fsdp=2, devices=jax.devices()[:2])
-    options = {"steps": 40, "run_dir": tmp_path, "mesh": mesh, "log_every": 1, "policy": FP8}
-    records = train.fit(model, train.CausalLM(), optax.adam(0.05), batch, **options)
+    options = {"steps": 80, "run_dir": tmp_path, "mesh": mesh, "log_every": 1, "policy": FP8}
+    records = train.fit(model, train.CausalLM(), optax.adam(0.02), batch, **options)
     assert "XLA will split" not in capsys.readouterr().err
     assert records[-1]["loss"] < records[0]["loss"] / 5
     used = precisions(matmuls(lambda model: model(IDS, None), model))
-    assert used == {"blocks/w": QUANTIZED, "embed/embedding": NARROW}
+    assert used == dict.fromkeys(used, QUANTIZED) | {
+        "embed/embedding": NARROW,
+        "routed/pick/kernel": WIDE,
+    }
+    assert "blocks/w" in used
