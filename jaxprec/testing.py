@@ -10,9 +10,11 @@ from jaxprec.errors import InputError
 __all__ = ["assert_audits_clean", "assert_close_to_fp32", "assert_survives_mxfp8"]
 
 
-def assert_audits_clean(fn: Callable, *args: Any, waive: Mapping[str, str] | None = None) -> None:
-    """Fails if `audit.check` has a finding. Nothing is run, so shapes will do for `args`."""
-    report = audit.check(fn, *args, waive=waive, measure=False)
+def assert_audits_clean(
+    fn: Callable, *args: Any, steps: int = 1, waive: Mapping[str, str] | None = None
+) -> None:
+    """Fails if `audit.check` has a finding. Shapes will do for `args`, but then nothing is run."""
+    report = audit.check(fn, *args, steps=steps, waive=waive)
     if report.findings:
         raise AssertionError(f"[jaxprec] assert_audits_clean failed:\n{report}")
 

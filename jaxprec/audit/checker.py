@@ -10,6 +10,7 @@ import numpy as np
 from flax import linen, nnx
 
 from jaxprec.audit import measured
+from jaxprec.audit.feedback import trace_with_feedback
 from jaxprec.audit.graph import Graph, Node, upstream
 from jaxprec.audit.noise import format_to_try, layer_decibels, suggest_policy
 from jaxprec.audit.primitives import CONTRACTIONS
@@ -103,8 +104,8 @@ class Audit:
         check_waivers(self._waive)
         if isinstance(steps, bool) or not isinstance(steps, int | np.integer) or steps < 1:
             raise InputError(f"steps must be a whole number, 1 or more, not {steps!r}.")
-        self.traced = traced = Traced(fn, args)
-        feedback = traced.feedback() if steps > 1 else {}
+        traced, feedback = trace_with_feedback(fn, args) if steps > 1 else (Traced(fn, args), {})
+        self.traced = traced
         self.graph = graph = Graph(traced.program, traced.input_names, traced.inputs)
         self.unseen = [f"{n.op} at {n.site.users.file}:{n.site.users.line}" for n in graph.opaque]
         self.harmless: list[Finding] = []
@@ -159,20 +160,27 @@ class Audit:
                 for hit in causes.hits_of(symptom):
                     by_line.setdefault(hit.site.users[:2], []).append(hit)
 
-        weighed: dict[Finding, list[Hit]] = {}
+        explained: dict[Finding, list[Hit]] = {}
+        unmeasured: dict[Finding, list[Hit]] = {}
         for finding, hits in self.found.items():
             seen = [] if finding.waiver else by_line.get((finding.file, finding.line), [])
-            if seen:
-                shows = seen[0].problem[seen[0].problem.index("Measured against") :]
-                problem, error = f"{finding.problem} {shows}", max(x.error or 0 for x in seen)
-                weighed[dataclasses.replace(finding, problem=problem, error=error)] = hits + seen
+            if seen and causes.explains(finding.rule, seen[0]):
+                problem = f"{finding.problem} {seen[0].measurement}"
+                error = max(hit.error or 0 for hit in seen)
+                explained[dataclasses.replace(finding, problem=problem, error=error)] = hits + seen
+            elif seen:
+                seen += [seen[0]._replace(ops=hit.ops) for hit in hits]
             elif finding.waiver or any(_does_harm(hit, run) for hit in hits):
-                weighed[finding] = hits
+                unmeasured[finding] = hits
             else:
                 self.harmless.append(finding)
-        explained = {(f.file, f.line) for f in weighed if not f.waiver}
-        rest = (hit for line, hits in by_line.items() if line not in explained for hit in hits)
-        self.found = weighed | self._grouped([(causes.RULE, hit) for hit in rest])
+        lines = {(finding.file, finding.line) for finding in explained}
+        rest = (hit for line, hits in by_line.items() if line not in lines for hit in hits)
+        found = explained | self._grouped([(causes.RULE, hit) for hit in rest])
+        # The main cause of each error comes first, and what was not seen to do harm comes last.
+        ranks = {line: rank for rank, line in enumerate(by_line)}
+        ranked = sorted(found, key=lambda finding: ranks[finding.file, finding.line])
+        self.found = {finding: found[finding] for finding in ranked} | unmeasured
 
     def _grouped(self, hits: list[tuple[str, Hit]]) -> dict[Finding, list[Hit]]:
         groups: dict[tuple, list[Hit]] = {}
@@ -180,10 +188,8 @@ class Audit:
             own, inner = hit.site.users, hit.site.innermost
             within = () if rule == causes.RULE else (inner.file, inner.function)
             groups.setdefault((own.file, own.line, rule, *within), []).append(hit)
-        # What was measured stays in its order, with the main cause of each error first.
-        keys = [key for key in groups if key[2] == causes.RULE]
         findings = {}
-        for key in (*sorted(groups.keys() - set(keys)), *keys):
+        for key in sorted(groups):
             finding = _finding(key[2], groups[key])
             waiver = reason_to_waive(finding, self._waive)
             findings[dataclasses.replace(finding, waiver=waiver)] = groups[key]
@@ -201,7 +207,7 @@ def _finding(rule: str, group: list[Hit]) -> Finding:
         inside=None if inner == own else f"{inner.function} ({library}:{inner.line})",
         modules=tuple(sorted({hit.site.module for hit in group})),
         count=len(group),
-        problem=first.problem,
+        problem=f"{first.problem} {first.measurement}".strip(),
         fix=first.fix,
         error=max((hit.error for hit in group if hit.error is not None), default=None),
         stored=first.stored and (first.stored.name or "a constant"),

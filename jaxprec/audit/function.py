@@ -10,14 +10,16 @@ from jaxprec.errors import InputError, suggest
 from jaxprec.recipe.own_code import import_source
 
 
-def check_function(target: str, shapes: Sequence[Any], waive: Mapping[str, str]) -> Report:
+def check_function(
+    target: str, shapes: Sequence[Any], waive: Mapping[str, str], steps: int = 1
+) -> Report:
     """`target` is `file.py:function`. With no `shapes`, it may return `(fn, *args)` to audit."""
     source, _, name = target.rpartition(":")
     found = {k: x for k, x in vars(import_source("The target", source)).items() if callable(x)}
     if (fn := found.get(name)) is None:
         raise InputError(f"{source} has no function {name!r}. {suggest(name, found)}")
     if shapes:
-        return check(fn, *shapes, waive=waive)
+        return check(fn, *shapes, steps=steps, waive=waive)
     try:
         inspect.signature(fn).bind()
     except TypeError as error:
@@ -27,4 +29,4 @@ def check_function(target: str, shapes: Sequence[Any], waive: Mapping[str, str])
         ) from None
     made = fn()
     is_pair = isinstance(made, tuple) and made and callable(made[0])
-    return check(*(made if is_pair else (fn,)), waive=waive)
+    return check(*(made if is_pair else (fn,)), steps=steps, waive=waive)

@@ -1,5 +1,6 @@
-"""A traced program as one graph of values, with every call, loop and branch opened."""
+"""The values that a traced program's outputs depend on, with what the rules ask of them."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -8,12 +9,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from jaxprec.audit.primitives import CALLS, called, is_opaque
 from jaxprec.audit.sites import Site
 from jaxprec.dtypes import is_narrow
-from jaxprec.programs.bodies import body_of, constants_of, scan_counts
+from jaxprec.programs.bodies import body_of
+from jaxprec.programs.dataflow import Dataflow, Origin, Value
 
 _is_narrow = functools.cache(is_narrow)
 
@@ -23,14 +24,10 @@ class Node:
     """One value.
 
     Attributes:
-      op: A primitive's name, or one of these: "input"; "constant"; "carry", whose inputs are a
-        loop's first value and its next one; "moved", into or out of a scan or a `shard_map`;
-        "branch", which is one of its inputs.
+      op: As a `Value` of a `Dataflow` has it.
       origin: Its equation, and then those of the calls around it.
       index: Which of the equation's results it is.
       value: A constant's, and an input's if it is a real array.
-      trips: A carry's, if its loop's length is known.
-      is_manual: Whether it is one device's own, out of the partitioner's reach.
     """
 
     op: str
@@ -40,8 +37,6 @@ class Node:
     index: int = 0
     value: Any = None
     name: str = ""
-    trips: int | None = None
-    is_manual: bool = False
     users: list["Node"] = dataclasses.field(default_factory=list)
 
     @property
@@ -74,6 +69,17 @@ class Node:
         return bool(jnp.issubdtype(self.dtype, jnp.inexact))
 
     @property
+    def trips(self) -> int | None:
+        """A carry's, if its loop's length is known."""
+        return self.params.get("length")
+
+    @property
+    def is_manual(self) -> bool:
+        """Whether it is one device's own, out of the partitioner's reach."""
+        maps = (equation for equation in self.origin if equation.primitive.name == "shard_map")
+        return any(_is_fully_manual(equation.params) for equation in maps)
+
+    @property
     def site(self) -> Site:
         return Site.of(self.origin)
 
@@ -92,7 +98,7 @@ class Graph:
             Node("input", v.aval, [], value=x, name=name)
             for v, name, x in zip(variables, input_names, inputs, strict=True)
         ]
-        self.outputs = _read(program, self.inputs, (), False)
+        self.outputs = _read(program, self.inputs)
         self.nodes = list(upstream(self.outputs, lambda node: True))
         self._by_op: dict[str, list[Node]] = {}
         for node in self.nodes:
@@ -147,66 +153,29 @@ def _search(starts: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) ->
                 queue.append(other)
 
 
-def _read(program: Any, inputs: Sequence[Node], around: tuple, manual: bool) -> list[Node]:
-    jaxpr = body_of(program)
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    for variable, value in zip(jaxpr.constvars, constants_of(program), strict=True):
-        known[variable] = Node("constant", variable.aval, [], around, value=value)
+class _Reader(Dataflow):
+    """It also opens the calls that can be read but not rebuilt, such as a linear solve."""
 
-    def find(variable: Any) -> Node:
-        if isinstance(variable, core.Literal):
-            return Node("constant", variable.aval, [], around, value=variable.val)
-        return known[variable]
-
-    for equation in jaxpr.eqns:
-        results = _results(equation, [find(v) for v in equation.invars], around, manual)
-        known.update(zip(equation.outvars, results, strict=True))
-    return [find(variable) for variable in jaxpr.outvars]
+    def _results(self, origin: Origin, inputs: list[Value]) -> list[Value]:
+        if origin[0].primitive.name not in CALLS:
+            return super()._results(origin, inputs)
+        return self._read(*called(origin[0], inputs), origin)
 
 
-def _results(equation: Any, inputs: list[Node], around: tuple, manual: bool) -> list[Node]:
-    op, params, origin = equation.primitive.name, equation.params, (equation, *around)
+def _read(program: Any, inputs: Sequence[Node]) -> list[Node]:
+    """A program's outputs, with their history."""
+    starts = [Value("input", node.aval, []) for node in inputs]
+    flow, nodes = _Reader(program, starts), dict(zip(starts, inputs, strict=True))
+    made: collections.Counter[tuple[int, str]] = collections.Counter()
+    for value in flow.values:
+        index = made[id(value.origin), value.op]
+        made[id(value.origin), value.op] += 1
+        nodes[value] = Node(value.op, value.aval, [], value.origin, index, value.constant)
+    for value in flow.values:
+        nodes[value].inputs = [nodes[x] for x in value.inputs]
+    return [nodes[value] for value in flow.outputs]
 
-    def moved(nodes: Sequence[Node], variables: Sequence[Any]) -> list[Node]:
-        return [Node("moved", v.aval, [n], origin) for n, v in zip(nodes, variables, strict=True)]
 
-    def loop(body: Any, fixed: list, first: list, each: list, trips: int | None) -> list[Node]:
-        carries = [
-            Node("carry", x.aval, [x], origin, at, trips=trips) for at, x in enumerate(first)
-        ]
-        results = _read(body, fixed + carries + each, origin, manual)
-        for carry, result in zip(carries, results, strict=False):
-            carry.inputs.append(result)
-        return results
-
-    if op in CALLS:
-        return _read(*called(equation, inputs), origin, manual)
-    if op == "shard_map":
-        body, mesh = params["jaxpr"], params["mesh"]
-        axes = params.get("newly_manual_axes", params.get("manual_axes", ()))
-        whole = manual or all(mesh.shape[axis] == 1 or axis in axes for axis in mesh.axis_names)
-        results = _read(body, moved(inputs, body_of(body).invars), origin, whole)
-        return moved(results, equation.outvars)
-    if op == "scan":
-        (fixed, carried), body = scan_counts(equation), params["jaxpr"]
-        end = fixed + carried
-        each = moved(inputs[end:], body_of(body).invars[end:])
-        results = loop(body, inputs[:fixed], inputs[fixed:end], each, params["length"])
-        return moved(results, equation.outvars)
-    if op == "while":
-        start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        results = loop(params["body_jaxpr"], inputs[start:end], inputs[end:], [], None)
-        (goes_on,) = _read(params["cond_jaxpr"], inputs[:start] + results, origin, manual)
-        return [Node("branch", x.aval, [x, goes_on], origin, at) for at, x in enumerate(results)]
-    if op == "cond":
-        branches = [_read(branch, inputs[1:], origin, manual) for branch in params["branches"]]
-        return [
-            Node("branch", v.aval, [*choices, inputs[0]], origin, at)
-            for at, (v, *choices) in enumerate(zip(equation.outvars, *branches, strict=True))
-        ]
-    if op == "optimization_barrier":
-        return inputs
-    return [
-        Node(op, v.aval, inputs, origin, index, is_manual=manual)
-        for index, v in enumerate(equation.outvars)
-    ]
+def _is_fully_manual(params: dict[str, Any]) -> bool:
+    axes = params.get("newly_manual_axes", params.get("manual_axes", ()))
+    return all(size == 1 or axis in axes for axis, size in params["mesh"].shape.items())

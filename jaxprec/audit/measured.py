@@ -16,7 +16,7 @@ from jaxprec.audit.twin import host
 from jaxprec.audit.twin.blame import Blame
 from jaxprec.audit.twin.lockstep import Lockstep, Readings
 from jaxprec.audit.twin.ops import Op
-from jaxprec.audit.twin.pairs import Kind, Pair, Tally, chunks, is_inexact
+from jaxprec.audit.twin.pairs import Kind, Pair, Tally, chunks, dot, is_inexact
 from jaxprec.matmul import Native
 from jaxprec.matmul.format import standing_in
 from jaxprec.ops.kernels import use_kernels
@@ -67,7 +67,7 @@ def run(
 
 
 def errors_without_formats(traced: Traced, graph: Graph, run: Run) -> tuple[list[float], set[str]]:
-    """The errors against a twin with exact matmuls and no fused kernel, and what stays narrow in it.
+    """The errors against a twin with exact matmuls and no fused kernel, and what stays narrow.
 
     A format is made of integer arithmetic, which no change of dtypes takes out. So the twin that
     runs beside the program quantizes too, as it should: a format's noise is no fault.
@@ -105,15 +105,15 @@ def error_of(own: Any, twin: Any) -> float:
     error = power = 0.0
     has_a_number = False
     for a, b in chunks(own, own if twin is None else twin):
-        if not math.isfinite(a @ a + b @ b):
+        if not math.isfinite(dot(a, a) + dot(b, b)):
             # Equal infinities, such as a mask's, are right.
             if (~np.isfinite(a - b) & (a != b)).any():
                 return math.inf
             a, b = a[np.isfinite(a)], b[np.isfinite(a)]
         has_a_number |= bool(a.size)
-        power += b @ b
+        power += dot(b, b)
         a -= b
-        error += a @ a
+        error += dot(a, a)
     if not has_a_number or (error and not power):
         return math.inf
     return math.sqrt(error / power) if error else 0.0

@@ -143,7 +143,7 @@ class _Plan:
 
 
 def _reach(ops: set[Node]) -> Iterable[Node]:
-    """A widened op reads its constants unrounded, and its result is not narrowed just to be moved."""
+    """A widened op reads its constants unrounded, and its result is not narrowed to be moved."""
 
     def moves(node: Node) -> bool:
         return node.is_inexact and node.op in SAME_VALUES | PICKS | {"carry"}

@@ -25,10 +25,10 @@ from jaxprec.formats import AUDITED_BY_DEFAULT, FORMATS
 from jaxprec.linen.convert import apply_policy
 from jaxprec.matmul import Format, Native
 from jaxprec.matmul.backend import Contract, Role
-from jaxprec.matmul.format import TWIN
 from jaxprec.policy import LayerPrecision, Policy
 from jaxprec.programs.bodies import body_of, constants_of
 
+_RUN = 128
 _ROLES: dict[Contract, tuple[Role, Role]] = {
     (1, 0): ("x", "w"),
     (1, 1): ("dy", "w"),
@@ -47,23 +47,28 @@ class _Probe(Native):
     """Sets this run's probes apart from an earlier one's in JAX's caches."""
 
     def gemm(self, a: Array, b: Array, contract: Contract, dtype: DTypeLike) -> Array:
-        exact, twin = super().gemm(a, b, contract, jnp.float32), self.format.backends[TWIN]
-        left, right = (
-            twin.quantize(x.astype(jnp.bfloat16), role)[1 - dim]
-            for x, role, dim in zip((a, b), _ROLES[contract], contract, strict=True)
-        )
-        noise = twin.gemm(left, right, contract, jnp.float32) - exact
-        jax.debug.callback(functools.partial(self._note, contract), _norm(exact), _norm(noise))
-        return exact.astype(dtype)
+        jax.debug.callback(functools.partial(self._note, contract), a, b)
+        return super().gemm(a, b, contract, jnp.float32).astype(dtype)
 
-    def _note(self, contract: Contract, signal: Any, noise: Any) -> None:
-        self.powers[self.path, contract] += np.square(np.array([signal, noise], float))
+    def _note(self, contract: Contract, *operands: Any) -> None:
+        exact, rounded = [], []
+        for x, role, dim in zip(map(np.asarray, operands), _ROLES[contract], contract, strict=True):
+            x = _some(x, 1 - dim)
+            values = self.format.reference(x.astype(jnp.bfloat16), dim, role).values
+            exact.append(np.moveaxis(x, dim, 0).astype(float))
+            rounded.append(np.moveaxis(values, dim, 0))
+        signal = exact[0].T @ exact[1]
+        noise = rounded[0].T @ rounded[1] - signal
+        self.powers[self.path, contract] += np.square(signal).sum(), np.square(noise).sum()
 
 
-def _norm(x: Array) -> Array:
-    """Scaled first: FP32 cannot hold the squares of all that BF16 can."""
-    largest = jnp.abs(x).max(initial=jnp.finfo(x.dtype).tiny)
-    return largest * jnp.linalg.norm(x.ravel() / largest)
+def _some(x: np.ndarray, dim: int) -> np.ndarray:
+    """Of a wide operand, two runs of whole blocks. One has its largest, which may set a scale."""
+    if x.shape[dim] <= 2 * _RUN or not x.size:
+        return x
+    largest = int(np.abs(x).max(1 - dim).argmax()) // _RUN
+    runs = np.arange(x.shape[dim]) // _RUN
+    return x.compress((runs == largest) | (runs == (not largest)), dim)
 
 
 def format_to_try(fn: Callable, args: Sequence[Any], asked: str | None) -> Format:

@@ -72,7 +72,7 @@ class Site:
     @property
     def users(self) -> Frame:
         """The innermost line that is not an installed library's, if there is one."""
-        own = (frame for frame in self._outside_jax if not _is_installed(frame.file))
+        own = (frame for frame in self._outside_jax if not is_installed(frame.file))
         return next(own, self.innermost)
 
     @property
@@ -117,5 +117,5 @@ def _scopes(equation: Any) -> list[str]:
     return half if names == half * 2 and equation.params.get("differentiated") else names
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(_LIBRARIES) or "-packages/" in file

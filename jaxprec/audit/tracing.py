@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxprec.audit.jax_hooks import tracing_in_detail
 from jaxprec.audit.module_scopes import naming_nnx_modules
 from jaxprec.audit.sites import Frame, Site, call_the_program
-from jaxprec.audit.unfolding import unfolded_constants
 from jaxprec.errors import InputError
 
 
@@ -20,6 +20,7 @@ class Traced:
 
     Attributes:
       output_names: The function's results, and then what it changed in place, as NNX code does.
+      arguments, results: Every leaf by name, with None for a result that is an array.
     """
 
     def __init__(self, fn: Callable, args: Sequence[Any]):
@@ -31,9 +32,10 @@ class Traced:
         self._places = [at for at, leaf in enumerate(self._leaves) if _is_array(leaf)]
         self.inputs = [self._leaves[at] for at in self._places]
         self.input_names = [_name("args", leaves[at][0]) for at in self._places]
+        self.arguments = {_name("args", path): leaf for path, leaf in leaves}
         self.output_names: list[str] = []
         try:
-            with naming_nnx_modules(), unfolded_constants():
+            with naming_nnx_modules(), tracing_in_detail():
                 self.stage = self.trace()
                 self.program = program_of(self.stage)
         except Exception as error:
@@ -47,50 +49,14 @@ class Traced:
         return not any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in self.inputs)
 
     def finish(self, outputs: Sequence[Any], args: Sequence[Any]) -> Any:
-        """Given the program's outputs, changes `args` as the function would, and gives its result."""
+        """From the outputs, changes `args` as the function would, and gives its result."""
         named = dict(zip(self.output_names, outputs, strict=True))
-        for path, x in jax.tree.leaves_with_path(
-            tuple(args), lambda x: isinstance(x, nnx.Variable)
-        ):
+        variables = jax.tree.leaves_with_path(tuple(args), lambda x: isinstance(x, nnx.Variable))
+        for path, x in variables:
             if isinstance(x, nnx.Variable) and _name("args", path) in named:
                 x.set_raw_value(named[_name("args", path)])
-        leaves = [named.get(name, fixed) for name, fixed in self._results]
+        leaves = [named.get(name, fixed) for name, fixed in self.results.items()]
         return jax.tree.unflatten(self._result_structure, leaves)
-
-    def feedback(self) -> dict[int, int]:
-        """For each output that is state, the input that it is in the next call."""
-        inputs = {name: at for at, name in enumerate(self.input_names)}
-        outputs = dict(enumerate(self.output_names))
-        pairs = {at: inputs[name] for at, name in outputs.items() if name in inputs}
-        first = _below("args/0", self.input_names)
-        for root in ("result", "result/0"):
-            if (new := _below(root, self.output_names)) and len(new) == len(first):
-                if all(
-                    self._avals(*pair)[0].shape == self._avals(*pair)[1].shape
-                    for pair in zip(new, first, strict=True)
-                ):
-                    pairs |= dict(zip(new, first, strict=True))
-                    break
-        if not pairs:
-            raise InputError(
-                "With steps, the result is fed back as the first argument, so it must have the same "
-                f"arrays, alone or as the first of a tuple. The argument has {self._list(first, 1)}, "
-                f"and the result has {self._list(_below('result', self.output_names), 0)}."
-            )
-        for pair in pairs.items():
-            if (avals := self._avals(*pair))[0].dtype != avals[1].dtype:
-                raise InputError(
-                    f"With steps, state must keep its dtype, but {self.input_names[pair[1]]} is "
-                    f"{avals[1].dtype} and comes back as {avals[0].dtype}. Cast one of them."
-                )
-        return pairs
-
-    def _avals(self, output: int, input: int) -> tuple[Any, Any]:
-        return self.program.out_avals[output], self.program.in_avals[input]
-
-    def _list(self, places: Sequence[int], is_input: int) -> str:
-        avals = self.program.in_avals if is_input else self.program.out_avals
-        return textwrap.shorten(", ".join(avals[at].str_short() for at in places), 200) or "none"
 
     def _call(self, inputs: Sequence[Any]) -> list[Any]:
         leaves = list(self._leaves)
@@ -100,9 +66,7 @@ class Traced:
         results, self._result_structure = jax.tree.flatten_with_path(
             call_the_program(self._fn, args)
         )
-        self._results = [
-            (_name("result", path), None if _is_array(x) else x) for path, x in results
-        ]
+        self.results = {_name("result", path): None if _is_array(x) else x for path, x in results}
         outputs = {_name("result", path): x for path, x in results if _is_array(x)}
         before = {id(leaf) for leaf in leaves}
         for path, x in jax.tree.leaves_with_path(args):
@@ -115,10 +79,6 @@ class Traced:
 def program_of(stage: jax.stages.Traced) -> Any:
     """Its jaxpr, with JAX's high-level primitives written out."""
     return stage.lojax.jaxpr if getattr(stage.jaxpr, "is_high", False) else stage.jaxpr
-
-
-def _below(root: str, names: Sequence[str]) -> list[int]:
-    return [at for at, name in enumerate(names) if f"{name}/".startswith(f"{root}/")]
 
 
 def _is_array(x: Any) -> bool:

@@ -166,7 +166,7 @@ NESTINGS = {
     "cond": lambda x: lax.cond(x[0] > 0, add_up, lambda x: x[0], x),
     "shard_map": on_each_device,
     "custom_jvp": jax.custom_jvp(add_up),
-    "custom_vjp": lambda x: jax.vjp(with_own_gradient, x)[1](x)[0],  # forward
+    "custom_vjp": lambda x: jax.vjp(with_own_gradient, x)[1](x)[0],
 }
 NESTINGS["custom_jvp"].defjvps(lambda tangent, _, x: tangent.sum())
 
@@ -174,9 +174,7 @@ NESTINGS["custom_jvp"].defjvps(lambda tangent, _, x: tangent.sum())
 @pytest.mark.parametrize("name", NESTINGS)
 def test_it_sees_and_widens_what_is_inside(name):
     report = audit.check(NESTINGS[name], ONES)
-    assert [finding.line for finding in report.findings] == [
-        marked("forward" if name == "custom_vjp" else "the sum")
-    ]
+    assert [finding.line for finding in report.findings] == [marked("the sum")]
     assert (report.errors, report.not_checked) == ({"result": pytest.approx(0.75)}, ())
 
 
@@ -327,3 +325,42 @@ def test_the_assertions():
             assertion(add_up, ONES)
     with pytest.raises(ValueError, match="needs real arrays"):
         testing.assert_close_to_fp32(mended, jax.ShapeDtypeStruct((4,), BF16))
+
+
+def test_state_is_followed_in_a_tuple_in_an_optimizer_and_in_a_model():
+    def step(state, extra, x):
+        count, total = state
+        return (count + 1, total + x), {"sum": extra["sum"] + 2 * x}, count
+
+    zero, one = np.zeros((), BF16), np.ones((), BF16)
+    report = audit.check(step, (0, zero), {"sum": zero}, one, steps=512)
+    assert report.errors == {"result/0/0": 0, "result/0/1": 0.5, "result/1/sum": 0.5, "result/2": 0}
+    assert not audit.check(step, (0, zero), {"sum": zero}, one, steps=200).findings
+
+    def count(model):
+        model.seen[...] += 1
+
+    model = nnx.Dict(seen=nnx.Variable(jnp.asarray(zero)))
+    (finding,) = audit.check(count, model, steps=512).findings
+    assert (finding.error, finding.stored, model.seen[...]) == (0.5, "args/0/seen", 0)
+
+
+@pytest.mark.parametrize(
+    ("fn", "steps", "message"),
+    [
+        (jnp.sum, 2, r"fed back as the first argument.* bfloat16\[1024\].* bfloat16\[\]"),
+        (lambda x: x.astype(F32), 2, "must keep its shape and dtype"),
+        (jnp.abs, 0, "1 or more"),
+        (jnp.abs, 2.5, "a whole number"),
+    ],
+)
+def test_steps_need_a_result_that_can_be_fed_back(fn, steps, message):
+    with pytest.raises(jp.JaxprecError, match=message):
+        audit.check(fn, ONES, steps=steps)
+
+
+def test_a_rounded_constant_is_seen_in_a_function_that_was_traced_before_and_jax_is_left_as_it_was():
+    decay = jax.jit(lambda w: w * 0.999)
+    before = str(decay.trace(ONES).jaxpr), jnp.array, jax.custom_vjp.__call__
+    assert "becomes exactly 0 or 1" in str(audit.check(decay, ONES))
+    assert (str(decay.trace(ONES).jaxpr), jnp.array, jax.custom_vjp.__call__) == before

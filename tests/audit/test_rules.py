@@ -336,3 +336,39 @@ def test_the_fp8_rule_says_what_the_cast_really_does():
     (finding,) = audit.check(lambda x: x.astype(E4M3), X).findings
     assert "past 448 becomes NaN" in finding.problem
     assert np.isnan(np.float32(465).astype(ml_dtypes.float8_e4m3fn))
+
+
+def test_the_advice_for_learned_positions_on_a_mesh_works():
+    mesh = user_mesh(AXIS_TYPES[0])
+    ids = jax.ShapeDtypeStruct((8, 64), jnp.int32, sharding=NamedSharding(mesh, P("rows")))
+
+    def findings(added_in):
+        def loss(tables, ids):
+            tokens, positions = (
+                jp.gather(*x).astype(BF16) for x in zip(tables, (ids, np.arange(64)))
+            )  # noqa: B905
+            x = (tokens.astype(added_in) + positions.astype(added_in)).astype(BF16)
+            return jnp.square(x.astype(F32)).sum()
+
+        with jax.set_mesh(mesh):
+            return audit.check(jax.grad(loss), (W, W), ids).findings
+
+    (finding,) = findings(BF16)
+    assert "add or multiply in FP32" in finding.fix
+    assert "apply_policy" not in finding.fix
+    assert not findings(F32)
+
+
+def test_a_running_sum_is_found_in_a_python_loop_but_a_residual_stream_is_not():
+    def total(x, w, ids):
+        return sum(jnp.unstack(x[:9]))
+
+    def stream(x, w, ids):
+        for _ in range(9):
+            x = x + x @ w.astype(BF16)
+        return x
+
+    assert (rules_of(total, X, W, IDS), rules_of(stream, X, W, IDS)) == (
+        {"narrow-accumulator"},
+        set(),
+    )

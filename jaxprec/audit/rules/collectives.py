@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxprec.audit.graph import Graph
 from jaxprec.audit.primitives import CONTRACTIONS, DEVICE_SUMS, SCATTER_SUMS
-from jaxprec.audit.rules.common import Hit, spacing
+from jaxprec.audit.rules.common import Hit, spacing, unless_fine
 from jaxprec.audit.sites import Frame, Site
 from jaxprec.programs.hlo import Program
 
@@ -23,7 +23,8 @@ def find(graph: Graph) -> Iterator[Hit]:
     for node in graph.having(*DEVICE_SUMS):
         if node.is_narrow:
             fix = "Cast to FP32 first, or send narrow addends by all_to_all and add them in FP32."
-            yield Hit(node.site, _problem(node.size, node.dtype), fix, [node])
+            hit = Hit(node.site, _problem(node.size, node.dtype), fix, [node])
+            yield unless_fine(hit, node.dtype, node)
 
 
 def partitioner_may_add(graph: Graph) -> bool:

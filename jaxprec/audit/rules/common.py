@@ -23,7 +23,7 @@ class Hit(NamedTuple):
       stored: The input whose own dtype is the fault, which no wider op can make up for.
       harm: Where the harm would show. Given real arrays, the hit is dismissed if the error there
         is no more than `tolerance`.
-      error: What was measured.
+      error, measurement, kind: What was measured, as a number and in words, and its kind.
     """
 
     site: Site
@@ -34,6 +34,8 @@ class Hit(NamedTuple):
     harm: Node | None = None
     tolerance: float = 0.0
     error: float | None = None
+    measurement: str = ""
+    kind: str = ""
 
 
 def source(node: Node, through: Collection[str] = SAME_VALUES) -> Node:
@@ -58,6 +60,11 @@ def number(node: Node, depth: int = 0) -> float | None:
         return None if None in operands else _FOLDED[root.op](*operands)
     known = values(root) if root.size == 1 else None
     return None if known is None or np.iscomplexobj(known) else float(known.item())
+
+
+def unless_fine(hit: Hit, dtype: Any, harm: Node) -> Hit:
+    """FP16 has three more bits than BF16. It passes if it loses less than one rounding to that."""
+    return hit._replace(harm=harm, tolerance=0.0015) if dtype == jnp.float16 else hit
 
 
 def is_scalar(node: Node) -> bool:

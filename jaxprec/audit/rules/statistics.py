@@ -13,6 +13,7 @@ from jaxprec.audit.rules.common import (
     source,
     spacing,
     stalls_at,
+    unless_fine,
 )
 
 
@@ -35,7 +36,9 @@ def find_softmax(graph: Graph) -> Iterator[Hit]:
                 f"by up to {8 / stalls_at(dtype):.2g}, and so is each log-probability."
             )
             fix = "Cast the logits to FP32 first, as jaxprec.cross_entropy does."
-            yield Hit(narrow.site, problem, fix, _whole_softmax(powers))
+            yield unless_fine(
+                Hit(narrow.site, problem, fix, _whole_softmax(powers)), dtype, normaliser
+            )
     yield from _narrow_losses(graph, found)
 
 
@@ -100,7 +103,9 @@ def find_variance(graph: Graph) -> Iterator[Hit]:
                 scaled = [
                     n for n in downstream(root, lambda n: n.op in SAME_VALUES) if _is_linear(n)
                 ]
-                yield Hit(narrow.site, problem, fix, [*ops, *terms, *scaled])
+                yield unless_fine(
+                    Hit(narrow.site, problem, fix, [*ops, *terms, *scaled]), dtype, root
+                )
                 break
 
 

@@ -1,4 +1,4 @@
-"""From a measured error to the lines that caused it, in words, and to the ops that would mend it."""
+"""From a measured error to the lines that caused it, and to the ops that would mend it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -81,25 +81,25 @@ def hits_of(symptom: Symptom) -> Iterator[Hit]:
         lines.setdefault(Site.of(cause.op.origin).users[:2], []).append(cause)
     scores = {line: sum(map(symptom.causes.__getitem__, lines[line])) for line in lines}
     shows = f"Measured against FP32, {symptom.text}."
+    hit = Hit(symptom.node.site, "", "", error=symptom.error, measurement=shows)
     if not lines:
-        problem = f"It was so when it came in. {shows}"
-        yield Hit(symptom.node.site, problem, "Check the arguments.", error=symptom.error)
-    state = symptom.state if symptom.state and symptom.state.is_narrow else None
+        yield hit._replace(problem="It was so when it came in.", fix="Check the arguments.")
+    state = symptom.state if symptom.node.is_narrow else None
     for rank, line in enumerate(sorted(lines, key=scores.__getitem__, reverse=True)[:3]):
         if not rank or scores[line] > sum(scores.values()) / 4:
             problem, fix = _in_words(cause := lines[line][0])
-            if state and symptom.node.is_narrow:
+            hit = hit._replace(site=Site.of(cause.op.origin), problem=problem, kind=cause.kind)
+            if state and state.is_narrow:
                 fix = f"Store {state.name} in FP32, or round its update stochastically."
-            ops = () if cause.kind == "invalid" else _Region(symptom)
-            stored = state if symptom.node.is_narrow else None
-            yield Hit(
-                Site.of(cause.op.origin),
-                f"{problem} {shows}",
-                fix,
-                ops,
-                stored,
-                error=symptom.error,
-            )
+                hit = hit._replace(stored=state)
+            yield hit._replace(fix=fix, ops=() if cause.kind == "invalid" else _Region(symptom))
+
+
+def explains(rule: str, measured: Hit) -> bool:
+    """Whether a rule's finding gives the reason for what was measured on its line."""
+    if rule == "unsaturated-fp8":
+        return measured.kind in ("overflow", "caught")
+    return measured.kind not in OF_RANGE
 
 
 def _in_words(cause: Cause) -> tuple[str, str]:
@@ -114,7 +114,7 @@ def _in_words(cause: Cause) -> tuple[str, str]:
 
 
 class _Region:
-    """The ops from a symptom's causes to where it shows. They are looked for only when asked for."""
+    """The ops from a symptom's causes to where it shows. Only `mend` looks for them."""
 
     def __init__(self, symptom: Symptom):
         self._symptom = symptom

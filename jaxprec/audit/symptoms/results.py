@@ -12,7 +12,7 @@ from jaxprec.audit.primitives import CONTRACTIONS, ELEMENTWISE
 from jaxprec.audit.report import describe_error
 from jaxprec.audit.symptoms.limits import LIMIT, OWN_LIMITS, Judge, Symptom, certain, limit_of
 from jaxprec.audit.twin.ops import Op
-from jaxprec.audit.twin.pairs import Cause, Pair, counted, differ, is_inexact, sample
+from jaxprec.audit.twin.pairs import Cause, Pair, counted, differ, dot, is_inexact, sample
 
 _NOISE, _NOISE_IN_A_GRADIENT = 0.1, 0.5
 """Sound BF16 networks are a few percent from FP32."""
@@ -119,4 +119,4 @@ def _is_no_total(node: Node) -> bool:
 def _norm(pair: Pair) -> float:
     values = sample(pair.reference)
     values = values[np.isfinite(values)]
-    return math.sqrt(values @ values / max(values.size, 1) * pair.own.size)
+    return math.sqrt(dot(values, values) / max(values.size, 1) * pair.own.size)

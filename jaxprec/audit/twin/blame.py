@@ -26,6 +26,7 @@ from jaxprec.audit.twin.pairs import (
     Shares,
     counted,
     differ,
+    dot,
     is_inexact,
     is_sampled,
     mixed,
@@ -155,6 +156,8 @@ class Blame:
         elif came and came[0].kind != "mask" and not (op.name == "select_n" and inputs[0] in wrong):
             # Such as a division by an infinity, which leaves a finite number that is wrong.
             usual = max(x.difference.relative for x in inputs)
+            if any(x.broken and np.mean(~np.isfinite(sample(x.own))) > 0.05 for x in inputs):
+                usual = 0
             if pair.difference.relative > max(0.02, 4 * usual):
                 pair.shares = _of_a_break(came, pair.shares)
 
@@ -180,9 +183,9 @@ class Blame:
         usual = {self.cause(op, kind): 1.0}
         if not 1e-30 < tiny < 0.1 or kind == "vanished" or not (low := np.abs(exact) < tiny).any():
             return usual
-        lost, total = error[low] @ error[low], error @ error
+        lost, total = dot(error[low], error[low]), dot(error, error)
         flushed = np.count_nonzero(error[own == 0]) / np.count_nonzero(exact)
-        is_negligible = lost < 4.0**-bits / 4 * (exact @ exact)
+        is_negligible = lost < 4.0**-bits / 4 * dot(exact, exact)
         if is_negligible and not flushed:
             return usual
         is_tail = is_negligible and (
@@ -215,7 +218,7 @@ class Blame:
 
 def _part(part: np.ndarray, whole: np.ndarray) -> float:
     """Errors that line up, as a running sum's do, count for more than their squares."""
-    weight = max(part @ whole, 0.1 * (part @ part))
+    weight = max(dot(part, whole), 0.1 * dot(part, part))
     return weight if math.isfinite(weight) else 0.0
 
 
@@ -224,7 +227,7 @@ def _power(x: np.ndarray) -> float:
 
 
 def _absorbs(inputs: Sequence[Pair], error: np.ndarray) -> bool:
-    return error @ error / error.size > 1e-3 * min(_power(x.own) for x in inputs)
+    return dot(error, error) / error.size > 1e-3 * min(_power(x.own) for x in inputs)
 
 
 def _inherited(op: Op, inputs: Sequence[Pair], wrong: list[Pair], pair: Pair) -> Shares:

@@ -229,12 +229,15 @@ def in_fp32(equation: Any) -> Kernel:
 def as_written(equation: Any) -> Kernel:
     """It takes operands in the program's own dtypes."""
     op, params, dtypes = equation.primitive.name, equation.params, _dtypes(equation)
-    if op == "bitcast_convert_type" and _suits_numpy(equation):
-        if equation.invars[0].aval.shape == equation.outvars[0].aval.shape:
-            return lambda x: [x.view(dtypes[1])]
+    if op == "bitcast_convert_type" and _suits_numpy(equation) and _is_of_one_width(dtypes):
+        return lambda x: [x.view(dtypes[1])]
     if op == "reduce_precision" and (params["exponent_bits"], params["mantissa_bits"]) == (8, 7):
         return lambda x: [x.astype(jnp.bfloat16).astype(x.dtype)]
     return lambda *xs: [*map(to_host, bind(equation, [*xs], **_on_one_device(params)))]
+
+
+def _is_of_one_width(dtypes: Sequence[Any]) -> bool:
+    return len({jax.dtypes.itemsize_bits(dtype) for dtype in dtypes}) == 1
 
 
 def _on_one_device(params: dict[str, Any]) -> dict[str, Any]:

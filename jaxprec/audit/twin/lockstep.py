@@ -192,9 +192,9 @@ class Lockstep:
 
     def _read(self, op: Op, inputs: list[Pair], pairs: list[Pair]) -> None:
         for pair in pairs:
-            if pair.twin is not None and not is_inexact(pair.own):
-                if any(is_inexact(x.own) for x in inputs):
-                    self.readings.consumed[op.key, RESULT].add(pair, _of_the_rarer(pair))
+            is_choice = not is_inexact(pair.own) and any(is_inexact(x.own) for x in inputs)
+            if is_choice and pair.twin is not None and isinstance(pair.own, np.ndarray):
+                self.readings.consumed[op.key, RESULT].add(pair, _of_the_rarer(pair))
             if op.key in self.readings.results:
                 self.readings.results[op.key].add(pair, pair.difference)
         for at, x in enumerate(inputs[:2]):
@@ -304,7 +304,7 @@ class Lockstep:
         return [
             [
                 own if x.twin is None else _joined(own, twin, x, op)
-                for own, twin, x in zip(*both, which)
+                for own, twin, x in zip(*both, which, strict=True)
             ]
             for both in zip(owns, twins, strict=True)
         ]
@@ -354,6 +354,7 @@ class Lockstep:
                     made[id(own)] = pair = Pair(own, twins and twins[index])
                     if exacts and self._blame:
                         self._blame.explain(op, parts, pair, exacts[index])
+                        self._read(op, [], [pair])
                     elif observe:
                         measure(pair, parts, op)
                 value[at] = made[id(own)]

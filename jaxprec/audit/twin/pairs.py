@@ -149,9 +149,14 @@ def chunks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
         yield [doubles(x[start : start + _CHUNK]) for x in flat]
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """BLAS would wake its threads for each, which then spin."""
+    return float(np.einsum("i,i", a, b))
+
+
 def counted(own: np.ndarray, twin: np.ndarray) -> Any:
     """An index of the elements that a `Difference` is taken over."""
-    if (total := own @ own + twin @ twin) < 1e5 * twin.size:
+    if (total := dot(own, own) + dot(twin, twin)) < 1e5 * twin.size:
         return slice(None)
     kept = np.isfinite(own) & np.isfinite(twin) if not math.isfinite(total) else twin == twin
     lowest = twin.min(where=kept, initial=0)
@@ -165,7 +170,7 @@ def differ(own: np.ndarray, twin: np.ndarray, kept: Any = None) -> Difference:
     is_broken = not isinstance(kept, slice) and bool((~np.isfinite(own) & (own != twin)).any())
     twin = twin[kept]
     error, count = own[kept] - twin, max(twin.size, 1)
-    return Difference(error @ error / count, twin @ twin / count, is_broken)
+    return Difference(dot(error, error) / count, dot(twin, twin) / count, is_broken)
 
 
 def differ_in_full(own: np.ndarray, twin: np.ndarray) -> Difference:
