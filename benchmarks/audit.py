@@ -17,7 +17,7 @@ from jaxprec.train import CausalLM, make_mesh
 from jaxprec.train.step import Steps
 
 CONFIG = models.LlamaConfig(
-    vocab_size=16384, hidden_size=768, intermediate_size=2048, num_layers=12, num_heads=12
+    vocab_size=16384, hidden_size=768, intermediate_size=2048, num_layers=11, num_heads=12
 )
 
 

@@ -20,7 +20,17 @@ from jax.sharding import PartitionSpec as P
 import jaxprec as jp
 from jaxprec import audit, testing
 from jaxprec.formats import FORMATS
-from support import AXIS_TYPES, BF16, F32, f64, normal, relative_error, slow_but, user_mesh
+from support import (
+    AXIS_TYPES,
+    BF16,
+    F32,
+    MATRIX_PRODUCT,
+    f64,
+    normal,
+    relative_error,
+    slow_but,
+    user_mesh,
+)
 from support.training import dna_batch, tiny_llama
 
 IDS = jnp.arange(2048) % 4
@@ -178,7 +188,7 @@ def test_it_sees_and_widens_what_is_inside(name):
     assert (report.errors, report.not_checked) == ({"result": pytest.approx(0.75)}, ())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.whole_steps
 def test_the_measured_error_of_an_mxfp8_model_is_its_distance_from_the_fp32_model():
     ids = dna_batch(0)["input_ids"]
@@ -214,6 +224,22 @@ def test_an_update_in_place_is_seen():
     (finding,) = audit.check(step, model, optimizer, jnp.ones((2, 4))).findings
     assert (finding.rule, finding.count) == ("narrow-update", 2)
     np.testing.assert_array_equal(f64(model.kernel[...]), before)
+
+
+def test_a_formats_noise_is_in_the_errors_and_is_no_finding():
+    x, w = (np.asarray(normal(seed, (32, 32), BF16)) for seed in range(2))
+    report = audit.check(lambda x, w: jp.mxfp8.dot_general(x, w, MATRIX_PRODUCT, None, F32), x, w)
+    a, b = (FORMATS["mxfp8"].reference(*operand).values for operand in [(x, 1, "x"), (w, 0, "w")])
+    assert report.errors["result"] == pytest.approx(relative_error(a @ b, f64(x) @ f64(w)), 1e-3)
+    assert not report.findings
+
+
+def test_a_wide_layers_noise_is_sampled_where_its_outlier_is():
+    model = jp.nn.Linear(32, 8, matmul="fp8", rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(1024, 32)).astype(F32)
+    # The kernel ignores this feature, but its size sets the scale for all the others.
+    x[700, 0], model.kernel[0] = 1e6, 0
+    assert audit.check(model, x).layer_decibels[""] < 10
 
 
 @pytest.mark.slow
@@ -359,7 +385,7 @@ def test_steps_need_a_result_that_can_be_fed_back(fn, steps, message):
         audit.check(fn, ONES, steps=steps)
 
 
-def test_a_rounded_constant_is_seen_in_a_function_that_was_traced_before_and_jax_is_left_as_it_was():
+def test_a_rounded_constant_is_seen_in_a_function_traced_before_and_jax_is_left_as_it_was():
     decay = jax.jit(lambda w: w * 0.999)
     before = str(decay.trace(ONES).jaxpr), jnp.array, jax.custom_vjp.__call__
     assert "becomes exactly 0 or 1" in str(audit.check(decay, ONES))

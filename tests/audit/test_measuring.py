@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy.special import softmax
 
 from jaxprec import audit
 from jaxprec.optim.rounding import round_stochastically
@@ -290,8 +291,10 @@ def test_a_fault_in_stored_state_is_named_and_nothing_is_changed(name):
 
 
 def test_the_error_is_that_of_the_roundings_which_xla_would_skip():
-    (fn, *args), (twin, *_) = (called("logits_rounded_before_the_softmax", t) for t in (BF16, F32))
-    error = distance(exactly(fn)(*args), jax.jit(twin)(*args))
+    fn, *args = called("logits_rounded_before_the_softmax", BF16)
+    q, k, v = (x.astype(float) for x in args)
+    rounded, exact = (softmax(x.astype(float), 1) @ v for x in ((q @ k.T).astype(BF16), q @ k.T))
+    error = distance(rounded, exact)
     assert 0.1 < error == pytest.approx(audit.check(fn, *args).errors["result"], 1e-3)
 
 

@@ -345,8 +345,8 @@ def test_the_advice_for_learned_positions_on_a_mesh_works():
     def findings(added_in):
         def loss(tables, ids):
             tokens, positions = (
-                jp.gather(*x).astype(BF16) for x in zip(tables, (ids, np.arange(64)))
-            )  # noqa: B905
+                jp.gather(*x).astype(BF16) for x in zip(tables, (ids, np.arange(64)), strict=True)
+            )
             x = (tokens.astype(added_in) + positions.astype(added_in)).astype(BF16)
             return jnp.square(x.astype(F32)).sum()
 

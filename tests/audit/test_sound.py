@@ -66,6 +66,11 @@ def a_narrow_first_moment(state):
     return state[0] + updates, moments
 
 
+@sound(np.zeros((32, 32), BF16), X.astype(BF16), steps=100, by_shapes=False)
+def momentum_under_a_steady_gradient(momentum, gradient):
+    return 0.95 * momentum + gradient
+
+
 @sound(gaussian(0, 2000, 4, mean=1, dtype=BF16))
 def a_kahan_sum(terms):
     def add(state, term):
@@ -228,22 +233,35 @@ def test_a_sound_program_has_no_finding(name):
     assert bool(report.harmless) != by_shapes, report
 
 
-def own_steps():
-    usual = {(tiny_llama, "bf16")}
-    for model in (tiny_llama, tiny_deepseek, tiny_nemotron):
-        for policy in ("fp32", "bf16", "fp8", "fp8-block", "mxfp8", "nvfp4"):
-            if policy in ("fp32", "bf16", *FORMATS):
-                marks = pytest.mark.slow if (model, policy) in usual else pytest.mark.exhaustive
-                yield pytest.param(model, policy, marks=marks, id=f"{model.__name__}-{policy}")
-
-
 @pytest.mark.whole_steps
-@pytest.mark.parametrize(("model", "policy"), list(own_steps()))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("policy", ["fp32", "bf16", *FORMATS])
+@pytest.mark.parametrize("model", [tiny_llama, tiny_deepseek, tiny_nemotron])
 def test_our_own_training_step_has_no_finding_and_its_loss_is_the_measured_one(model, policy):
     model = model(policy)
     dtype = "float32" if policy == "fp32" else "bfloat16"
     steps = make_steps(model, dtype, optimizer=jp.optim.adamw(1e-3), fsdp=2, microbatches=2)
     report = audit.check(steps.train, steps.start(model), steps.place(dna_batch(0)), steps=2)
-    assert not (report.findings or report.harmless), report
+    assert (report.findings, report.harmless) == ((), ()), report
     assert (report.errors["result/1/loss"] > 0) == (policy != "fp32"), report
     assert report.errors["result/1/loss"] < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.whole_steps
+def test_our_own_step_in_bf16_on_two_devices_has_no_finding():
+    steps = make_steps(
+        tiny_llama("bf16", num_layers=1), "bfloat16", optimizer=jp.optim.adamw(1e-3), fsdp=2
+    )
+
+    def filled(path, x):
+        is_weight = path[0].name == "params"
+        return gaussian(
+            x.size, *x.shape, mean=(x.ndim == 1) * is_weight, std=0.1 * is_weight, dtype=x.dtype
+        )
+
+    report = audit.check(
+        steps.train, jax.tree.map_with_path(filled, steps.abstract_state), dna_batch(0)
+    )
+    assert (report.findings, report.harmless) == ((), ()), report
+    assert 0 < report.errors["result/1/loss"] < 0.01

@@ -15,6 +15,9 @@ def count(ones, bins):
 
 def with_inputs():
     return count, jnp.ones(1024, jnp.bfloat16), jnp.zeros(1024, int)
+
+def tally():
+    return lambda seen: seen + 1, jnp.zeros((), jnp.bfloat16)
 """
 
 
@@ -30,7 +33,11 @@ def test_a_function_in_a_file(tmp_path):
     assert "0 finding(s)" in command("audit", *(text.replace("bf16", "f32") for text in shapes))
     report = parsed(command("audit", "counting.py:with_inputs", "--json", succeeds=False))
     assert ([f["line"] for f in report["findings"]], report["errors"]) == ([5], {"result": 0.75})
+    assert "0 finding(s)" in command("audit", "counting.py:tally")
+    output = command("audit", "counting.py:tally", "--steps", "512", succeeds=False)
+    assert "50% wrong after 512 steps" in " ".join(output.split())
     for arguments, message in [
+        (["quickstart", "--steps", "2"], "A recipe is only traced"),
         (["counting.py:count"], "Give each argument's shape"),
         (["counting.py:cuont"], "Did you mean 'count'"),
         (["counting.py"], "Name the function"),
@@ -49,9 +56,8 @@ def test_a_recipe_that_rounds_its_moments_to_nearest_does_not_pass():
     assert {finding["rule"] for finding in report["findings"]} == {"narrow-update"}
 
 
-# Every model at its small size, and one recipe in the layout of its original.
+# Every model at its small size.
 SOME = ["quickstart", "esm2-tiny", "tpconv-tiny", "deepseek-v3-tiny", "nemotron-h-tiny"]
-SOME += ["og2-7b-h100"]
 OTHERS = [name for name in recipe_names() if name not in SOME]
 
 

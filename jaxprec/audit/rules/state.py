@@ -15,6 +15,7 @@ from jaxprec.audit.rules.common import (
     stalls_at,
 )
 from jaxprec.audit.rules.updates import (
+    forgets,
     gain,
     is_compensated,
     is_kept,
@@ -32,6 +33,7 @@ _QUICK_DECAY = 0.925
 _UNROLLED = 8
 _TOLERANCE = 0.008
 """About four roundings to BF16."""
+_TOLERANCE_OF_A_MOMENT = 0.1
 _WIDEN = "Carry it in FP32, and narrow the result once."
 
 
@@ -109,8 +111,12 @@ def find_updates(graph: Graph) -> Iterator[Hit]:
         stored = old if old.op == "input" and old.is_narrow else None
         hit = Hit(culprit.site, problem, fix, [old, *path], stored)
         # A rate falls and a slow average settles, so one call's small error does not clear them.
-        is_sure = any(map(_applies_a_gradient, sums)) or 0.96 < (gain(old, new, path) or 1) < 1
-        yield hit if is_sure else hit._replace(harm=culprit, tolerance=_TOLERANCE)
+        if forgets(old, new, path):
+            yield hit._replace(harm=culprit, tolerance=_TOLERANCE_OF_A_MOMENT)
+        elif any(map(_applies_a_gradient, sums)) or (gain(old, new, path) or 1) < 1:
+            yield hit
+        else:
+            yield hit._replace(harm=culprit, tolerance=_TOLERANCE)
 
 
 def _unrolled_sums(graph: Graph) -> Iterator[list[Node]]:

@@ -62,6 +62,11 @@ def gain(old: Node, new: Node, path: dict[Node, None]) -> float | None:
     return None if any(node.op == "carry" for node in path) else of(new, 0)
 
 
+def forgets(old: Node, new: Node, path: dict[Node, None]) -> bool:
+    """Whether it decays so fast that its roundings cannot add up to more than a few percent."""
+    return abs(gain(old, new, path) or 1) <= 0.96
+
+
 def is_working_copy(old: Node, new: Node, path: Iterable[Node]) -> bool:
     """Whether `new` is only a narrowed copy of a wide value's wide update."""
     is_narrow_step = (node.is_narrow and node.op not in SAME_VALUES for node in path)

@@ -14,7 +14,7 @@ from jaxprec.audit.twin.pairs import is_inexact
 
 def examine(graph: Graph, run: Run, known_updates: set[Node]) -> tuple[list[Symptom], list[str]]:
     """The symptoms, and the names of the outputs that are zero but for rounding."""
-    judge = Judge(graph)
+    judge = Judge(graph, run.feedback)
     results = Results(judge, run.outputs)
     changes = Changes(judge, graph, run, known_updates, results.only_noise)
     found: list[Symptom] = []
@@ -26,4 +26,10 @@ def examine(graph: Graph, run: Run, known_updates: set[Node]) -> tuple[list[Symp
                 wrong.append(output.node)
     found += of_uses(judge, graph, run.readings, [*wrong, *changes.wrong])
     found += of_endless_loops(graph, run.readings)
+    # An error that was found before a matmul is found again behind it, where it only shows.
+    first = [next(iter(symptom.causes), None) for symptom in found]
+    born = {cause.op for cause in first if cause and not cause.is_noise}
+    found = [
+        x for x, c in zip(found, first, strict=True) if not (c and c.is_noise and c.op in born)
+    ]
     return found, [output.name for output in results.only_noise]

@@ -10,7 +10,7 @@ from jaxprec.audit.report import describe_error
 from jaxprec.audit.rules import updates
 from jaxprec.audit.rules.common import is_scalar, source
 from jaxprec.audit.sites import place_of
-from jaxprec.audit.symptoms.limits import SMALL, Judge, Symptom, certain, fresh_error
+from jaxprec.audit.symptoms.limits import SMALL, Judge, Symptom, certain, fresh_error, places_on
 from jaxprec.audit.twin.host import to_host
 from jaxprec.audit.twin.ops import Op
 from jaxprec.audit.twin.pairs import Cause, differ, is_inexact, sample
@@ -92,7 +92,7 @@ class Changes:
         addends = [x for node, x in others if node.op in SUMS]
         if not (addends or factors) or updates.is_working_copy(old, new, path):
             return None
-        if any(map(updates.is_compensated, path)) or abs(updates.gain(old, new, path) or 1) <= 0.96:
+        if any(map(updates.is_compensated, path)) or updates.forgets(old, new, path):
             return None
         if not self._known_updates.isdisjoint(path):
             return _OF_AN_UPDATE
@@ -117,6 +117,5 @@ class Changes:
 
 def _on_the_way(path: Path) -> Callable[[Cause], float]:
     """A limit for the causes between the old value and the new. The rest are the step's own."""
-    constants = (x for node in path for x in node.inputs if x.size == 1)
-    places = {place_of(node.origin) for node in (*path, *constants) if node.origin}
+    places = places_on(path)
     return lambda c: math.inf if c.is_noise or place_of(c.op.origin) not in places else SMALL

@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxprec.audit.graph import Graph, Node
-from jaxprec.audit.rules.updates import is_stochastic
+from jaxprec.audit.rules.updates import forgets, is_stochastic, path_of
+from jaxprec.audit.sites import place_of
 from jaxprec.audit.twin.pairs import OF_RANGE, Cause, Shares
 
 SMALL = 0.02
@@ -57,10 +58,21 @@ def limit_of(cause: Cause, is_gradient: bool, noise: float = math.inf) -> float:
     return limit
 
 
+def places_on(path: Iterable[Node]) -> set[tuple]:
+    """Of its ops, and of the constants that they read."""
+    nodes = (x for node in path for x in (node, *node.inputs) if x is node or x.size == 1)
+    return {place_of(node.origin) for node in nodes if node.origin}
+
+
 class Judge:
     """Gives a symptom if an error's causes, each against its own limit, are too much together."""
 
-    def __init__(self, graph: Graph):
+    def __init__(self, graph: Graph, feedback: Mapping[int, int]):
+        states = [(graph.inputs[old], graph.outputs[new]) for new, old in feedback.items()]
+        states += [(carry, carry.inputs[1]) for carry in graph.having("carry")]
+        paths = ((old, new, path_of(old, new)) for old, new in states if old.is_narrow)
+        # Under a steady gradient, a first moment settles a few percent off, and no further.
+        self._bounded = {x for path in paths if forgets(*path) for x in places_on(path[2])}
         self._is_stochastic = functools.cache(
             lambda op: op.key in graph.by_key and is_stochastic(graph.by_key[op.key])
         )
@@ -72,7 +84,11 @@ class Judge:
         scores = {c: share * (size / limit(c)) ** 2 for c, share in shares.items() if c.op}
         if sum(scores.values()) < 1:
             return
-        scores = {c: x for c, x in scores.items() if x and not self._is_stochastic(c.op)}
+        scores = {
+            cause: score / (4 if place_of(cause.op.origin) in self._bounded else 1)
+            for cause, score in scores.items()
+            if score and not self._is_stochastic(cause.op)
+        }
         # Shares are estimates, so a sliver of a large error proves nothing.
         if sum(scores.values()) >= 1 and sum(shares[cause] for cause in scores) >= 0.1:
             ranked = dict(sorted(scores.items(), key=lambda item: -item[1]))
