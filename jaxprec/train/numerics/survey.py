@@ -16,10 +16,10 @@ from jaxprec.formats import FORMATS
 from jaxprec.matmul import Backend, Weight
 from jaxprec.nn.stacked_paths import Path
 from jaxprec.parallel.collectives import Axes
-from jaxprec.parallel.mesh import count_devices
 from jaxprec.train.numerics import operands, parameters, taps
 from jaxprec.train.numerics.layers import Layers, name_of
 from jaxprec.train.numerics.logits import Visible, largest_logit
+from jaxprec.train.numerics.sampling import sample_of
 from jaxprec.train.numerics.watch import Table, Watch, with_floats
 from jaxprec.train.state import TrainState
 from jaxprec.train.step import Steps
@@ -54,23 +54,16 @@ class Survey:
 
     def _before(self, state: TrainState, batch: Batch) -> Findings:
         compiled, layout = self._compiled, self._compiled.layout
-        devices = count_devices(layout.mesh, layout.row_axes)
-        rows = len(jax.tree.leaves(batch)[0]) // devices
-        wanted = max(round(rows * self._fraction), 1)
-        passes = math.ceil(wanted * compiled.microbatches / rows)
-        taken = passes * math.ceil(wanted / passes)
-
-        def first_rows(x: Array) -> Array:
-            return lax.collapse(x.reshape(devices, rows, *x.shape[1:])[:, :taken], 0, 2)
+        sample, passes, share = sample_of(batch, self._fraction, layout, compiled.microbatches)
 
         def measure(loss: Any, model: nnx.Module, own: Batch, counts: Any) -> tuple[dict, dict]:
-            # Where whole rows are more than the fraction, the operands make up for it.
-            watch = _Measuring(self._layers, self._fraction * rows / taken, self._fraction)
+            # Where the sample is more than the fraction, the operands make up for it.
+            watch = _Measuring(self._layers, self._fraction / share, self._fraction)
             tables = watch.tables(loss, model, own, counts)
             peaks = {kind: tables.pop(kind) for kind in tables.keys() & {"logit"}}
             return tables, jax.tree.map(taps.read_peak, peaks)
 
-        tables = compiled.measure(measure, state, batch, jax.tree.map(first_rows, batch), passes)
+        tables = compiled.measure(measure, state, batch, sample, passes)
         weights = parameters.largest_magnitudes(state.params, layout)
         return Findings(*tables, weights, parameters.sample(state.params, layout))
 

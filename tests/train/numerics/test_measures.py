@@ -13,6 +13,7 @@ from jaxprec.programs.compiler import equations
 from jaxprec.sharding.layout import Layout
 from jaxprec.train import make_mesh
 from jaxprec.train.numerics import logits, operands, parameters, taps
+from jaxprec.train.numerics.sampling import sample_of
 from support.bigram import Bigram
 from support.numerics import reference_losses
 
@@ -87,6 +88,26 @@ def test_the_largest_logit_is_of_pairs_that_attend_and_takes_a_tile_at_a_time(ca
 def test_the_largest_of_several_uses_survives_their_sum(values):
     read = jax.jit(lambda values: taps.read_peak(jax.vmap(taps.peak)(values).sum(0)))
     assert read(np.float32(values)) == np.float32(max(values))
+
+
+@pytest.mark.parametrize(
+    ("rows", "microbatches", "is_declared", "kept", "length", "passes"),
+    [
+        (16, 8, True, 4, 128, 2),
+        (16, 1, True, 4, 128, 1),
+        (1, 1, True, 1, 32, 1),
+        (1, 1, False, 1, 128, 1),
+    ],
+)
+def test_a_sample_is_each_devices_own_and_no_larger_than_a_microbatch_at_a_time(
+    rows, microbatches, is_declared, kept, length, passes
+):
+    layout = Layout(Bigram(), make_mesh(data=2))
+    layout.undeclared = None if is_declared else layout.undeclared
+    batch = np.arange(2 * rows * 128).reshape(2, rows, 128)
+    sample, *rest = sample_of(batch.reshape(-1, 128), 0.25, layout, microbatches)
+    np.testing.assert_array_equal(sample, batch[:, :kept, :length].reshape(-1, length))
+    assert rest == [passes, sample.size / batch.size]
 
 
 def test_a_large_parameters_update_is_estimated_from_every_row_and_column():
