@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxprec.errors import check_choice
 from jaxprec.matmul import Weight
+from jaxprec.nn.staged import Staged
 from jaxprec.ops.assumptions import assume, is_optimistic, noting_assumptions
 from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import PRODUCT_NAME
@@ -52,6 +53,7 @@ class Stack(nnx.List):
 
     Parameters are stored per layer. In a training step's working copy, each repeating pattern of
     layers, equal in structure and precision, is stacked and scanned, so it compiles once.
+    `mesh.pipeline` splits a model's largest stack into stages.
 
     Args:
       scan: Whether the step scans. Layers that are scanned must keep x's shape and dtype. On a
@@ -99,6 +101,8 @@ class Stack(nnx.List):
         for index, entry in enumerate(entries):
             if paced and index + 1 < len(entries):
                 x = _hold_back(entries[index + 1], until=x)
+            if isinstance(entry, Staged):
+                return entry.apply(functools.partial(self._apply_one, call), x)
             if isinstance(entry, Run):
                 scan = functools.partial(_scanned, length=entry.length)
                 x, side = _purely(
@@ -119,6 +123,10 @@ class Stack(nnx.List):
             x, side = _purely([*remat, *offload], call, entry, x)
             sides.append(side)
         return x, sides
+
+    def _apply_one(self, call: Call, layer: nnx.Module, x: Any) -> tuple[Any, Any]:
+        x, (side,) = self._apply([layer], call, x)
+        return x, side
 
 
 def _params(layer: nnx.Module) -> list[nnx.Param]:

@@ -5,8 +5,11 @@ from typing import Any
 from flax import nnx
 
 from jaxprec.nn.stack import Run, Stack
+from jaxprec.nn.staged import Staged
 
 Path = tuple[Any, ...]
+NO_LAYER = -1
+"""In the path of a pipeline's empty slot."""
 
 
 class StackedPaths:
@@ -15,7 +18,7 @@ class StackedPaths:
     def __init__(self, model: nnx.Module):
         self._layers: dict[Path, list[Path]] = {}
         for path, stack in nnx.iter_modules(model):
-            if isinstance(stack, Stack) and any(isinstance(entry, Run) for entry in stack):
+            if isinstance(stack, Stack) and any(isinstance(entry, Run | Staged) for entry in stack):
                 self._add(path, stack)
 
     def __call__(self, path: Path) -> list[Path]:
@@ -28,7 +31,12 @@ class StackedPaths:
     def _add(self, path: Path, stack: Stack) -> None:
         start = 0
         for index, entry in enumerate(stack):
-            if isinstance(entry, Run):
+            if isinstance(entry, Staged):
+                for kind, rows in enumerate(entry.rows):
+                    held = [row for row in rows if row is not None or kind not in entry.tied]
+                    stored = [(*path, NO_LAYER if row is None else row) for row in held]
+                    self._layers[(*path, index, "body", kind)] = stored
+            elif isinstance(entry, Run):
                 period = len(entry.body)
                 end = start + period * entry.length
                 for place in range(period):

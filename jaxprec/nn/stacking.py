@@ -12,17 +12,13 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxprec.nn.stack import Run, Stack
+from jaxprec.nn.staged import Staged
+from jaxprec.parallel.schedule import Stages
 
 
 def stack_runs(model: nnx.Module) -> None:
     """Replace, in place, each repeating pattern of layers in the model's stacks by one scan."""
-    # Stacking copies, which would untie a variable that a layer shares with anything else.
-    tied = {
-        path[:end]
-        for paths in nnx.find_duplicates(model)
-        for path in paths
-        for end in range(len(path) + 1)
-    }
+    tied = _holders_of_ties(model)
     for path, stack in _outermost_stacks(model):
         if stack.scan:
             alone = {index for index in range(len(stack)) if (*path, index) in tied}
@@ -30,9 +26,47 @@ def stack_runs(model: nnx.Module) -> None:
 
 
 def unstack_runs(model: nnx.Module) -> None:
-    """Undo `stack_runs`."""
+    """Undo `stack_runs` and `stage_layers`."""
     for _, stack in _outermost_stacks(model):
         _refill(stack, _unrolled(stack))
+
+
+def largest_stack(model: nnx.Module) -> tuple[tuple, Stack] | None:
+    """By its parameters, with its path."""
+
+    def size(found: tuple[tuple, Stack]) -> int:
+        return sum(x.size for x in jax.tree.leaves(nnx.state(found[1], nnx.Param)))
+
+    return max((x for x in _outermost_stacks(model) if len(x[1])), key=size, default=None)
+
+
+def stage_kinds(model: nnx.Module, path: tuple) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the stack at `path`: each layer's kind, from 0, and the kinds that cannot be stacked."""
+    layers, tied = list(dict(_outermost_stacks(model))[path]), _holders_of_ties(model)
+    alone = [index for index in range(len(layers)) if (*path, index) in tied]
+    firsts = _kinds(layers, alone)
+    kinds = tuple(map(sorted(set(firsts)).index, firsts))
+    return kinds, tuple(kinds[index] for index in alone)
+
+
+def stage_layers(model: nnx.Module, path: tuple, stages: Stages) -> Staged:
+    """Replace, in place, the layers of the stack at `path` by a stack of each kind."""
+    stack, (_, tied) = dict(_outermost_stacks(model))[path], stage_kinds(model, path)
+    body, rows = [], []
+    for kind in range(max(stages.kinds) + 1):
+        rows.append(tuple(itertools.chain(*stages.held(kind))))
+        # A slot that a device never reads can hold any layer.
+        first = stages.kinds.index(kind)
+        layers = [[stack[first if index is None else index]] for index in rows[-1]]
+        body.append(stack[first] if kind in tied else _joined(layers).body[0])
+    _refill(stack, [staged := Staged(nnx.List(body), tuple(rows), tied)])
+    return staged
+
+
+def _holders_of_ties(model: nnx.Module) -> set[tuple]:
+    """Stacking copies, which would untie a variable that a layer shares with anything else."""
+    paths = itertools.chain(*nnx.find_duplicates(model))
+    return {path[:end] for path in paths for end in range(len(path) + 1)}
 
 
 def _outermost_stacks(model: nnx.Module) -> list[tuple[tuple, Stack]]:
@@ -81,8 +115,21 @@ def _repeats(kinds: list[int]) -> Iterator[tuple[int, ...]]:
 
 
 def _unrolled(entries: Iterable[nnx.Module]) -> list[nnx.Module]:
-    runs = [_unstacked(entry) if isinstance(entry, Run) else [entry] for entry in entries]
-    return list(itertools.chain(*runs))
+    def layers(entry: nnx.Module) -> list[nnx.Module]:
+        if isinstance(entry, Staged):
+            return _unstaged(entry)
+        return _unstacked(entry) if isinstance(entry, Run) else [entry]
+
+    return list(itertools.chain(*map(layers, entries)))
+
+
+def _unstaged(staged: Staged) -> list[nnx.Module]:
+    layers = {}
+    for kind, (layer, rows) in enumerate(zip(staged.body, staged.rows, strict=True)):
+        run = Run(nnx.List([layer]), len(rows))
+        own = [layer] * len(rows) if kind in staged.tied else _unstacked(run)
+        layers |= {index: x for index, x in zip(rows, own, strict=True) if index is not None}
+    return [layers[index] for index in sorted(layers)]
 
 
 def _refill(stack: Stack, entries: list[nnx.Module]) -> None:

@@ -17,6 +17,11 @@ def note_flops(forward: float, matmul: str = "native") -> None:
         tally[matmul] += 3 * forward * _times.get()
 
 
+def flops_so_far() -> float:
+    """Inside `training_flops`."""
+    return sum((_tally.get() or {}).values())
+
+
 @contextlib.contextmanager
 def repeated(times: int) -> Iterator[None]:
     """For the body of a loop, which Python calls once."""

@@ -52,6 +52,13 @@ def all_to_all(x: Array, axes: Axes, split: int, join: int, groups: Groups = Non
     )
 
 
+def shift(x: Array, axes: Axes, by: int) -> Array:
+    """Send to the device `by` places on, in a ring. Every device of the mesh must call it."""
+    size = lax.axis_size(axes)
+    pairs = [(source, (source + by) % size) for source in range(size)]
+    return _send(lambda x: lax.ppermute(x, axes, pairs), x, axes)
+
+
 def reduce_scatter(x: Array, axes: Axes, dim: int) -> Array:
     """This device's shard along `dim` of the sum over `axes`, in FP32."""
     if not (is_narrow(x.dtype) or _has_own_stream(axes)):

@@ -26,15 +26,20 @@ class Role(enum.Flag):
     """Parameters and their optimizer state. The other axes hold replicas."""
     EXPERTS = enum.auto()
     """Routed experts, by index."""
+    LAYERS = enum.auto()
+    """The layers of a stack, in stages. Between steps, every parameter and its optimizer state."""
 
 
 AXES = {
     "data": Role.ROWS,
+    "pipeline": Role.LAYERS,
     "fsdp": Role.ROWS | Role.WEIGHTS,
     "expert": Role.ROWS | Role.WEIGHTS | Role.EXPERTS,
     "tensor": Role.SEQUENCE | Role.WEIGHTS,
 }
 """Outermost first: the later an axis, the faster the links that it needs."""
+REPLICA = Role.WEIGHTS | Role.LAYERS
+"""The axes with either role hold one copy of the model between them."""
 _ANY_ROLE = ~Role(0)
 _RACK = 72
 # Part of jit's cache key. Inside `shard_map` a mesh is abstract, and has no devices to ask.
@@ -46,10 +51,12 @@ def make_mesh(
 ) -> Mesh:
     """A mesh for training, as in `make_mesh(fsdp=4, tensor=2)`. An axis left out has size 1.
 
-    Only `data` crosses NVLink domains, unless the others need more than one. Then `fsdp` does too.
+    Only `data` crosses NVLink domains, unless the others need more than one. Then `pipeline` does
+    too, and then `fsdp`.
 
     Args:
       data: Replicas of the weights. None takes the devices that the other axes leave.
+      pipeline: Devices that each have some of the layers, and pass micro-batches on.
       fsdp: Shards of each weight and of its optimizer state.
       expert: Shards of the routed experts, and further shards of each dense weight.
       tensor: Shards of each block's heads or inner features, and between blocks of each sequence.
@@ -61,13 +68,15 @@ def make_mesh(
         check_choice("mesh axis", axis, AXES)
         if size < 1:
             raise InputError(f"mesh.{axis} must be 1 or more, not {size}.")
-    group = size_of(sizes, Role.WEIGHTS)
-    roles = Role.WEIGHTS, Role.EXPERTS | Role.SEQUENCE, Role.SEQUENCE
+    group = size_of(sizes, REPLICA)
+    roles = REPLICA, Role.WEIGHTS, Role.EXPERTS | Role.SEQUENCE, Role.SEQUENCE
     usable = _in_whole_groups(devices, *(size_of(sizes, role) for role in roles))
     # Only a rack, whose 72 devices few sizes divide, is left partly idle unasked.
     in_racks = getattr(devices[0], "platform", "") == "gpu" and len(devices) % _RACK == 0
     if data is None and len(devices) > group and len(devices) % group and not in_racks:
-        product = " x ".join(f"mesh.{axis}" for axis in AXES if AXES[axis] & Role.WEIGHTS)
+        product = " x ".join(
+            f"mesh.{axis}" for axis in AXES if AXES[axis] & REPLICA and sizes[axis] > 1
+        )
         raise InputError(
             f"{product} is {group}, which does not divide the {len(devices)} devices. Make it "
             f"{nearest_divisor(len(devices), group)}, or set mesh.data={len(devices) // group} to "

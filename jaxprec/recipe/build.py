@@ -16,7 +16,8 @@ from jaxprec.formats import use_backends
 from jaxprec.nn.stacking import stack_runs
 from jaxprec.ops.flops import training_flops
 from jaxprec.ops.kernels import use_kernels
-from jaxprec.parallel.mesh import check_batch_size
+from jaxprec.parallel.mesh import Role, check_batch_size, size_of
+from jaxprec.parallel.schedule import Pipeline
 from jaxprec.programs.compiler import graph_options
 from jaxprec.recipe.optimizer import make_optimizer, make_schedule
 from jaxprec.recipe.registry import TASKS, Resolved, find_class, resolve
@@ -68,9 +69,10 @@ class Experiment:
     ) -> Dataset:
         """One process's shard of the data; or of its `mock`, if asked and if it has one."""
         found, train = resolve_data(self.recipe, unread=mock), self.recipe.train
+        devices = size_of(mesh.shape, ~Role.LAYERS)
         supplied: dict[str, Any] = {
             "batch_size": train.batch_size,
-            "rows": mesh.size * train.microbatches,
+            "rows": devices * train.microbatches,
             "seed": self.recipe.seed,
             "share": shard,
             "masked": isinstance(self.task, MaskedLM),
@@ -79,7 +81,7 @@ class Experiment:
         if mock and has_mock(self.recipe):
             return found.build("mock", **supplied, model=self._model.options)
         if found.takes("rows"):
-            check_batch_size(train.batch_size, mesh.size, train.microbatches)
+            check_batch_size(train.batch_size, devices, train.microbatches)
         for name in ("batch_size", "share") if shard[1] > 1 else ("batch_size",):
             if not found.takes(name):
                 raise InputError(
@@ -131,6 +133,10 @@ class Experiment:
         return make()
 
     @property
+    def pipeline(self) -> Pipeline:
+        return Pipeline(**self.recipe.pipeline.model_dump())
+
+    @property
     def step_options(self) -> dict[str, Any]:
         """The arguments that `Steps` and `fit` have in common."""
         return {
@@ -139,6 +145,7 @@ class Experiment:
             "distributed_optimizer": self.recipe.optimizer.distributed,
             "xla_options": self.recipe.runtime.xla,
             "spike_factor": self.recipe.train.spike_factor,
+            "pipeline": self.pipeline,
         }
 
     def steps(self, mesh: Mesh, **changes: Any) -> Steps:

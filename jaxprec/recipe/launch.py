@@ -70,7 +70,8 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
     with experiment.kernels(mesh.devices.flat[0]):
         if has_mock(recipe):
             fitted, mock = experiment.for_tracing(mesh)
-            fitted.check_batch(Layout(fitted.abstract_model, mesh, fitted.task), mock)
+            layout = Layout(fitted.abstract_model, mesh, fitted.task, pipeline=fitted.pipeline)
+            fitted.check_batch(layout, mock)
         with failing_together():
             shard = jax.process_index(), jax.process_count()
             data = experiment.open_data(mesh, shard, tokenizer, mock=recipe.benchmark)

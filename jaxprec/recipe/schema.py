@@ -128,6 +128,12 @@ _OTHER_AXES: dict[str, Any] = {axis: (PositiveInt, 1) for axis in AXES if axis !
 MeshSection: Any = pydantic.create_model("MeshSection", __base__=_Replicas, **_OTHER_AXES)
 
 
+class PipelineSection(_Section):
+    stages_per_device: PositiveInt = 1
+    split: tuple[NonNegativeInt, ...] | None = None
+    gather_once: bool = False
+
+
 class CheckpointSection(_Section):
     every: NonNegativeInt = 1000
     keep: PositiveInt = 3
@@ -172,6 +178,7 @@ class Recipe(_Section):
     kernels: KernelsSection = KernelsSection()
     runtime: RuntimeSection = RuntimeSection()
     mesh: MeshSection = MeshSection()
+    pipeline: PipelineSection = PipelineSection()
     checkpoint: CheckpointSection = CheckpointSection()
     eval: EvalSection = EvalSection()
     log: LogSection = LogSection()

@@ -15,10 +15,14 @@ from jax.typing import DTypeLike
 from jaxprec.errors import InputError
 from jaxprec.nn.stack import Stack
 from jaxprec.nn.stacking import stack_runs
+from jaxprec.nn.staged import cannot_cut
 from jaxprec.ops.assumptions import noting_assumptions
-from jaxprec.parallel.mesh import AXES, Role, axes_with, knowing_domains
+from jaxprec.parallel.mesh import AXES, Role, axes_with, count_devices, knowing_domains
+from jaxprec.parallel.schedule import Stages
 from jaxprec.sharding.gradients import Batch, Loss, device_gradients, has_racing_loops, split_rows
 from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.pipeline.costs import choose_stages
+from jaxprec.sharding.pipeline.device import pipeline_gradients, pipeline_totals
 from jaxprec.sharding.row_mixing import NAMES_AN_AXIS, find_mixing
 from jaxprec.sharding.row_rules import Mixing
 from jaxprec.sharding.trees import Tree, split_model
@@ -36,6 +40,9 @@ class GradientStep:
     that we wrote and the partitioner chooses none. Where that could change the result, as with
     batch norm or dropout, the program for one device is given to the partitioner instead, with our
     collectives only around each use of a weight (`traced_loss`).
+
+    Attributes:
+      stages: Under a pipeline, those of the gradients that were last traced.
     """
 
     def __init__(
@@ -48,14 +55,15 @@ class GradientStep:
             if isinstance(layer, nnx.BatchNorm) and {*jax.tree.leaves(layer.axis_name)} <= {*AXES}:
                 layer.axis_name = None
         self._said: set[str] = set()
+        self.stages: Stages | None = None
 
     def prepare(self, batch: Batch, *, will_run: bool = True) -> None:
         """Call it before tracing, for what a layer cannot do inside a trace.
 
         A layer with a method `prepare_step` gets the mesh and the tokens in a device's micro-batch.
         """
-        mesh = self._layout.mesh
-        tokens = math.prod(jax.tree.leaves(batch)[0].shape[:2]) // mesh.size // self._microbatches
+        mesh, tokens = self._layout.mesh, math.prod(jax.tree.leaves(batch)[0].shape[:2])
+        tokens //= mesh.size // self._layout.stage_devices * self._microbatches
         in_loops = self._layout.axes if self._layout.undeclared else axes_with(mesh, Role.WEIGHTS)
         for _, layer in nnx.iter_modules(self.abstract_model):
             if will_run and has_racing_loops(mesh) and in_loops and isinstance(layer, Stack):
@@ -96,10 +104,14 @@ class GradientStep:
 
         def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, shared: Any) -> tuple:
             options: Any = {"grad_dtype": self._grad_dtype, "microbatches": self._microbatches}
+            if layout and stages:
+                options |= {"layout": layout, "stages": stages}
+                return pipeline_gradients(model, checked, rows, *shared, **options)
             return device_gradients(model, checked, rows, *shared, layout=layout, **options)
 
         counts, forward = jax.tree.map(jnp.asarray, counts), functools.partial(_results, loss)
         mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
+        self.stages = stages = self._stages(forward, batch, counts)
         specs = (self._layout.specs(params), P(), P(), P(), P())
         return self._on_mesh(on_device, mixing, specs, params, batch, variables, (counts, step))
 
@@ -118,7 +130,10 @@ class GradientStep:
             return jax.tree.map(jnp.sum, dict(fn(model, rows, counts))), ()
 
         def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, counts: Any) -> dict:
-            work = WorkingCopy(model, layout, self._grad_dtype)
+            work = WorkingCopy(model, layout, self._grad_dtype, stages=stages)
+            if layout and stages:
+                options = layout, stages, self._microbatches
+                return pipeline_totals(lambda *x: forward(*x, counts)[0], work, rows, *options)
             each = lax.map(
                 lambda rows: forward(work.model(work.values, work.variables), rows, counts)[0],
                 split_rows(rows, self._microbatches),
@@ -126,6 +141,7 @@ class GradientStep:
             return lax.psum(jax.tree.map(jnp.sum, each), work.axes)
 
         mixing = self._mixing(forward, variables, batch, counts, with_gradient=False)
+        stages = self._stages(forward, batch, counts)
         return self._on_mesh(on_device, mixing, P(), params, batch, variables, counts)
 
     def measure(
@@ -141,20 +157,41 @@ class GradientStep:
         """Over the batch, the sums of `fn`'s first result and the maxima of its second.
 
         `fn(model, rows, counts)` gets the model stacked, and sharded as for `loss`'s gradients.
+        Under a pipeline every stage computes all of it, and its scans gather a layer at a time.
         """
 
         def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, counts: Any) -> tuple:
-            work = WorkingCopy(model, layout, self._grad_dtype)
+            alike = self._layout.stage_axes
+            once = bool(alike) and not (
+                self._layout.undeclared or has_racing_loops(self._layout.mesh)
+            )
+            work = WorkingCopy(model, layout, self._grad_dtype, once=once)
             sums, maxima = lax.map(
                 lambda rows: fn(work.model(work.values, work.variables), rows, counts),
                 split_rows(rows, microbatches),
             )
-            sums = lax.psum(jax.tree.map(lambda x: x.sum(0), sums), work.axes)
+            apart = tuple(axis for axis in work.axes if axis not in alike)
+            sums = lax.psum(jax.tree.map(lambda x: x.sum(0), sums), apart)
             return sums, lax.pmax(jax.tree.map(lambda x: x.max(0), maxima), work.axes)
 
         counts, forward = jax.tree.map(jnp.asarray, counts), functools.partial(_results, loss)
         mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
         return self._on_mesh(on_device, mixing, P(), params, batch, variables, counts)
+
+    def _stages(self, forward: Callable, batch: Batch, counts: Any) -> Stages | None:
+        layout = self._layout
+        if not layout.stage_axes:
+            return None
+        shards = count_devices(layout.mesh, layout.row_axes)
+        own = len(jax.tree.leaves(batch)[0]) // shards
+        layout.pipeline.check_microbatches(layout.stage_devices, self._microbatches, own)
+        rows = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                (len(x) // shards // self._microbatches, *x.shape[1:]), x.dtype
+            ),
+            batch,
+        )
+        return choose_stages(self.abstract_model, layout, lambda *x: forward(*x, counts), rows)
 
     def _mixing(
         self, forward: Callable, variables: Tree, batch: Batch, counts: Any, *, with_gradient: bool
@@ -177,6 +214,11 @@ class GradientStep:
             raise InputError(
                 f"This model or task cannot run on several devices: {mixing}. Write it for a whole "
                 "batch on one device, with no collective. The step makes the sums across devices."
+            )
+        if mixing and self._layout.stage_axes:
+            raise cannot_cut(
+                f"it takes a batch in groups of rows, and {mixing}",
+                "Make each row's loss independent of the others",
             )
         if mixing and mixing.is_certain and self._microbatches > 1:
             raise InputError(

@@ -6,14 +6,25 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxprec import nn
 from jaxprec.errors import InputError
+from jaxprec.nn.stacking import largest_stack
+from jaxprec.nn.staged import cannot_cut
 from jaxprec.parallel.declarations import is_sequence_parallel
-from jaxprec.parallel.mesh import Role, axes_with, check_batch_size, check_mesh, count_devices
+from jaxprec.parallel.mesh import (
+    REPLICA,
+    Role,
+    axes_with,
+    check_batch_size,
+    check_mesh,
+    count_devices,
+)
+from jaxprec.parallel.schedule import Pipeline
 from jaxprec.sharding.parameters import ParamSharding, Path, shard_parameters, weights
 from jaxprec.sharding.trees import Tree, split_model, tree_path
 
@@ -30,27 +41,45 @@ class Layout:
       task: Whatever computes the loss. If it or a layer is not `sequence_parallel`, the axes of
         tensor parallelism shard the rows and the weights as FSDP does.
       over_data: Whether replicas shard the stored parameters, and so the optimizer's state, too.
+      pipeline: How to use that axis, if the mesh has it.
 
     Attributes:
       undeclared: The class that keeps sequences from being sharded, if there is one.
       row_axes, sequence_axes: Those that shard a batch's first dimension, and its second.
       arrival_axes: Those that shard its rows as the processes bring them.
       replica_axes: Those along which the devices compute with the same weights.
+      stage_axes, stack_path: Those of a pipeline, and the stack that it splits.
     """
 
-    def __init__(self, model: nnx.Module, mesh: Mesh, task: Any = None, *, over_data: bool = False):
+    def __init__(
+        self,
+        model: nnx.Module,
+        mesh: Mesh,
+        task: Any = None,
+        *,
+        over_data: bool = False,
+        pipeline: Pipeline | None = None,
+    ):
         check_mesh(mesh)
         self.mesh, self.undeclared = mesh, next(_undeclared(model, task), None)
         self.axes = axes_with(mesh)
         self.sequence_axes = () if self.undeclared else axes_with(mesh, Role.SEQUENCE)
-        self.row_axes = tuple(axis for axis in self.axes if axis not in self.sequence_axes)
+        self.stage_axes, self.pipeline = axes_with(mesh, Role.LAYERS), pipeline or Pipeline()
+        self.stage_devices = count_devices(mesh, self.stage_axes)
+        self.stack_path = _stack_to_split(model, self.pipeline, self.stage_devices)
+        same_rows = self.stage_axes + self.sequence_axes
+        self.row_axes = tuple(axis for axis in self.axes if axis not in same_rows)
         # Each process brings rows of its own, even if it then works on a shard of another's.
-        groups = mesh.devices.reshape(-1, count_devices(mesh, self.sequence_axes))
+        places = [*map(mesh.axis_names.index, same_rows)]
+        groups = np.moveaxis(mesh.devices, places, range(-len(places), 0))
+        groups = groups.reshape(-1, count_devices(mesh, same_rows))
         spans = any(len({device.process_index for device in peers}) > 1 for peers in groups)
         self.arrival_axes = self.axes if spans else self.row_axes
-        self.replica_axes = tuple(x for x in self.axes if x not in axes_with(mesh, Role.WEIGHTS))
-        per_step = self.replica_axes if over_data else ()
-        self.parameters = shard_parameters(model, mesh, self.sequence_axes, per_step)
+        self.replica_axes = tuple(x for x in self.axes if x not in axes_with(mesh, REPLICA))
+        per_step = (self.replica_axes if over_data else ()) + self.stage_axes
+        is_once = self.stage_axes and self.pipeline.gather_once
+        whole = tuple(map(str, self.stack_path)) if is_once else None
+        self.parameters = shard_parameters(model, mesh, self.sequence_axes, per_step, whole)
         self._params, self._variables = jax.tree.map(lambda _: 0, split_model(model))
 
     @property
@@ -72,7 +101,9 @@ class Layout:
             )
 
     def check_batch(self, rows: int, length: int, microbatches: int) -> None:
-        check_batch_size(rows, count_devices(self.mesh, self.row_axes), microbatches)
+        shards = count_devices(self.mesh, self.row_axes)
+        check_batch_size(rows, shards, microbatches)
+        self.pipeline.check_microbatches(self.stage_devices, microbatches, rows // shards)
         check_batch_size(rows, count_devices(self.mesh, self.arrival_axes), 1)
         if length % (size := count_devices(self.mesh, self.sequence_axes)):
             raise InputError(
@@ -119,6 +150,17 @@ def _mirrors(node: Any, like: Any) -> bool:
         return True
     same_keys = isinstance(node, Mapping) and set(node) == set(like)
     return same_keys and all(_mirrors(node[key], like[key]) for key in like)
+
+
+def _stack_to_split(model: nnx.Module, pipeline: Pipeline, devices: int) -> tuple:
+    if devices == 1:
+        return ()
+    if not (found := largest_stack(model)):
+        raise cannot_cut(
+            f"{type(model).__name__} has no nn.Stack", "Put its layers in a jaxprec.nn.Stack"
+        )
+    pipeline.check(devices, len(found[1]))
+    return found[0]
 
 
 def _undeclared(model: nnx.Module, task: Any) -> Iterator[str]:

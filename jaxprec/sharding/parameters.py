@@ -107,18 +107,26 @@ class ParamSharding:
 
 
 def shard_parameters(
-    model: nnx.Module, mesh: Mesh, tensor_axes: Axes, per_step: Axes
+    model: nnx.Module, mesh: Mesh, tensor_axes: Axes, per_step: Axes, whole: Path | None = None
 ) -> dict[Path, ParamSharding]:
     """For every weight, and for other large parameters. The rest are replicated.
 
     Args:
       tensor_axes: Those of tensor parallelism, if the model can have it.
-      per_step: Axes of replicas that are to shard the stored parameters too.
+      per_step: Axes of replicas that are to shard the stored parameters too, and then a pipeline's.
+      whole: The module whose dense kernels are all-gathered once a step, if any.
     """
     layers = list(weights(model))
     _check_tensor_size([layer for _, layer, _ in layers], mesh, tensor_axes)
     found = {
-        path: _shard_weight(layer, variable.shape, mesh, tensor_axes, per_step)
+        path: _shard_weight(
+            layer,
+            variable.shape,
+            mesh,
+            tensor_axes,
+            per_step,
+            once=path[: len(whole or ())] == whole,
+        )
         for path, layer, variable in layers
     }
     for names, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
@@ -130,7 +138,13 @@ def shard_parameters(
 
 
 def _shard_weight(
-    layer: WeightLayer, shape: tuple[int, ...], mesh: Mesh, tensor_axes: Axes, per_step: Axes
+    layer: WeightLayer,
+    shape: tuple[int, ...],
+    mesh: Mesh,
+    tensor_axes: Axes,
+    per_step: Axes,
+    *,
+    once: bool,
 ) -> ParamSharding:
     axes, dims = axes_with(mesh, Role.WEIGHTS), list(_DIMS)
     options: dict[str, Any] = {}
@@ -152,6 +166,8 @@ def _shard_weight(
                 if isinstance(parallel, nn.ColumnParallel):
                     dims, widths = [-2], parallel.widths
                 options |= {"tensor_axes": tensor_axes, "tensor_widths": widths}
+            if once:
+                axes, per_step = (), axes + per_step
     return _least_padded(shape, mesh, dims, per_matmul=axes, per_step=per_step, **options)
 
 

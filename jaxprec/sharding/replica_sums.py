@@ -19,6 +19,7 @@ from jaxprec.parallel.collectives import Axes, all_reduce, reduce_scatter
 from jaxprec.parallel.mesh import AXES, Role
 from jaxprec.parallel.tensor import TensorGroup
 from jaxprec.sharding.parameters import ParamSharding
+from jaxprec.sharding.routes import Route
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Sum:
     sharding: ParamSharding | None
     replicated_over: Axes
     dtype: DTypeLike
+    route: Route | None = None
 
     def __call__(self, gradient: Array, earlier: Array | None = None, _: Any = 0) -> Array:
         """`earlier` is the sum over the micro-batches before this one."""
@@ -44,7 +46,10 @@ class Sum:
             # Inside a replica first, so that only a shard crosses to the others.
             for _, axes in itertools.groupby(at.per_step, lambda axis: AXES[axis] & Role.WEIGHTS):
                 gradient = reduce_scatter(gradient, tuple(axes), at.dim).astype(self.dtype)
-        return all_reduce(gradient, self.replicated_over)
+        if not self.route:
+            return all_reduce(gradient, self.replicated_over)
+        replicas = tuple(axis for axis in self.replicated_over if axis not in self.route.axes)
+        return self.route.from_stage(all_reduce(gradient, replicas))
 
 
 @jax.tree_util.register_dataclass

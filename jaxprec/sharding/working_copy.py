@@ -16,15 +16,17 @@ from jaxprec.dtypes import is_narrow, wide_dtype
 from jaxprec.matmul import Backend, Shard, Weight, prepare
 from jaxprec.matmul.grouped import prepare_experts
 from jaxprec.nn.stack import Deferred, Run
-from jaxprec.nn.stacked_paths import StackedPaths
-from jaxprec.nn.stacking import stack_runs, unstack_runs
+from jaxprec.nn.stacked_paths import NO_LAYER, StackedPaths
+from jaxprec.nn.stacking import stack_runs, stage_layers, unstack_runs
 from jaxprec.ops.linear import backend_for
 from jaxprec.parallel.collectives import Axes, all_gather
+from jaxprec.parallel.schedule import Stages
 from jaxprec.parallel.tensor import TensorGroup
 from jaxprec.programs.scan_outputs import Fold
 from jaxprec.sharding.layout import Layout
-from jaxprec.sharding.parameters import ParamSharding, WeightLayer, weights
+from jaxprec.sharding.parameters import ParamSharding, Path, WeightLayer, weights
 from jaxprec.sharding.replica_sums import GatheredInScan, Sum
+from jaxprec.sharding.routes import Route
 from jaxprec.sharding.trees import Tree, split_model
 
 _SMALLEST_IN_SCAN = 0.1
@@ -43,9 +45,13 @@ class _Stored:
     is_experts: bool = dataclasses.field(default=False, metadata={"static": True})
     is_scanned: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether it is a large weight in a scan."""
+    route: Route | None = dataclasses.field(default=None, metadata={"static": True})
+    """Under a pipeline. Then `sharding` is the one that it has on its stage."""
 
     def to_working(self, grad_dtype: DTypeLike) -> Weight | Array:
         value, at = self.value, self.sharding
+        if self.route:
+            value = self.route.to_stage(value)
         if at.per_step:
             value = all_gather(value, at.per_step, at.dim)
         if at.tensor_axes:
@@ -71,19 +77,28 @@ class WorkingCopy:
     Attributes:
       values: One array for each parameter of the stacked model.
       variables: The stacked model's other state.
+      params: What each layer gets for each of `values`, such as a `Weight`.
     """
 
     def __init__(
-        self, model: nnx.Module, layout: Layout | None, grad_dtype: DTypeLike, *, once: bool = False
+        self,
+        model: nnx.Module,
+        layout: Layout | None,
+        grad_dtype: DTypeLike,
+        *,
+        once: bool = False,
+        stages: Stages | None = None,
     ):
         """Takes over `model`, whose arrays are this device's shards, or with no layout, whole.
 
         Args:
           once: It serves one pass, so that scans may gather their own weights.
+          stages: With these it has only the layers of this device's stages, stacked by kind.
         """
         self.axes, self._grad_dtype = layout.axes if layout else (), grad_dtype
         if layout:
             _bind(model, layout, grad_dtype)
+        self._kinds = _stage(model, layout, stages) if layout and stages else {}
         # Stacked first, so that what follows is compiled once for each run of layers.
         stack_runs(model)
         _mark_scanned(model)
@@ -101,17 +116,24 @@ class WorkingCopy:
             leaf = leaf.stored if isinstance(leaf, GatheredInScan) else leaf
             return leaf.value if isinstance(leaf, _Stored | Weight) else leaf
 
-        self._params = _map(working, self._stored)
-        self.values = _map(value, self._params)
+        self.params = _map(working, self._stored)
+        self.values = _map(value, self.params)
 
-    def model(self, values: nnx.State, variables: nnx.State) -> nnx.Module:
+    def kind_at(self, path: Path) -> int | None:
+        """The kind of layer that has this leaf, if only its stage has it."""
+        return next((kind for at, kind in self._kinds.items() if path[: len(at)] == at), None)
+
+    def model(
+        self, values: nnx.State, variables: nnx.State, params: nnx.State | None = None
+    ) -> nnx.Module:
         def put(leaf: Any, value: Array) -> Any:
             if isinstance(leaf, GatheredInScan):
                 return dataclasses.replace(leaf, stored=put(leaf.stored, value))
             has_value = isinstance(leaf, _Stored | Weight)
             return dataclasses.replace(leaf, value=value) if has_value else value
 
-        return nnx.merge(self._graphdef, _map(put, self._params, values), variables, copy=True)
+        params = _map(put, self.params if params is None else params, values)
+        return nnx.merge(self._graphdef, params, variables, copy=True)
 
     def sums(self, earlier: nnx.State | None, *, in_scans: bool) -> nnx.State:
         """What rounds each gradient, shards it as its parameter is, and adds it over the devices.
@@ -129,11 +151,11 @@ class WorkingCopy:
                 finish, earlier, "in scan" if in_scans and is_scanned and crosses else "outside"
             )
 
-        return _map(fold, self._stored, self._params, *([] if earlier is None else [earlier]))
+        return _map(fold, self._stored, self.params, *([] if earlier is None else [earlier]))
 
     def _sum(self, leaf: _Stored | Array) -> Sum:
-        sharding = leaf.sharding if isinstance(leaf, _Stored) else None
-        return Sum(sharding, self._replicated_over(leaf), self._grad_dtype)
+        sharding, route = (leaf.sharding, leaf.route) if isinstance(leaf, _Stored) else (None, None)
+        return Sum(sharding, self._replicated_over(leaf), self._grad_dtype, route)
 
     def squares(self, finished: nnx.State) -> Array:
         """Of each parameter's gradient, summed in FP32, in the order of the stored model's."""
@@ -144,13 +166,16 @@ class WorkingCopy:
             wide = (x.astype(wide_dtype(x.dtype)) for x in jax.tree.leaves(gradient))
             total = sum(jnp.square(x).sum(range(len(layers) > 1, x.ndim)) for x in wide)
             sums.append(jnp.ravel(total) / lax.axis_size(self._replicated_over(stored.get_value())))
-        order = np.array(sorted(range(len(paths)), key=paths.__getitem__), np.int32)
+        real = (at for at, path in enumerate(paths) if NO_LAYER not in path)
+        order = np.array(sorted(real, key=paths.__getitem__), np.int32)
         return lax.psum(jnp.concatenate(sums), self.axes)[order]
 
     def _replicated_over(self, leaf: _Stored | Array) -> Axes:
-        sharded = (
-            leaf.sharding.axes + leaf.sharding.expert_axes if isinstance(leaf, _Stored) else ()
-        )
+        if not isinstance(leaf, _Stored):
+            return self.axes
+        sharded = leaf.sharding.axes + leaf.sharding.expert_axes
+        if leaf.route and leaf.route.dim is not None:
+            sharded += leaf.route.axes
         return tuple(axis for axis in self.axes if axis not in sharded)
 
     def per_layer(self, values: nnx.State, variables: nnx.State) -> tuple[Tree, Tree]:
@@ -174,6 +199,26 @@ def _mark_scanned(model: nnx.Module) -> None:
         for param, stored in kernels:
             if stored.value.size >= _SMALLEST_IN_SCAN * max(x.value.size for _, x in kernels):
                 param.set_value(dataclasses.replace(stored, is_scanned=True))
+
+
+def _stage(model: nnx.Module, layout: Layout, stages: Stages) -> dict[Path, int]:
+    """Stack the pipeline's layers by kind, and give each stack a route. Returns where they are."""
+    axes = layout.stage_axes
+
+    def routed(leaf: _Stored | Array) -> _Stored:
+        if not isinstance(leaf, _Stored):
+            whole = ParamSharding(leaf.shape, -1, leaf.shape[-1])
+            return _Stored(leaf, whole, route=Route(axes, None))
+        at = dataclasses.replace(leaf.sharding, per_step=leaf.sharding.per_step[: -len(axes)])
+        return dataclasses.replace(leaf, sharding=at, route=Route(axes, at.dim))
+
+    staged = stage_layers(model, layout.stack_path, stages)
+    kinds = [kind for kind in range(len(staged.body)) if kind not in staged.tied]
+    for kind in kinds:
+        for _, node in nnx.iter_graph(staged.body[kind]):
+            if isinstance(node, nnx.Param):
+                node.set_value(_map(routed, node.get_value()))
+    return {tuple(map(str, (*layout.stack_path, 0, "body", kind))): kind for kind in kinds}
 
 
 def _bind(model: nnx.Module, layout: Layout, grad_dtype: DTypeLike) -> None:

@@ -1,6 +1,7 @@
 """The training loop, for any NNX model and task."""
 
 from jaxprec.parallel.mesh import make_mesh
+from jaxprec.parallel.schedule import Pipeline
 from jaxprec.sharding.layout import init_sharded
 from jaxprec.train.loop import fit
 from jaxprec.train.metrics.trackers import Tracker
@@ -13,6 +14,7 @@ __all__ = [
     "CausalLM",
     "EnergyAndForces",
     "MaskedLM",
+    "Pipeline",
     "Task",
     "Tracker",
     "WandB",

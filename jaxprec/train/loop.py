@@ -18,6 +18,7 @@ from jaxprec.errors import InputError
 from jaxprec.files import PathLike
 from jaxprec.parallel.hosts import failing_together, require_agreement
 from jaxprec.parallel.mesh import make_mesh
+from jaxprec.parallel.schedule import Pipeline
 from jaxprec.parallel.watchdog import ending_together
 from jaxprec.policy import Policy
 from jaxprec.runs.branches import find_parent
@@ -49,6 +50,7 @@ def fit(
     policy: Policy | None = None,
     mesh: Mesh | None = None,
     microbatches: int = 1,
+    pipeline: Pipeline | None = None,
     eval_batches: Sequence[Batch] = (),
     eval_every: int = 1000,
     log_every: int = 10,
@@ -90,6 +92,7 @@ def fit(
       policy: Applied to the model, and gives the gradients' dtype. None leaves the model as it is,
         with FP32 gradients. The moments' dtype is the optimizer's own.
       mesh: From `make_mesh`. None shards each batch over all devices.
+      pipeline: How the model is split into stages, if the mesh has that axis.
       numerics_every: Log each layer's numerics at these steps and the last. 0 never does.
       numerics_fraction: The part of such a step's batch on which activations and operands are
         measured.
@@ -146,6 +149,7 @@ def fit(
         distributed_optimizer=distributed_optimizer,
         xla_options=xla_options,
         spike_factor=spike_factor,
+        pipeline=pipeline,
     )
     first_batch = compiled.place(batches(0))
     say("\n".join(compiled.layout.remarks()))

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxprec.dtypes import wide_dtype
 from jaxprec.errors import InputError
 from jaxprec.optim.adam import refuse_narrow
+from jaxprec.parallel.schedule import Pipeline, Stages
 from jaxprec.programs.compiler import compiler_options
 from jaxprec.sharding.finite import stays_finite
 from jaxprec.sharding.gradient_step import OVERFLOWED, GradientStep
@@ -53,9 +54,10 @@ class Steps:
         distributed_optimizer: bool = False,
         xla_options: Mapping[str, Any] | None = None,
         spike_factor: float | None = None,
+        pipeline: Pipeline | None = None,
     ):
         self._task, self.microbatches, self._spike_factor = task, microbatches, spike_factor
-        self.layout = Layout(model, mesh, task, over_data=distributed_optimizer)
+        self.layout = Layout(model, mesh, task, over_data=distributed_optimizer, pipeline=pipeline)
         self._step = GradientStep(
             model, self.layout, grad_dtype=grad_dtype, microbatches=microbatches
         )
@@ -82,6 +84,11 @@ class Steps:
             compiler_options=self.options,
         )
         self.evaluate = jax.jit(self._evaluate)
+
+    @property
+    def stages(self) -> Stages | None:
+        """Under a pipeline, once `train` has been traced."""
+        return self._step.stages
 
     def trace(
         self, state: TrainState, batch: Batch, *step: np.int32, general: bool = False

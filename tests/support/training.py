@@ -85,7 +85,7 @@ def loss_and_gradients(model, batch):
     return nnx.value_and_grad(lambda model: task.loss(model, batch, task.counts(batch))[0])(model)
 
 
-def make_steps(model, grad_dtype="float32", *, task=None, optimizer=None, **options):
+def make_steps(model, grad_dtype="float32", *, task=None, optimizer=None, stages=None, **options):
     axes = {"data": 1} | {axis: options.pop(axis) for axis in AXES if axis in options}
     return Steps(
         model,
@@ -93,6 +93,7 @@ def make_steps(model, grad_dtype="float32", *, task=None, optimizer=None, **opti
         optimizer or optax.sgd(0.1),
         make_mesh(**axes),
         grad_dtype=np.dtype(grad_dtype),
+        pipeline=stages,
         **options,
     )
 

@@ -1,0 +1,1 @@
+"""`mesh.pipeline`: a traced loss cut into stages, which pass micro-batches on."""

@@ -1,0 +1,84 @@
+"""Which layers each stage gets."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxprec.nn.stack import Stack
+from jaxprec.nn.stacking import stack_runs, stage_kinds
+from jaxprec.nn.staged import Staged
+from jaxprec.ops.flops import flops_so_far, training_flops
+from jaxprec.parallel.schedule import Stages, balance
+from jaxprec.programs.kernel_calls import noting_calls
+from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.parameters import weights
+
+
+def choose_stages(
+    model: nnx.Module, layout: Layout, forward: Callable[[nnx.Module, Any], Any], rows: Any
+) -> Stages:
+    """`model` and the micro-batch `rows` are abstract, and `forward` computes the loss of them."""
+    kinds, _ = stage_kinds(model, layout.stack_path)
+    split = layout.pipeline.split
+    if split is None:
+        first, *layers, last = _flops(model, layout.stack_path, kinds, forward, rows)
+        stages = layout.stage_devices * layout.pipeline.stages_per_device
+        split = balance([first, *(layers[kind] for kind in kinds), last], stages)
+    return Stages(layout.stage_devices, split, kinds)
+
+
+class _Counted(Staged):
+    note: Callable[[], None]
+
+    def apply(self, call: Callable[[Any, Any], tuple[Any, Any]], x: Any) -> tuple[Any, list[Any]]:
+        def counted(layer: Any, x: Any) -> tuple[Any, Any]:
+            self.note()
+            return call(layer, x)
+
+        results = super().apply(counted, x)
+        self.note()
+        return results
+
+
+def _flops(
+    model: nnx.Module, path: tuple, kinds: tuple[int, ...], forward: Callable, rows: Any
+) -> list[float]:
+    """Of what precedes the stack, of a layer of each kind, and of what follows."""
+    model, marks = nnx.clone(model), list[float]()
+    stack: Stack = dict(nnx.iter_modules(model))[path]
+    members = [tuple(at for at, own in enumerate(kinds) if own == k) for k in range(max(kinds) + 1)]
+    layers = [stack[own[0]] for own in members]
+    tokens = _tokens(rows)
+    unseen = [6 * tokens * _other_matrices(layer) for layer in layers]
+    counted = _Counted(nnx.List(layers), tuple(members))
+    counted.note = lambda: marks.append(flops_so_far())
+    stack.clear()
+    stack.append(counted)
+    graphdef, state = nnx.split(model)
+
+    def run(state: nnx.State, rows: Any) -> None:
+        stack_runs(copy := nnx.merge(graphdef, state, copy=True))
+        forward(copy, rows)
+
+    with noting_calls():  # No call of these sizes will run, so none needs checking.
+        total = sum(training_flops(run, state, rows).values())
+    if len(marks) <= len(layers):  # The stack was not called, which cutting the trace will report.
+        return [0, *[1] * len(layers), 0]
+    ends = [*marks[: len(layers) + 1], total]
+    spans = [end - start for start, end in itertools.pairwise(ends)]
+    return [ends[0], *(max(a + b, 1) for a, b in zip(spans, unseen, strict=False)), spans[-1]]
+
+
+def _tokens(rows: Any) -> int:
+    shapes = [(*x.shape, 1) for x in jax.tree.leaves(rows)]
+    return max(shape[0] * shape[1] for shape in shapes)
+
+
+def _other_matrices(layer: nnx.Module) -> int:
+    """The elements of the parameters whose products no layer of ours counts."""
+    ours = {id(variable) for _, _, variable in weights(layer)}
+    others = [x for _, x in nnx.iter_graph(layer) if isinstance(x, nnx.Param) and id(x) not in ours]
+    return sum(x.size for x in jax.tree.leaves(others) if x.ndim > 1)
