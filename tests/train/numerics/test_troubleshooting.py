@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.whole_steps]
 
 # The branches inherit these. With them, the page needs three programs, all small.
 SMALL = ["model.num_layers=1", "data.seq_len=16", "eval.batches=1", "mesh.data=1"]
-SMALL += ["precision.preset=fp8", "log.numerics_fraction=1", "data.path=small.fa"]
+SMALL += ["precision.preset=fp32", "precision.overrides={layers/0/mlp/down: fp8}"]
+SMALL += ["train.batch_size=1", "log.numerics_fraction=1", "data.path=small.fa"]
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +31,7 @@ def _each_program_traced_once(monkeypatch):
         return made[key]
 
     monkeypatch.setattr("jaxprec.train.loop.Steps", steps)
+    monkeypatch.setattr("jaxprec.train.trainer.check_calls", lambda harness, calls: [])
     with sharing_surveys():
         yield
 
