@@ -16,6 +16,7 @@ from timing import describe_machine
 from jaxprec.parallel.mesh import make_mesh
 from jaxprec.plan.bound import bound_of
 from jaxprec.plan.links import Fabric
+from jaxprec.plan.pipeline import Schedule
 from jaxprec.plan.report import describe_bound
 from jaxprec.plan.targets import TARGETS, Target
 from jaxprec.programs.hlo import Program
@@ -57,7 +58,8 @@ def measure(name: str, overrides: Sequence[str], target: Target, rounds: int) ->
             start = time.perf_counter()
             state, metrics = jax.block_until_ready(step(state, batch))
             seconds.append(time.perf_counter() - start)
-    bound = bound_of(Program(step), target, Fabric.of(mesh, steps.layout.expert_axes))
+    schedule = steps.stages and Schedule(steps.stages, steps.microbatches)
+    bound = bound_of(Program(step), target, Fabric.of(mesh, steps.layout.expert_axes), schedule)
     taken = statistics.median(seconds[2:])
     print(name, *overrides)
     print(*describe_bound(bound), sep="\n")

@@ -27,7 +27,7 @@ from jaxprec.parallel.mesh import count_devices
 
 _NO_EXPERT = -1
 """The kernels skip a negative id."""
-_MOST_TOKENS, _MOST_EXPERTS_PER_TOKEN = 8192, 32
+MOST_TOKENS, _MOST_EXPERTS_PER_TOKEN = 8192, 32
 _OTHER = 'Or set kernels.exchange="xla".'
 
 
@@ -35,10 +35,10 @@ def connect(
     mesh: Mesh, owners: Axes, *, tokens: int, width: int, top_k: int, experts: int, capacity: int
 ) -> None:
     """Make the process's one communicator, unless it already has these sizes."""
-    if tokens > _MOST_TOKENS:
+    if tokens > MOST_TOKENS:
         raise InputError(
-            f"NCCL EP sends at most {_MOST_TOKENS} tokens from a device at once, not {tokens}. "
-            f"Make train.microbatches {-(-tokens // _MOST_TOKENS)} times as large. {_OTHER}"
+            f"NCCL EP sends at most {MOST_TOKENS} tokens from a device at once, not {tokens}. "
+            f"Make train.microbatches {-(-tokens // MOST_TOKENS)} times as large. {_OTHER}"
         )
     if top_k > _MOST_EXPERTS_PER_TOKEN or width % 8:
         raise InputError(

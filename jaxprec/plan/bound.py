@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from jaxprec.plan.links import Fabric
+from jaxprec.plan.pipeline import Bubble, Schedule, is_send, play_pipeline
 from jaxprec.plan.targets import Target
 from jaxprec.plan.timeline import Event, play
 from jaxprec.programs.hlo import Instruction, Program
@@ -40,7 +41,7 @@ class Kernel:
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
-    """For one step on one device.
+    """For one step on one device. Under a pipeline, that is the mean of its devices.
 
     Attributes:
       kernel_seconds: Each kernel's longer time: its bytes at full bandwidth, or its FLOPs at peak.
@@ -49,6 +50,7 @@ class Bound:
       seconds_by_layer: For each kind of layer, its "matmuls", "other" kernels and "exposed" waits.
       unknown_kernels: Custom kernels that declare no FLOPs. Only their bytes are counted.
       open_loops: Source lines of loops whose length depends on the data. They count as not entered.
+      bubble: A pipeline's.
     """
 
     kernel_seconds: float
@@ -60,19 +62,28 @@ class Bound:
     dearest_kernels: list[Kernel]
     unknown_kernels: list[str]
     open_loops: list[str]
+    bubble: Bubble | None
 
     @property
     def seconds(self) -> float:
-        return self.kernel_seconds + self.exposed_seconds
+        idle = self.bubble.idle_seconds if self.bubble else 0
+        return self.kernel_seconds + self.exposed_seconds + idle
 
 
-def bound_of(program: Program, target: Target, fabric: Fabric, dearest: int = 10) -> Bound:
-    line = play(program, target, fabric)
+def bound_of(
+    program: Program,
+    target: Target,
+    fabric: Fabric,
+    schedule: Schedule | None = None,
+    dearest: int = 10,
+) -> Bound:
+    if schedule:
+        line, bubble = play_pipeline(program, target, fabric, schedule)
+    else:
+        line, bubble = play(program, target, fabric), None
     parts = "matmuls", "other", "exposed"
     layers = collections.defaultdict[str, dict[str, float]](lambda: dict.fromkeys(parts, 0.0))
-    launches: collections.Counter[tuple[tuple[str, str, str, str, str], float]] = (
-        collections.Counter()
-    )
+    launches = collections.defaultdict[tuple[tuple[str, str, str, str, str], float], float](float)
     for event in line.events:
         layer, work = _layer(program, event.instruction), event.work
         part = "exposed" if work is None else "matmuls" if work.is_matmul else "other"
@@ -83,19 +94,20 @@ def bound_of(program: Program, target: Target, fabric: Fabric, dearest: int = 10
             kind = work.name, str(largest), layer, source, _limit(event, target)
             launches[kind, event.seconds] += event.times
     matmuls, other, exposed = (sum(layer[part] for layer in layers.values()) for part in parts)
-    kernels = [Kernel(*kind, n, n * seconds) for (kind, seconds), n in launches.items()]
+    kernels = [Kernel(*kind, round(n), n * seconds) for (kind, seconds), n in launches.items()]
     return Bound(
         kernel_seconds=matmuls + other,
         matmul_seconds=matmuls,
         exposed_seconds=exposed,
         seconds_by_layer=dict(sorted(layers.items(), key=lambda item: -sum(item[1].values()))),
-        launches=sum(event.times for event in line.events),
-        host_reads=line.host_reads,
+        launches=round(sum(event.times for event in line.events)),
+        host_reads=round(line.host_reads),
         dearest_kernels=sorted(kernels, key=lambda kernel: -kernel.seconds)[:dearest],
         unknown_kernels=sorted(
             {e.work.name for e in line.events if e.work and not e.work.is_known}
         ),
         open_loops=sorted({source_line(program, loop) for loop in line.open_loops}),
+        bubble=bubble,
     )
 
 
@@ -114,6 +126,8 @@ def _with_parts(program: Program, kernel: Instruction) -> list[Instruction]:
 
 
 def _layer(program: Program, kernel: Instruction) -> str:
+    if is_send(program, kernel) and "pipeline" in kernel.scope.split("/"):
+        return "pipeline's sends"
     for inner in _with_parts(program, kernel):
         scopes = set(re.findall(r"\w+", inner.scope))
         if layer := next((name for scope, name in _LAYERS.items() if scope in scopes), None):

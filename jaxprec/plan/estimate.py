@@ -21,7 +21,8 @@ from jaxprec.parallel.mesh import Role, make_mesh, size_of
 from jaxprec.plan.bound import Bound, bound_of
 from jaxprec.plan.driverless import compile_quickly, without_a_driver
 from jaxprec.plan.links import Fabric
-from jaxprec.plan.memory import device_bytes, step_bytes
+from jaxprec.plan.memory import StageMemory, device_bytes, stage_memory, step_bytes
+from jaxprec.plan.pipeline import Schedule
 from jaxprec.plan.published import published_rate
 from jaxprec.plan.targets import Target
 from jaxprec.plan.traffic import bytes_sent
@@ -42,6 +43,7 @@ class Plan:
       memory: "parameters", "optimizer" and "temporaries" make up the peak. "gradients" and
         "working_copy" are counted from shapes, and are among the temporaries. They are those of
         the usual step or of the one that takes over after an overflow, whichever needs more.
+      stages: For each device of a pipeline, what it uses of those temporaries.
       host_bytes_per_device: What a step offloads.
       checkpoint: Its "bytes" in all; the "bytes_per_device" that are written at most; the
         "host_bytes_per_device" that saving or restoring holds; the "seconds_allowed"; and whether
@@ -52,7 +54,8 @@ class Plan:
       wire_bytes: Sent in a step, by the mesh axes that they cross.
       bound: From the compiled kernels and their schedule. None if the CPU compiler stood in.
       kernel_seconds_at_least: The bound's kernels; without one, the model's FLOPs at peak rate.
-      step_seconds_at_least: With the exposed waits; without a bound, no less than the traffic.
+      step_seconds_at_least: With the exposed waits and a pipeline's bubble. Without a bound, it is
+        no less than the traffic's.
       published_tokens_per_second_per_device: What NVIDIA measures for this model, GPU and format.
     """
 
@@ -63,6 +66,7 @@ class Plan:
     parameters: int
     tokens_per_step: int
     memory: dict[str, int]
+    stages: list[StageMemory]
     peak_bytes_per_device: int
     host_bytes_per_device: int
     device_bytes: int
@@ -98,12 +102,11 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool, quick: bool = Fa
 
     If `quick`, the program that takes over after an overflow is not compiled.
     """
-    if recipe.init_from is not None:
-        raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
     count, group = count_devices_for(recipe, target), recipe.mesh.devices_per_replica
     axes = recipe.mesh.model_dump() | {"data": count // group}
-    mesh = make_mesh(**axes, devices=target.devices(count, group) if for_gpu else None)
-    recipe, caveats = _compilable(recipe, mesh)
+    devices = target.devices(count, target.closest_group(axes)) if for_gpu else None
+    mesh = make_mesh(**axes, devices=devices)
+    recipe, caveats = compilable(recipe, mesh)
     if for_gpu and target.compiled_as:
         caveats.append(f"XLA does not know this GPU, so it was compiled as a {target.compiled_as}")
     experiment, data = Experiment(recipe).for_tracing(mesh)
@@ -117,8 +120,13 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool, quick: bool = Fa
     with without_a_driver(mesh), experiment.kernels(mesh.devices.flat[0]):
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             flops = experiment.flops_per_batch(data)
-        held = step_bytes(model, steps.layout, state.params, experiment.policy.grad_dtype)
         traced = steps.trace(state, batch, np.int32(0))
+        stages, shapes = (
+            steps.stages,
+            (model, steps.layout, state.params, experiment.policy.grad_dtype),
+        )
+        held = step_bytes(*shapes, stages)
+        by_stage = stage_memory(*shapes, stages, traced.jaxpr) if stages else []
         lowered = [traced.lower()]
         if OVERFLOWED in traced.out_info[1] and quick:
             caveats.append("A step that overflows its buffers may need more memory than this")
@@ -130,13 +138,16 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool, quick: bool = Fa
     usages: list[Any] = [program.memory_analysis() for program in compiled]
     usage = max(usages, key=_peak)
     peak = _peak(usage)
-    sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_axes)
+    schedule = Schedule(stages, steps.microbatches) if stages else None
+    sent = bytes_sent(traced.jaxpr, mesh.shape, steps.layout.expert_axes, schedule)
     if for_gpu:
-        bound = bound_of(Program(compiled[0]), target, Fabric.of(mesh, steps.layout.expert_axes))
+        fabric = Fabric.of(mesh, steps.layout.expert_axes)
+        bound = bound_of(Program(compiled[0]), target, fabric, schedule)
         kernels, seconds = bound.kernel_seconds, bound.seconds
     else:
-        bound, kernels = None, _arithmetic_seconds(flops, target) / mesh.size
-        seconds = max(kernels, _traffic_seconds(sent, mesh, target))
+        bound, kernels = None, arithmetic_seconds(flops, target) / mesh.size
+        busy = 1 - schedule.even_idle_share if schedule else 1
+        seconds = max(kernels / busy, _traffic_seconds(sent, mesh, target))
     parameters = sum(x.size for x in jax.tree.leaves(state.params)) - steps.layout.padding
     sizes = getattr(recipe.model, "vocab_size", None), getattr(recipe.data, "seq_len", None)
     offloaded = max(each.host_temp_size_in_bytes for each in usages)
@@ -159,6 +170,7 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool, quick: bool = Fa
             "temporaries": usage.temp_size_in_bytes,
             **held,
         },
+        stages=by_stage,
         peak_bytes_per_device=peak,
         host_bytes_per_device=offloaded,
         device_bytes=int(target.memory),
@@ -189,8 +201,10 @@ def make_plan(recipe: Recipe, target: Target, *, for_gpu: bool, quick: bool = Fa
     )
 
 
-def _compilable(recipe: Recipe, mesh: Mesh) -> tuple[Recipe, list[str]]:
+def compilable(recipe: Recipe, mesh: Mesh) -> tuple[Recipe, list[str]]:
     """The recipe with stand-ins for the kernels that are not installed, and what each changes."""
+    if recipe.init_from is not None:
+        raise InputError("A plan reads no checkpoint. Describe the model, and set init_from=null.")
     device, precision, kernels = mesh.devices.flat[0], recipe.precision, recipe.kernels
     caveats = []
     if device.platform == "cpu":
@@ -214,7 +228,7 @@ def _offloads(model: nnx.Module) -> bool:
     return any(stack.offload_above is not None for stack in stacks)
 
 
-def _arithmetic_seconds(flops: Mapping[str, float], target: Target) -> float:
+def arithmetic_seconds(flops: Mapping[str, float], target: Target) -> float:
     return sum(n / target.peaks["fp8" if kind in FORMATS else "bf16"] for kind, n in flops.items())
 
 

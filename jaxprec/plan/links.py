@@ -56,23 +56,20 @@ def _transfer(program: Program, step: Instruction, fabric: Fabric) -> dict[str, 
     kind, operands = step.opcode.removesuffix("-start"), program.operand_shapes(step)
     size: float = sum(shape.bytes for shape in operands)
     if kind == "custom-call" and step.target == _NCCL_EP_PREPARE:
-        return _direct(operands[0].bytes, fabric.expert_group, fabric)
+        return direct(operands[0].bytes, fabric.expert_group, fabric)
     if kind == "custom-call" and step.target in NCCL_EP:
         # With experts evenly loaded. A token's row goes to every one of its experts.
         tokens = [*operands, *step.shapes][NCCL_EP[step.target]]
-        return _direct(tokens.bytes * int(step.find(r"top_k = (\d+)")), fabric.expert_group, fabric)
+        return direct(tokens.bytes * int(step.find(r"top_k = (\d+)")), fabric.expert_group, fabric)
     if kind in _DIRECT:
         if kind == "ragged-all-to-all":
             # The larger of its two buffers has spare capacity.
             size = min(shape.bytes for shape in operands[:2])
-        return _direct(size, _first_group(step, fabric), fabric)
+        return direct(size, _first_group(step, fabric), fabric)
     if kind in _GATHERING:
         group = _first_group(step, fabric)
         whole = _GATHERING[kind] * size * (len(group) if kind == "all-gather" else 1)
-        near = _count_near(group, fabric)
-        # What comes from another domain comes once, to one of this domain's devices.
-        far = (1 - near / len(group)) / near
-        return {"nvlink": whole * (1 - 1 / near), "network": whole * far}
+        return ring(whole, group, fabric)
     if kind == "collective-permute":
         pairs = np.reshape(step.numbers(r"source_target_pairs=(\S+)"), (-1, 2))
         stays = all(fabric.domains[a] == fabric.domains[b] for a, b in pairs)
@@ -86,7 +83,16 @@ def _transfer(program: Program, step: Instruction, fabric: Fabric) -> dict[str, 
     return None
 
 
-def _direct(size: float, group: Sequence[int], fabric: Fabric) -> dict[str, float]:
+def ring(whole: float, group: Sequence[int], fabric: Fabric) -> dict[str, float]:
+    """An all-gather's bytes on each link, or a reduce-scatter's."""
+    near = _count_near(group, fabric)
+    # What comes from another domain comes once, to one of this domain's devices.
+    far = (1 - near / len(group)) / near
+    return {"nvlink": whole * (1 - 1 / near), "network": whole * far}
+
+
+def direct(size: float, group: Sequence[int], fabric: Fabric) -> dict[str, float]:
+    """An all-to-all's bytes on each link."""
     near, each = _count_near(group, fabric), size / len(group)
     return {"nvlink": (near - 1) * each, "network": (len(group) - near) * each}
 

@@ -18,7 +18,8 @@ def describe(plan: Plan) -> str:
         f"{plan.parameters:,} parameters on {plan.devices} x {plan.hardware} {axes}",
         ". ".join([f"Compiled only, by {plan.compiler}", *plan.caveats]),
         *_memory(plan),
-        "Sent by each device in a step",
+        *_stages(plan),
+        f"Sent by {'the mean' if plan.stages else 'each'} device in a step",
         *([_size(axes, size) for axes, size in plan.wire_bytes.items()] or ["  nothing"]),
         f"{plan.model_flops_per_step:.3g} model FLOPs a step",
         *(describe_bound(plan.bound) if plan.bound else ()),
@@ -28,9 +29,13 @@ def describe(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _size(label: str, size: float) -> str:
+def _amount(size: float) -> str:
     scale, unit = (1e9, "GB") if size >= 1e8 else (1e6, "MB")
-    return f"  {label:<28}{size / scale:10.2f} {unit}"
+    return f"{size / scale:.2f} {unit}"
+
+
+def _size(label: str, size: float) -> str:
+    return f"  {label:<28}{_amount(size):>13}"
 
 
 def _memory(plan: Plan) -> list[str]:
@@ -56,6 +61,16 @@ def _memory(plan: Plan) -> list[str]:
     ]
 
 
+def _stages(plan: Plan) -> Iterator[str]:
+    if not plan.stages:
+        return
+    yield "Each device of the pipeline has the fullest one's buffers, and uses this much of them"
+    yield f"  {'device':<8}{'weights and gradients':>22}{'activations':>14}  layers of its stages"
+    for device, stage in enumerate(plan.stages):
+        sizes = f"{_amount(stage.weights):>22}{_amount(stage.activations):>14}"
+        yield f"  {device:<8}{sizes}  {' '.join(map(str, stage.layers))}"
+
+
 def describe_bound(bound: Bound) -> Iterator[str]:
     other = bound.kernel_seconds - bound.matmul_seconds
     rows = {layer: list(parts.values()) for layer, parts in bound.seconds_by_layer.items()}
@@ -67,6 +82,14 @@ def describe_bound(bound: Bound) -> Iterator[str]:
         f"{other / bound.kernel_seconds:.0%} of the kernels' time is outside matmuls and attention."
         f" {bound.launches:,} launches and {bound.host_reads:,} host reads are counted as free"
     )
+    if bubble := bound.bubble:
+        yield (
+            f"That is the mean device, which also idles for {1e3 * bubble.idle_seconds:,.2f} ms: "
+            f"{bubble.idle_share:.1%} of the pipeline's time. With equal stages it would be "
+            f"{bubble.even_idle_share:.1%}"
+        )
+        each = " ".join(f"{1e3 * seconds:.3g}" for seconds in bubble.stage_seconds)
+        yield f"  ms a micro-batch, by stage: {each}"
     yield f"{'The dearest kernels':<22}{'ms':>6}{'launches':>10}  limit"
     for kernel in bound.dearest_kernels:
         yield (

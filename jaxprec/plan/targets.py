@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from jax.experimental import topologies
+
+from jaxprec.parallel.mesh import REPLICA, Role, size_of
 
 _DESCRIPTION = """
 platform_name: "CUDA"
@@ -58,6 +61,11 @@ class Target:
         """FLOPs a second, by `programs.declared.Unit`."""
         tensor_cores = {"fp8": self.fp8_flops, "bf16": self.bf16_flops, "tf32": self.bf16_flops / 2}
         return tensor_cores | {"fp32": self.fp32_flops}
+
+    def closest_group(self, axes: Mapping[str, int]) -> int:
+        """The devices of a mesh that `make_mesh` keeps within one NVLink domain."""
+        roles = REPLICA, Role.WEIGHTS, Role.EXPERTS | Role.SEQUENCE, Role.SEQUENCE
+        return next((n for role in roles if (n := size_of(axes, role)) <= self.domain), 1)
 
     def devices(self, count: int, group: int = 1) -> list[Any]:
         """At least `count` compile-only devices: the whole groups of each NVLink domain."""
