@@ -11,7 +11,7 @@ from flax import linen, nnx
 
 from jaxprec.audit import measured
 from jaxprec.audit.feedback import trace_with_feedback
-from jaxprec.audit.graph import Graph, Node, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.noise import format_to_try, layer_decibels, suggest_policy
 from jaxprec.audit.primitives import CONTRACTIONS
 from jaxprec.audit.report import Finding, Report
@@ -25,6 +25,7 @@ from jaxprec.audit.twin.lockstep import CannotRun
 from jaxprec.audit.waivers import check_waivers, reason_to_waive
 from jaxprec.errors import InputError
 from jaxprec.programs.bodies import body_of
+from jaxprec.programs.dataflow import upstream
 
 
 def check(

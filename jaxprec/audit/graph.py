@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxprec.audit.primitives import CALLS, called, is_opaque
 from jaxprec.audit.sites import Site
 from jaxprec.dtypes import is_narrow
 from jaxprec.programs.bodies import body_of
-from jaxprec.programs.dataflow import Dataflow, Origin, Value
+from jaxprec.programs.dataflow import Dataflow, Origin, Value, upstream
 
 _is_narrow = functools.cache(is_narrow)
 
@@ -123,34 +123,6 @@ class Graph:
 
 
 _OWN_OPS = {"input", "constant", "carry", "moved", "branch"}
-
-
-def upstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> Iterator[Node]:
-    """`starts` and their history, which goes on behind each node that `passes`."""
-    return _search(starts, lambda node: node.inputs if passes(node) else ())
-
-
-def downstream(start: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
-    """What reads `start`, directly or through nodes that pass."""
-    return _search(start.users, lambda node: node.users if passes(node) else ())
-
-
-def between(starts: Iterable[Node], history: Iterable[Node]) -> list[Node]:
-    """Those of `history` that are among `starts`, or that depend on one by way of the others."""
-    within = set(history)
-    firsts = (node for node in starts if node in within)
-    return list(_search(firsts, lambda node: filter(within.__contains__, node.users)))
-
-
-def _search(starts: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
-    queue = list(dict.fromkeys(starts))
-    seen = set(queue)
-    for node in queue:
-        yield node
-        for other in onward(node):
-            if other not in seen:
-                seen.add(other)
-                queue.append(other)
 
 
 class _Reader(Dataflow):

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprec.audit.graph import Graph, Node, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.primitives import ELEMENTWISE, SAME_VALUES, SUMS
 from jaxprec.audit.rules.common import number, source
 from jaxprec.audit.tracing import Traced, program_of
@@ -20,6 +20,7 @@ from jaxprec.audit.twin.pairs import Kind, Pair, Tally, chunks, dot, is_inexact
 from jaxprec.matmul import Native
 from jaxprec.matmul.format import standing_in
 from jaxprec.ops.kernels import use_kernels
+from jaxprec.programs.dataflow import upstream
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from flax import linen, nnx
 from jax import lax
 
 from jaxprec.audit.checker import Audit, call_model
-from jaxprec.audit.graph import Node, downstream, upstream
+from jaxprec.audit.graph import Node
 from jaxprec.audit.measured import clipped_operand, twins_own
 from jaxprec.audit.primitives import BY_HAND, CASTS, PICKS, SAME_VALUES, is_opaque
 from jaxprec.audit.report import Finding
@@ -19,6 +19,7 @@ from jaxprec.audit.rules.common import number
 from jaxprec.audit.sites import signature
 from jaxprec.audit.tracing import Traced
 from jaxprec.audit.twin.host import narrow
+from jaxprec.programs.dataflow import downstream, upstream
 from jaxprec.programs.interpreter import (
     Interpreter,
     Part,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from jax.extend import core
 
@@ -10,6 +10,10 @@ from jaxprec.programs.bodies import CALLS, body_of, constants_of, scan_counts
 
 Origin = tuple[Any, ...]
 """An equation, and then those around it. It tells apart the calls of one function."""
+
+
+Linked = TypeVar("Linked", bound=Any)
+"""A `Value`, or anything else with `inputs` and `users` of its own type."""
 
 
 class Value:
@@ -119,17 +123,26 @@ class Dataflow:
         return results
 
 
-def upstream(starts: Iterable[Value], passes: Callable[[Value], Any]) -> Iterator[Value]:
+def upstream(starts: Iterable[Linked], passes: Callable[[Linked], Any]) -> Iterator[Linked]:
     """`starts` and their history, which goes on behind each value that `passes`."""
     return _search(starts, lambda value: value.inputs if passes(value) else ())
 
 
-def downstream(start: Value, passes: Callable[[Value], Any]) -> Iterator[Value]:
+def downstream(start: Linked, passes: Callable[[Linked], Any]) -> Iterator[Linked]:
     """What reads `start`, directly or through values that pass."""
     return _search(start.users, lambda value: value.users if passes(value) else ())
 
 
-def _search(starts: Iterable[Value], onward: Callable[[Value], Iterable[Value]]) -> Iterator[Value]:
+def between(starts: Iterable[Linked], history: Iterable[Linked]) -> list[Linked]:
+    """Those of `history` that are among `starts`, or that depend on one by way of the others."""
+    within = set(history)
+    firsts = (value for value in starts if value in within)
+    return list(_search(firsts, lambda value: filter(within.__contains__, value.users)))
+
+
+def _search(
+    starts: Iterable[Linked], onward: Callable[[Linked], Iterable[Linked]]
+) -> Iterator[Linked]:
     queue = list(dict.fromkeys(starts))
     seen = set(queue)
     for value in queue:

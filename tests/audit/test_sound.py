@@ -203,6 +203,15 @@ def a_small_residual_branch(x, w):
     return x + jax.nn.gelu(x @ (w / 8)) @ (w / 4)
 
 
+@sound(X.astype(BF16), STACK)
+def a_huge_activation_that_a_later_layer_takes_off(x, stack):
+    ones, first = jnp.ones((32, 1), BF16), (jnp.arange(32) == 0).astype(BF16)[None]
+    x = x + (jnp.sign(jnp.abs(x)) @ ones * 4) @ first
+    x = x + (jnp.sign(jnp.abs(x) + 1) @ ones * -4) @ first
+    wide = x.astype(F32)
+    return jnp.tanh(wide * lax.rsqrt(jnp.square(wide).mean(1, keepdims=True)) @ stack[0]).mean()
+
+
 @sound(X.astype(BF16), KEY)
 def dropout(x, key):
     kept = jax.random.uniform(key, x.shape, BF16) > 0.1

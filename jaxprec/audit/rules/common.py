@@ -71,6 +71,13 @@ def is_scalar(node: Node) -> bool:
     return source(node).size == 1
 
 
+def is_square(node: Node) -> bool:
+    if node.op in ("mul", "dot_general"):
+        return source(node.inputs[0]) is source(node.inputs[1])
+    power = node.params["y"] if node.op == "integer_pow" else None
+    return node.op == "square" or 2 in (power, node.op == "pow" and number(node.inputs[1]))
+
+
 def first_narrow(nodes: Iterable[Node]) -> Node | None:
     """Single constants are passed over: a 0 or a 2 loses nothing."""
     narrow = (n for n in nodes if n.is_narrow or is_rounded(n))

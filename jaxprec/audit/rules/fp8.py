@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprec.audit.graph import Graph, Node, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.primitives import ELEMENTWISE, PICKS, SAME_VALUES
 from jaxprec.audit.rules.common import Hit, number, source, values
+from jaxprec.programs.dataflow import upstream
 
 Range = tuple[float, float]
 _UNIT = {"tanh", "logistic", "sin", "cos", "erf", "sign"}

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprec.audit.graph import Graph, Node, downstream, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.primitives import CONTRACTIONS, ELEMENTWISE, PICKS, SAME_VALUES
 from jaxprec.audit.rules.common import Hit, first_narrow, narrow_dtype, source, stalls_at, values
+from jaxprec.programs.dataflow import downstream, upstream
 
 _FIX = (
     "Keep positions as integers, and frequencies and angles in FP32, out of reach of any cast of "

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from jaxprec.audit.graph import Graph, Node, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.primitives import CONTRACTIONS, ELEMENTWISE
 from jaxprec.audit.rules.common import Hit, first_narrow, narrow_dtype, number, source, spacing
+from jaxprec.programs.dataflow import upstream
 
 _FIX = (
     "Compute the router's matmul with an FP32 result, and keep its scores and any bias in FP32. "

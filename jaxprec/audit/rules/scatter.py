@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxprec.audit.graph import Graph, Node, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.primitives import SAME_VALUES, SCATTER_SUMS
 from jaxprec.audit.rules.common import Hit, is_scalar, source, stalls_at, values
+from jaxprec.programs.dataflow import upstream
 
 _INDEXING = SAME_VALUES | {"select_n", "slice"}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from jaxprec.audit.graph import Graph, Node, between, downstream, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.primitives import CASTS, RUNNING, SAME_VALUES, SUMS
 from jaxprec.audit.rules.common import (
     Hit,
@@ -24,6 +24,7 @@ from jaxprec.audit.rules.updates import (
     path_of,
 )
 from jaxprec.audit.sites import place_of
+from jaxprec.programs.dataflow import between, downstream, upstream
 
 _SCALINGS = SAME_VALUES | {"neg", "mul", "select_n"}
 _LARGEST_STEP = 0.2

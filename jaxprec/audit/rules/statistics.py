@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 
-from jaxprec.audit.graph import Graph, Node, between, downstream, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.primitives import ARITHMETIC, DEVICE_SUMS, PICKS, SAME_VALUES
 from jaxprec.audit.rules.common import (
     Hit,
     first_narrow,
     is_scalar,
+    is_square,
     narrow_dtype,
     number,
-    source,
     spacing,
     stalls_at,
     unless_fine,
 )
+from jaxprec.programs.dataflow import between, downstream, upstream
 
 
 def find_softmax(graph: Graph) -> Iterator[Hit]:
@@ -126,12 +127,6 @@ def _is_statistic(node: Node) -> bool:
 
 
 def _squares_in(total: Node) -> list[Node]:
-    def is_square(node: Node) -> bool:
-        if node.op in ("mul", "dot_general"):
-            return source(node.inputs[0]) is source(node.inputs[1])
-        power = node.params["y"] if node.op == "integer_pow" else None
-        return node.op == "square" or 2 in (power, node.op == "pow" and number(node.inputs[1]))
-
     if total.op == "dot_general":
         return [total] if is_square(total) else []
     if total.op != "reduce_sum":

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxprec.audit.graph import Graph, Node, downstream, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.primitives import PICKS, SAME_VALUES, SUMS
 from jaxprec.audit.rules.common import Hit, is_scalar, number, source, stalls_at
+from jaxprec.programs.dataflow import downstream, upstream
 
 _MOVES = SAME_VALUES | PICKS
 _LIMIT = 0.05

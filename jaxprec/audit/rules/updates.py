@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import jax.numpy as jnp
 
-from jaxprec.audit.graph import Node, downstream, upstream
+from jaxprec.audit.graph import Node
 from jaxprec.audit.primitives import CASTS, ELEMENTWISE, SAME_VALUES, SUMS
 from jaxprec.audit.rules.common import number, source
+from jaxprec.programs.dataflow import downstream, upstream
 
 _KEEPS = SAME_VALUES | SUMS | {"mul", "select_n"}
 _BITWISE = {"and", "or", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic"}

@@ -5,13 +5,14 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxprec.audit.graph import Node, between, downstream, upstream
+from jaxprec.audit.graph import Node
 from jaxprec.audit.primitives import CONTRACTIONS
 from jaxprec.audit.rules.common import Hit, spacing, stalls_at
 from jaxprec.audit.sites import Site, place_of
 from jaxprec.audit.symptoms.limits import Symptom
 from jaxprec.audit.twin.host import narrow
 from jaxprec.audit.twin.pairs import OF_RANGE, Cause
+from jaxprec.programs.dataflow import between, downstream, upstream
 
 RULE = "measured-error"
 

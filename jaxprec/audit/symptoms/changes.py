@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 
-from jaxprec.audit.graph import Graph, Node, between, upstream
+from jaxprec.audit.graph import Graph, Node
 from jaxprec.audit.measured import Output, Run, steps_of_state
 from jaxprec.audit.primitives import CONTRACTIONS, ELEMENTWISE, SAME_VALUES, SUMS
 from jaxprec.audit.report import describe_error
@@ -14,6 +14,7 @@ from jaxprec.audit.symptoms.limits import SMALL, Judge, Symptom, certain, fresh_
 from jaxprec.audit.twin.host import to_host
 from jaxprec.audit.twin.ops import Op
 from jaxprec.audit.twin.pairs import Cause, differ, is_inexact, sample
+from jaxprec.programs.dataflow import between, upstream
 
 _OF_AN_UPDATE, _OF_A_SUM, _OF_A_RESIDUAL_BRANCH = 0.1, 0.3, 0.5
 Path = dict[Node, None]

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxprec.audit.graph import Node, upstream
+from jaxprec.audit.graph import Node
 from jaxprec.audit.measured import Output
 from jaxprec.audit.primitives import CONTRACTIONS, ELEMENTWISE
 from jaxprec.audit.report import describe_error
 from jaxprec.audit.symptoms.limits import LIMIT, OWN_LIMITS, Judge, Symptom, certain, limit_of
 from jaxprec.audit.twin.ops import Op
 from jaxprec.audit.twin.pairs import Cause, Pair, counted, differ, dot, is_inexact, sample
+from jaxprec.programs.dataflow import upstream
 
 _NOISE, _NOISE_IN_A_GRADIENT = 0.1, 0.5
 """Sound BF16 networks are a few percent from FP32."""

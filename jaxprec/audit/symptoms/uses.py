@@ -2,13 +2,17 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from jaxprec.audit.graph import Graph, Node, upstream
+from jaxprec.audit.graph import Graph, Node
+from jaxprec.audit.primitives import CONTRACTIONS, ELEMENTWISE
 from jaxprec.audit.report import describe_error
+from jaxprec.audit.rules.common import is_square, source
 from jaxprec.audit.symptoms.limits import SMALL, Judge, Symptom, certain, limit_of
 from jaxprec.audit.twin.lockstep import RESULT, Readings
-from jaxprec.audit.twin.pairs import Cause, Tally
+from jaxprec.audit.twin.ops import Op
+from jaxprec.audit.twin.pairs import OF_RANGE, Cause, Tally
+from jaxprec.programs.dataflow import upstream
 
 
 def of_uses(
@@ -18,6 +22,7 @@ def of_uses(
     matters = set(upstream(wrong, lambda node: True))
     # A wrong value is cleared only by an array that comes out right: a loss hides too much.
     is_seen = set(upstream((node for node in graph.outputs if node.size > 1), lambda node: True))
+    is_in_a_stream = functools.cache(lambda op: _adds_a_branch(graph.by_key.get(op.key)))
     for (key, at), tally in readings.consumed.items():
         user, error = graph.by_key.get(key), tally.difference.relative
         if user is None or tally.difference.is_only_noise:
@@ -25,10 +30,36 @@ def of_uses(
         if at == RESULT:
             yield from _of_a_choice(user, tally)
         elif error > SMALL and (user in matters or user not in is_seen):
-            limit = functools.partial(limit_of, is_gradient=tally.is_gradient)
-            for found in judge(user.inputs[at], "", error, tally.shares, limit):
+            operand = user.inputs[at]
+            limit = functools.partial(_limit, is_in_a_stream, operand, tally.is_gradient)
+            for found in judge(operand, "", error, tally.shares, limit):
                 what = f"an operand of {user.op} at {_place(user)}"
                 yield found._replace(text=describe_error(what, error))
+
+
+def _limit(
+    is_in_a_stream: Callable[[Op], bool], operand: Node, is_gradient: bool, cause: Cause
+) -> float:
+    limit = limit_of(cause, is_gradient)
+    if cause.kind in OF_RANGE or math.isinf(limit):
+        return limit
+    # Squaring doubles an error, and the norm's root will halve it again.
+    limit *= 2 if is_square(source(operand)) else 1
+    # A trained model writes a few huge activations to its stream, and later takes them off again.
+    return limit * 3 if is_in_a_stream(cause.op) else limit
+
+
+def _adds_a_branch(total: Node | None) -> bool:
+    """Whether it is `x + layer(x)`."""
+
+    def is_made_of(branch: Node, stream: Node) -> bool:
+        last = upstream([branch], lambda node: node.op in ELEMENTWISE and node is not stream)
+        layers = (node for node in last if node.op in CONTRACTIONS)
+        return stream in upstream(layers, lambda node: node.op != "carry")
+
+    if total is None or total.op != "add":
+        return False
+    return is_made_of(*total.inputs) or is_made_of(*total.inputs[::-1])
 
 
 def _of_a_choice(choice: Node, tally: Tally) -> Iterator[Symptom]:
