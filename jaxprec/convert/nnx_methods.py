@@ -26,7 +26,7 @@ _MUTABLE = nnx.Pytree, nnx.Variable, dict, list
 def own_params(layer: nnx.Module) -> list[nnx.Param]:
     """With those in its lists and dicts, and without its layers'."""
     held = [value for name, value in vars(layer).items() if not name.startswith("_pytree__")]
-    params = []
+    params: list[Any] = []
     for x in jax.tree.leaves(held, is_leaf=lambda x: isinstance(x, nnx.Variable | nnx.Pytree)):
         params += own_params(x) if isinstance(x, nnx.List | nnx.Dict) else [x]
     return [x for x in params if isinstance(x, nnx.Param)]
@@ -133,7 +133,8 @@ def _traced(call: Callable, nodes: tuple, tracing: Tracing) -> Any:
 
     So a model that a jitted function closes over can still be called.
     """
-    graphdef, params, others = nnx.split(nodes, nnx.Param, ..., graph=True)
+    split: Any = nnx.split(nodes, nnx.Param, ..., graph=True)
+    graphdef, params, others = split
 
     def on_a_copy(params: nnx.State, others: nnx.State, kernels: Sequence[Any] = ()) -> Any:
         copy = nnx.merge(graphdef, params, others, copy=True)

@@ -85,7 +85,7 @@ def under_autocast(
 
     def choose(site: Site) -> LayerPrecision | None:
         rule = next((mark for mark in marks_at(site) if isinstance(mark, Rule)), None)
-        return rule and _precision(rule, site, takes_tokens)
+        return _precision(rule, site, takes_tokens) if rule else None
 
     with marks.settled():
         call = trace(lambda weights, others, _: fn(weights, others))
@@ -173,7 +173,8 @@ def arrays_in(tree: Any) -> list[Any]:
 
 def _like(new: Any, old: Any, narrows: bool, widens: bool) -> Any:
     """`new` in the dtypes of `old`, if they have one structure, and where they have one shape."""
-    (leaves, tree), (olds, old_tree) = jax.tree.flatten(new), jax.tree.flatten(old)
+    flat: Any = jax.tree.flatten(new), jax.tree.flatten(old)
+    (leaves, tree), (olds, old_tree) = flat
 
     def is_cast(x: Any, old: Any) -> bool:
         differs = _is_float(x) and _is_float(old) and x.shape == old.shape and x.dtype != old.dtype
@@ -201,4 +202,4 @@ def _arrays(tree: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]
     }
     rest = {name: None if _is_array(leaf) else leaf for name, leaf in named.items()}
     arrays = {name: leaf for name, leaf in named.items() if _is_array(leaf)}
-    return arrays, lambda arrays: structure.unflatten((rest | arrays).values())
+    return arrays, lambda arrays: jax.tree.unflatten(structure, (rest | arrays).values())

@@ -62,7 +62,8 @@ def per_device(
         shards = on_devices(*(_resharded(*pair) for pair in zip(arrays, local[1], strict=True)))
         return [_resharded(*pair) for pair in zip(shards, wanted, strict=True)]
 
-    whole = choose(*([[()] * len(labels) for _, labels in side] for side in (operands, results))).fn
+    unsharded: list[Any] = [[[()] * len(x) for _, x in side] for side in (operands, results)]
+    whole = choose(*unsharded).fn
     if is_one_device():
         return whole(*arrays)
 

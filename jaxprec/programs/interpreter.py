@@ -135,7 +135,8 @@ class Interpreter:
         if not given and _JAX in (body_of(program).debug_info.func_src_info or ""):
             # One of jax.numpy's many: a new jit for each use would triple the time to trace.
             return replay(program, inputs, self.enter(equation, program).apply, inlined=True)
-        return jax.jit(self._body(equation, program), **given)(*inputs)
+        jit: Any = jax.jit
+        return jit(self._body(equation, program), **given)(*inputs)
 
     def _remat(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         params = equation.params

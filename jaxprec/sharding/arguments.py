@@ -109,7 +109,8 @@ class Arguments:
         nodes = nnx.merge(self._graphdef, *states, copy=True)
         for at, node in zip(self._node_places, nodes, strict=True):
             leaves[at] = node
-        return *jax.tree.unflatten(self._tree, leaves), nodes
+        args, kwargs = jax.tree.unflatten(self._tree, leaves)
+        return args, kwargs, nodes
 
     @property
     def models(self) -> list[int]:

@@ -161,7 +161,9 @@ class ShardedUse:
             split = splitter(operands[0], operands[2], results[0])
 
             def on_device(x: Array, _: Array, w: Array, *leaves: Array) -> list[Array]:
-                weight = use.gather(w, tree.unflatten(leaves), split.stored, self.grad_dtype)
+                weight = use.gather(
+                    w, jax.tree.unflatten(tree, leaves), split.stored, self.grad_dtype
+                )
                 y = use.apply(x, weight, split.summed_into(()))
                 return [all_reduce(y, split.summed_into(use.y))]
 
@@ -188,7 +190,9 @@ class ShardedUse:
                 if any(split.stored):
                     # Or XLA would see the forward pass's gather again, and keep its result.
                     w, leaves = (w, _apart(leaves)) if leaves else (_apart(w), leaves)
-                weight = use.gather(w, tree.unflatten(leaves), split.stored, self.grad_dtype)
+                weight = use.gather(
+                    w, jax.tree.unflatten(tree, leaves), split.stored, self.grad_dtype
+                )
 
                 def apply(x: Array, value: Array) -> Array:
                     return use.apply(x, Weight(value, weight.prepared), split.summed_into(()))

@@ -73,7 +73,7 @@ class TracedLoss(Editor):
         def used(position: int) -> _Site | None:
             use, weight = use_of(equation, position), origins[position]
             view = None if weight.is_data else weight.view
-            return use and _Site(position, ShardedUse(use, result, self._grad_dtype), view)
+            return _Site(position, ShardedUse(use, result, self._grad_dtype), view) if use else None
 
         if equation.primitive is marked_p:
             site = used(1)

@@ -37,7 +37,8 @@ Step = np.dtype | Product | Literal["noise"]
 Choose = Callable[[Site], LayerPrecision | None]
 """A site's precision, or None to leave it as it was written."""
 
-_BF16, _FP16, _FP32, _FP64 = map(np.dtype, (jnp.bfloat16, "float16", "float32", "float64"))
+_BF16: np.dtype = np.dtype(jnp.bfloat16)
+_FP16, _FP32, _FP64 = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 _NARROW, _FLOATS = (_BF16, _FP16), (_BF16, _FP16, _FP32, _FP64)
 _LARGEST = float(jnp.finfo(_BF16).max)
 _BUILT = {"constant", "carry", "branch"}

@@ -21,7 +21,7 @@ from jaxprec.programs.interpreter import cast, in_dtype
 from jaxprec.programs.kernel_calls import MatmulCall, note_call
 from jaxprec.programs.marked import is_marking
 
-_ROWS_BY_EXPERTS = (([1], [1]), ([], []))
+_ROWS_BY_EXPERTS: Any = (([1], [1]), ([], []))
 
 
 class Product(NamedTuple):
@@ -67,7 +67,7 @@ class Product(NamedTuple):
             sharding = equation.outvars[0].aval.sharding
             sharding = sharding if sharding.mesh.explicit_axes else None
             # An observer must see each layer, not only the first of each shape.
-            run = _product if is_shown or observing.value else _traced_once
+            run: Any = _product if is_shown or observing.value else _traced_once
             return run(*inputs, self, equation.params["dimension_numbers"], backend, sharding)
         if matmul != "native" and is_weights:
             x, w, sizes = map(jnp.asarray, inputs)

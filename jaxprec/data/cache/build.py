@@ -169,7 +169,8 @@ class Cache:
     def _build(self) -> store.Summary:
         stem, tokenizer = self._stem, self._reading.tokenizer
         histogram = np.zeros(tokenizer.vocab_size, np.int64)
-        tokens, entries, files = {}, {}, []
+        tokens, entries = {}, {}
+        files: list[Any] = []
         finished, missing = self._on_disk()
         for shard, summary in itertools.chain(finished, self._write(missing)):
             histogram[summary["ids"]] += np.array(summary["counts"], np.int64)

@@ -89,7 +89,7 @@ def parse_parquet(
                 ids = np.frombuffer(block.joined if are_ids else b"", np.int64)
                 if (wrong := first_unknown(ids, vocab_size)) is not None:
                     row = above + block.lengths.cumsum().searchsorted(8 * wrong, "right") + 1
-                    raise InputError(f"{path}, row {row}: {unknown(ids[wrong], vocab_size)}")
+                    raise InputError(f"{path}, row {row}: {unknown(int(ids[wrong]), vocab_size)}")
                 above += len(texts)
                 yield block
             advance(size // groups)

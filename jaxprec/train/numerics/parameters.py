@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,12 +32,12 @@ def largest_magnitudes(params: Tree, layout: Layout) -> Array:
         own = [magnitude_bits(x.astype(jnp.float32)).max(initial=0) for x in wide]
         return as_float(lax.pmax(jnp.stack(own), layout.axes))
 
-    options = {"mesh": layout.mesh, "in_specs": (layout.specs(params),), "check_vma": False}
+    options: Any = {"mesh": layout.mesh, "in_specs": (layout.specs(params),), "check_vma": False}
     return jax.shard_map(on_device, out_specs=P(), **options)(params)
 
 
 def sample(params: Tree, layout: Layout) -> list[Array]:
-    options = {"mesh": layout.mesh, "in_specs": (layout.specs(params),), "check_vma": False}
+    options: Any = {"mesh": layout.mesh, "in_specs": (layout.specs(params),), "check_vma": False}
     return jax.shard_map(_sample, out_specs=P(layout.axes or None), **options)(params)
 
 

@@ -1,6 +1,7 @@
 """One step's numerics, layer by layer, as entries of its record."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -47,7 +48,9 @@ class Survey:
         self._layers = Layers(compiled.abstract_model)
         self._leaves = parameters.leaf_paths(compiled.abstract_state.params)
         self.before = jax.jit(self._before, compiler_options=compiled.options)
-        self._changes = jax.jit(lambda *x: parameters.squared_changes(*x, compiled.layout))
+        self._changes = jax.jit(
+            functools.partial(parameters.squared_changes, layout=compiled.layout)
+        )
 
     def after(self, findings: Findings, state: TrainState) -> Findings:
         return findings._replace(updates=self._changes(findings.updates, state.params))

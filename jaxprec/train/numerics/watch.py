@@ -96,7 +96,8 @@ class Watch:
                 _install(copies[path], site)
                 if path[:-2] in runs:
                     inside = (at for at, inner in enumerate(sites) if inner[: len(path)] == path)
-                    copies[path]._probes = _Probes({at: probes[at] for at in inside})
+                    layer: Any = copies[path]
+                    layer._probes = _Probes({at: probes[at] for at in inside})
             self._site, self._probes = 0, probes
             with observing(self):
                 return loss(copies[()], rows, counts)[0]
@@ -138,7 +139,7 @@ class Watch:
 
 
 def _install(module: Any, site: int) -> None:
-    object.__setattr__(module, "__class__", _watched(type(module)))
+    object.__setattr__(module, "__class__", _watched(module.__class__))
     module._site = site
     if isinstance(module, nnx.MultiHeadAttention):
         module.attention_fn = functools.partial(_flax_attention, module.attention_fn)
