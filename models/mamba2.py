@@ -15,6 +15,7 @@ from jaxprec.dtypes import require_wide
 from jaxprec.models.layers import ROWS, linear
 from jaxprec.models.sequence_model import SequenceConfig
 from jaxprec.nn.norm_linear import norm_linear
+from jaxprec.ops.carried_state import add_carried_state
 from jaxprec.ops.convolution import convolve_and_silu
 from jaxprec.ops.gated_norm import gated_norm
 from jaxprec.ops.state_space import state_space_scan
@@ -55,6 +56,7 @@ class StateSpace(nnx.Module):
     keeps_fp32 = True
     sequence_parallel = True
     tp_group = nn.TensorGroup()
+    cp_group = nn.ContextGroup()
 
     def __init__(self, config: Mamba2Config, rngs: nnx.Rngs):
         def uniform(low: float, high: float, *size: int) -> Array:
@@ -80,12 +82,16 @@ class StateSpace(nnx.Module):
         }
         for name in ("a_log", "dt_bias"):
             require_wide(f"Mamba-2's {name}", params[name])
-        mix = functools.partial(_mix, config)
+        mix = functools.partial(_mix, config, self.cp_group)
         return with_output(mix, [*dims_of(projected[0])[:2], ()], params, projected, segment_ids)
 
 
 def _mix(
-    config: Mamba2Config, params: dict[str, Array], projected: list[Array], segments: Array
+    config: Mamba2Config,
+    context: nn.ContextGroup,
+    params: dict[str, Array],
+    projected: list[Array],
+    segments: Array,
 ) -> Array:
     """Each of its three stages keeps only its narrow inputs for the backward pass."""
     gate, x, bc, dt = projected
@@ -94,13 +100,14 @@ def _mix(
 
     def convolved(v: Array, channels: slice) -> Array:
         bias = params["conv_bias"][channels] if "conv_bias" in params else None
-        return convolve_and_silu(v, params["conv_taps"][:, channels], bias, segments)
+        return convolve_and_silu(v, params["conv_taps"][:, channels], bias, segments, context)
 
     x = _split_into(heads, convolved(x, slice(inner)))
     b, c = (_split_into(groups, v) for v in jnp.split(convolved(bc, slice(inner, None)), 2, -1))
     dt = jax.nn.softplus(dt.astype(jnp.float32) + params["dt_bias"].astype(jnp.float32)[None, None])
     dt, a = jnp.clip(dt, *config.time_step_limit), -jnp.exp(params["a_log"])
     y = state_space_scan(x, dt, a, b, c, params["skip"], segments, config.chunk_size)
+    y = add_carried_state(y, x, dt, a, b, c, segments, context)
     return gated_norm(y.reshape(gate.shape), gate, params["norm_scale"], groups, config.norm_eps)
 
 

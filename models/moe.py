@@ -87,6 +87,7 @@ class Router(nnx.Module):
     keeps_fp32 = True
     sequence_parallel = True
     tp_group = nn.TensorGroup()
+    cp_group = nn.ContextGroup()
 
     def __init__(self, features: int, experts: int, *, std: float, rngs: nnx.Rngs, **options: Any):
         init = nnx.initializers.normal(std)
@@ -96,9 +97,10 @@ class Router(nnx.Module):
 
     @jax.named_scope("router")
     def __call__(self, x: Float[Array, "B T hidden"], segment_ids: Int[Array, "B T"]) -> Routing:
-        """`x` is a sequence shard, and `segment_ids` are those of whole sequences."""
+        """`x` is a sequence shard, and `segment_ids` are not sharded by `tp_group`."""
         real, options = self.tp_group.shard_sequence(segment_ids) != 0, dict(self.options)
-        return route(x, self.kernel[...], self.bias[...], real, tp_group=self.tp_group, **options)
+        group = self.cp_group.including(self.tp_group)
+        return route(x, self.kernel[...], self.bias[...], real, sequence_group=group, **options)
 
     def rebalance(self, load: Int[Array, " experts"], rate: float) -> None:
         self.bias.set_value(rebalanced(self.bias[...], load, rate))

@@ -10,12 +10,14 @@ from jaxprec.nn.norm import LayerNorm, RMSNorm
 from jaxprec.nn.norm_linear import NormLinear
 from jaxprec.nn.routed_experts import RoutedExperts
 from jaxprec.nn.stack import Stack
+from jaxprec.parallel.context import ContextGroup
 from jaxprec.parallel.declarations import ColumnParallel, ExpertParallel, GatheredOnce, RowParallel
 from jaxprec.parallel.tensor import TensorGroup
 
 __all__ = [
     "AttentionCore",
     "ColumnParallel",
+    "ContextGroup",
     "Einsum",
     "Embed",
     "ExpertParallel",

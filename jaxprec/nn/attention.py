@@ -4,7 +4,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxprec.nn.flax_options import Unquantized, layer_dtype
-from jaxprec.ops.fused_attention import attention
+from jaxprec.ops.context_attention import context_attention
+from jaxprec.parallel.context import ContextGroup
 from jaxprec.programs.marks import settled
 
 
@@ -20,6 +21,7 @@ class AttentionCore(Unquantized):
 
     sequence_parallel = True
     """It stands after a column-parallel kernel, which has gathered the sequences."""
+    cp_group = ContextGroup()
 
     def __init__(
         self, *, causal: bool = True, scale: float | None = None, dtype: DTypeLike | None = None
@@ -33,4 +35,6 @@ class AttentionCore(Unquantized):
         """q, k, v: [batch, tokens, heads, width]. A document is a run of equal `segment_ids`."""
         dtype = layer_dtype(self.dtype, q, k, v)
         q, k, v = (x.astype(dtype) for x in (q, k, v))
-        return attention(q, k, v, segment_ids, causal=self.causal, scale=self.scale)
+        return context_attention(
+            q, k, v, segment_ids, self.cp_group, causal=self.causal, scale=self.scale
+        )

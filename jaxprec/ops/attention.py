@@ -10,7 +10,7 @@ keys of a tile, and Q its queries: every query head of the group for each token 
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -28,11 +28,11 @@ from jaxprec.parallel.explicit import dims_of, with_output
 from jaxprec.programs.xla_cpu import as_bits, computed_once, from_bits
 
 # Finite, so that a row whose first tile is all masked does not compute inf - inf.
-_MASKED = float(jnp.finfo(jnp.float32).min)
+MASKED = float(jnp.finfo(jnp.float32).min)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tiling:
+class Tiling:
     size: int
     count: int
     group: int
@@ -139,7 +139,7 @@ def attention(
     scale = width**-0.5 if scale is None else scale
     size, groups = -(-length // count), k.shape[2]
     passes = _passes(batch, groups, size * size * heads // groups, max_scores)
-    tiling = _Tiling(size, count, heads // groups, causal, scale, passes, unrolled and causal)
+    tiling = Tiling(size, count, heads // groups, causal, scale, passes, unrolled and causal)
     padding = tiling.size * count - length
 
     def by_group(x: Array) -> Array:
@@ -196,34 +196,45 @@ def _passes(batch: int, groups: int, scores_each: int, max_scores: int | None) -
     return batch * groups // next(fitting, 1)
 
 
-def _dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
+def dot(a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
     """For each of B and G, a matmul with operands in `b`'s dtype and a wide result."""
     return wide_dot(a.astype(b.dtype), b, (((a_axis,), (b_axis,)), ((0, 1), (0, 1))))
 
 
-def _finite(x: Array) -> Array:
+def finite(x: Array) -> Array:
     """For a matmul's operand: a hidden token has the weight zero, but zero times NaN is NaN."""
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tuple[Array, Array]:
+def with_nans_in_scores(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+    """Whatever is not finite becomes a NaN in the scores, where the mask confines it."""
+    q = jnp.where(jnp.isfinite(q), q, jnp.nan)
+    k = jnp.where(jnp.isfinite(k) & jnp.isfinite(v).all(-1, keepdims=True), k, jnp.nan)
+    return q, k, finite(v)
+
+
+def softmax_step(running: Sequence[Array], scores: Array, v: Array) -> tuple[Array, Array, Array]:
+    """Each query's largest score, total weight and weighted values, after one more tile of keys."""
+    peak, total, weighted = running
+    new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+    weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+    total = decay * total + weights.sum(-1, keepdims=True)
+    return new_peak, total, decay * weighted + dot(weights, v, 3, 2)
+
+
+def _forward(tiling: Tiling, q: Array, k: Array, v: Array, starts: Array) -> tuple[Array, Array]:
     wide = wide_dtype(q.dtype)
 
     def query_tile(i: Any, results: tuple[Array, Array]) -> tuple[Array, Array]:
         q_BGQD = tiling.get(q, i)
 
         def key_tile(j: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            peak, total, weighted = carry
-            scores = _dot(q_BGQD, tiling.get(k, j), 3, 3) * tiling.scale
-            scores = jnp.where(tiling.visible(starts, i, j), scores, _MASKED)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            total = decay * total + weights.sum(-1, keepdims=True)
-            weighted = decay * weighted + _dot(weights, tiling.get(v, j), 3, 2)
-            return new_peak, total, weighted
+            scores = dot(q_BGQD, tiling.get(k, j), 3, 3) * tiling.scale
+            scores = jnp.where(tiling.visible(starts, i, j), scores, MASKED)
+            return softmax_step(carry, scores, tiling.get(v, j))
 
         zero = jnp.zeros_like(q_BGQD[..., :1], wide)
-        empty = zero + _MASKED, zero, jnp.repeat(zero, v.shape[-1], -1)
+        empty = zero + MASKED, zero, jnp.repeat(zero, v.shape[-1], -1)
         peak, total, weighted = tiling.over_keys(key_tile, empty, starts, i)
         blocks = (weighted / total).astype(q.dtype), peak + jnp.log(total)
         out, log_total = (tiling.put(*pair, i) for pair in zip(results, blocks, strict=True))
@@ -235,18 +246,18 @@ def _forward(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> tu
     return from_bits(out), log_total
 
 
-def _backward(tiling: _Tiling, d_out: Array, *residuals: Array) -> tuple[Array, Array, Array]:
+def _backward(tiling: Tiling, d_out: Array, *residuals: Array) -> tuple[Array, Array, Array]:
     q, k, v, starts, out, log_total = residuals
-    wide, k = wide_dtype(q.dtype), _finite(k)
-    mean_d_weight, log_total = _row_statistics(d_out, out, log_total)
+    wide, k = wide_dtype(q.dtype), finite(k)
+    mean_d_weight, log_total = row_statistics(d_out, out, log_total)
 
     def query_tile(i: Any, gradients: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        queries = _Queries.of(tiling, i, q, d_out, mean_d_weight)
+        queries = Queries.of(tiling, i, q, d_out, mean_d_weight)
         log_total_i = tiling.get(log_total, i)
 
         def key_tile(j: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             k_BGKD = tiling.get(k, j)
-            scores = _dot(queries.q_BGQD, k_BGKD, 3, 3) * tiling.scale
+            scores = dot(queries.q_BGQD, k_BGKD, 3, 3) * tiling.scale
             weights = jnp.exp(
                 jnp.where(tiling.visible(starts, i, j), scores - log_total_i, -jnp.inf)
             )
@@ -264,35 +275,35 @@ def _backward(tiling: _Tiling, d_out: Array, *residuals: Array) -> tuple[Array, 
 
 
 def _forward_unrolled(
-    tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array
+    tiling: Tiling, q: Array, k: Array, v: Array, starts: Array
 ) -> tuple[Array, ...]:
     """The result, each query's total weight, and each tile's weights before the division by it."""
     outs, totals, kept = [], [], []
     for i in range(tiling.count):
         k_BGKD, v_BGKE = (tiling.get(x, 0, tiles=i + 1) for x in (k, v))
         visible = tiling.visible(starts, i, 0, i + 1)
-        scores = _dot(tiling.get(q, i), k_BGKD, 3, 3) * tiling.scale
-        scores = jnp.where(visible, scores, _MASKED)
+        scores = dot(tiling.get(q, i), k_BGKD, 3, 3) * tiling.scale
+        scores = jnp.where(visible, scores, MASKED)
         weights = jnp.exp(scores - scores.max(-1, keepdims=True))
         total = weights.sum(-1, keepdims=True)
-        outs.append((_dot(weights, v_BGKE, 3, 2) / total).astype(q.dtype))
+        outs.append((dot(weights, v_BGKE, 3, 2) / total).astype(q.dtype))
         totals.append(total)
         kept.append(weights)
     return jnp.concatenate(outs, 2), jnp.concatenate(totals, 2), *kept
 
 
 def _backward_unrolled(
-    tiling: _Tiling, d_out: Array, *residuals: Array
+    tiling: Tiling, d_out: Array, *residuals: Array
 ) -> tuple[Array, Array, Array]:
     q, k, v, starts, out, total, *kept = residuals
-    mean_d_weight, inverse = _row_statistics(d_out, out, 1 / total)
+    mean_d_weight, inverse = row_statistics(d_out, out, 1 / total)
     dqs, dks, dvs = [], [], []
     for i, weights in enumerate(kept):
         k_BGKD, v_BGKE = (tiling.get(x, 0, tiles=i + 1) for x in (k, v))
         visible = tiling.visible(starts, i, 0, i + 1)
         weights = jnp.where(visible, weights * tiling.get(inverse, i), 0)
-        queries = _Queries.of(tiling, i, q, d_out, mean_d_weight)
-        dq, dk, dv = queries.gradients(weights, _finite(k_BGKD), v_BGKE, tiling.scale)
+        queries = Queries.of(tiling, i, q, d_out, mean_d_weight)
+        dq, dk, dv = queries.gradients(weights, finite(k_BGKD), v_BGKE, tiling.scale)
         later_keys = [(0, 0)] * 3 + [(0, k.shape[2] - dk.shape[3])]
         dqs.append(dq.astype(q.dtype))
         dks.append(jnp.pad(dk, later_keys))
@@ -301,14 +312,14 @@ def _backward_unrolled(
     return jnp.concatenate(dqs, 2), dk.astype(k.dtype), dv.astype(v.dtype)
 
 
-def _row_statistics(d_out: Array, out: Array, normalizer: Array) -> tuple[Array, Array]:
+def row_statistics(d_out: Array, out: Array, normalizer: Array) -> tuple[Array, Array]:
     """The mean gradient of each query's weights, and `normalizer` with that mean's NaNs."""
     mean = (d_out.astype(normalizer.dtype) * out.astype(normalizer.dtype)).sum(-1, keepdims=True)
     # A query that met a NaN passes it on through its weights alone, which the mask confines.
-    return _finite(mean), jnp.where(jnp.isfinite(mean), normalizer, jnp.nan)
+    return finite(mean), jnp.where(jnp.isfinite(mean), normalizer, jnp.nan)
 
 
-class _Queries(NamedTuple):
+class Queries(NamedTuple):
     """What the backward pass needs of one tile of queries."""
 
     q_BGQD: Array
@@ -318,8 +329,8 @@ class _Queries(NamedTuple):
     mean_d_weight: Array
 
     @classmethod
-    def of(cls, tiling: _Tiling, i: Any, q: Array, d_out: Array, mean_d_weight: Array) -> Self:
-        q, d_out = (_finite(tiling.get(x, i)) for x in (q, d_out))
+    def of(cls, tiling: Tiling, i: Any, q: Array, d_out: Array, mean_d_weight: Array) -> Self:
+        q, d_out = (finite(tiling.get(x, i)) for x in (q, d_out))
         # XLA:CPU's dot is half as fast if it has to transpose its left operand itself.
         q_BGDQ, d_out_BGEQ = lax.optimization_barrier((q.swapaxes(2, 3), d_out.swapaxes(2, 3)))
         return cls(q, d_out, q_BGDQ, d_out_BGEQ, tiling.get(mean_d_weight, i))
@@ -328,32 +339,29 @@ class _Queries(NamedTuple):
         self, weights: Array, k_BGKD: Array, v_BGKE: Array, scale: float
     ) -> tuple[Array, Array, Array]:
         """Their terms of dq, and of dk and dv with the keys last."""
-        d_weights = _dot(self.d_out_BGQE, v_BGKE, 3, 3)
+        d_weights = dot(self.d_out_BGQE, v_BGKE, 3, 3)
         d_scores = (weights * (d_weights - self.mean_d_weight) * scale).astype(k_BGKD.dtype)
         return (
-            _dot(d_scores, k_BGKD, 3, 2),
-            _dot(self.q_BGDQ, d_scores, 3, 2),
-            _dot(self.d_out_BGEQ, weights.astype(v_BGKE.dtype), 3, 2),
+            dot(d_scores, k_BGKD, 3, 2),
+            dot(self.q_BGDQ, d_scores, 3, 2),
+            dot(self.d_out_BGEQ, weights.astype(v_BGKE.dtype), 3, 2),
         )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array) -> Array:
+def _attend(tiling: Tiling, q: Array, k: Array, v: Array, starts: Array) -> Array:
     return _attend_and_keep(tiling, q, k, v, starts)[0]
 
 
 def _attend_and_keep(
-    tiling: _Tiling, q: Array, k: Array, v: Array, starts: Array
+    tiling: Tiling, q: Array, k: Array, v: Array, starts: Array
 ) -> tuple[Array, tuple]:
-    # Whatever is not finite becomes a NaN in the scores, where the mask confines it.
-    q = jnp.where(jnp.isfinite(q), q, jnp.nan)
-    k = jnp.where(jnp.isfinite(k) & jnp.isfinite(v).all(-1, keepdims=True), k, jnp.nan)
-    inputs = q, k, _finite(v), starts
+    inputs = *with_nans_in_scores(q, k, v), starts
     results = tiling.run(_forward_unrolled if tiling.unrolled else _forward, *inputs)
     return results[0], (*inputs, *results)
 
 
-def _attend_backward(tiling: _Tiling, residuals: tuple, d_out: Array) -> tuple:
+def _attend_backward(tiling: Tiling, residuals: tuple, d_out: Array) -> tuple:
     backward = _backward_unrolled if tiling.unrolled else _backward
     return *tiling.run(backward, d_out, *residuals), None
 

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from jaxprec.dtypes import wide_dtype
 from jaxprec.ops.packing import document_positions
 from jaxprec.parallel.collectives import vary_together
+from jaxprec.parallel.context import WHOLE_SEQUENCES, ContextGroup
 from jaxprec.programs.xla_cpu import computed_once
 
 
@@ -21,12 +22,22 @@ def convolve_and_silu(
     kernel: Float[Array, "taps channels"],
     bias: Float[Array, " channels"] | None,
     segment_ids: Int[Array, "B T"],
+    group: ContextGroup = WHOLE_SEQUENCES,
 ) -> Float[Array, "B T channels"]:
-    """Depthwise; the last tap is the token's own."""
+    """Depthwise; the last tap is the token's own. It takes the sequence shards of `group`."""
     wide = wide_dtype(x.dtype)
     bias = jnp.zeros_like(kernel[0]) if bias is None else bias
     positions = computed_once(document_positions(segment_ids))[..., None]
-    return _activated(*vary_together(x, kernel.astype(wide), bias.astype(wide), positions))
+    y = _activated(*vary_together(x, kernel.astype(wide), bias.astype(wide), positions))
+    if not (group.axes and (reach := len(kernel) - 1)):
+        return y
+    # The first few tokens are done again with the halo. Joining it to x would keep a copy of x.
+    edge, ids = (
+        jnp.concatenate([group.preceding(v, reach), v[:, :reach]], 1) for v in (x, segment_ids)
+    )
+    return lax.dynamic_update_slice_in_dim(
+        y, convolve_and_silu(edge, kernel, bias, ids)[:, reach:], 0, 1
+    )
 
 
 @jax.custom_vjp

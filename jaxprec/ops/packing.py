@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
+from jaxprec.parallel.context import WHOLE_SEQUENCES, ContextGroup
 from jaxprec.parallel.tensor import ONE_DEVICE, TensorGroup
 
 
@@ -66,11 +67,15 @@ def spans(opens: Bool[Array, "B T"], most: int, keys: Bool[Array, "B T"] | None 
 
 
 def look_ahead(
-    values: Array, segment_ids: Int[Array, "B T"], distance: int, group: TensorGroup = ONE_DEVICE
+    values: Array,
+    segment_ids: Int[Array, "B T"],
+    distance: int,
+    group: TensorGroup = ONE_DEVICE,
+    context: ContextGroup = WHOLE_SEQUENCES,
 ) -> tuple[Array, Int[Array, "B T"]]:
     """Each token's value `distance` tokens on, and segment ids that are 0 where there is none.
 
-    Unlike the functions above, it takes and gives the sequence shards of `group`.
+    Unlike the functions above, it takes and gives the sequence shards of `group` within `context`.
     """
     values, segment_ids = group.gather_sequence(values), group.gather_sequence(segment_ids)
 
@@ -78,6 +83,10 @@ def look_ahead(
         padding = [(0, 0), (0, distance)] + [(0, 0)] * (x.ndim - 2)
         return jnp.pad(x, padding)[:, distance:]
 
-    same_document = shift(document_positions(segment_ids)) >= distance
-    within = jnp.where(same_document, segment_ids, 0)
-    return group.shard_sequence(shift(values)), group.shard_sequence(within)
+    whole = context.gather_sequence(segment_ids)
+    within = jnp.where(shift(document_positions(whole)) >= distance, whole, 0)
+    if context.axes:
+        ahead = jnp.concatenate([values, context.following(values, distance)], 1)[:, distance:]
+    else:
+        ahead = shift(values)
+    return group.shard_sequence(ahead), group.shard_sequence(context.shard_sequence(within))

@@ -45,7 +45,7 @@ def route(
     normalize: bool,
     scale: float,
     force_balance: bool = False,
-    tp_group: TensorGroup = ONE_DEVICE,
+    sequence_group: TensorGroup = ONE_DEVICE,
 ) -> Routing:
     """DeepSeek-V3's routing: sigmoid scores, and a bias that moves the choice but no weight."""
     require_wide("A router's balancing bias", bias)
@@ -62,7 +62,7 @@ def route(
         weights = scale * (_normalized(weights) if normalize else weights)
         experts = jnp.where(real[..., None], experts, len(bias))
         row_load = _row_loads(experts, len(bias))
-        balance_loss = _balance_loss(scores, keep_choice(tp_group.sum(row_load)), real)
+        balance_loss = _balance_loss(scores, keep_choice(sequence_group.sum(row_load)), real)
         load = keep_choice(row_load.sum(0))
         return Routing(experts, weights, load, balance_loss, jnp.int32(0), jnp.int32(1))
 

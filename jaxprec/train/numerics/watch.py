@@ -18,6 +18,7 @@ from jaxprec.matmul import Backend, Weight
 from jaxprec.matmul.observer import observing
 from jaxprec.nn.stack import Run
 from jaxprec.nn.stacked_paths import Path, StackedPaths
+from jaxprec.ops.context_attention import by_heads
 from jaxprec.parallel.collectives import Axes
 from jaxprec.programs.marks import marking, marks_of
 from jaxprec.sharding.gradients import Batch, Loss
@@ -168,8 +169,11 @@ def _watched(cls: Any) -> type:
 class _Core(nn.AttentionCore):
     def __call__(self, q: Array, k: Array, v: Array, segment_ids: Array | None = None) -> Array:
         y = super().__call__(q, k, v, segment_ids)
-        visible = None if segment_ids is None else in_documents(jnp.asarray(segment_ids))
-        return _attended(y, q.astype(y.dtype), k, visible, causal=self.causal, scale=self.scale)
+        visible, group = None, self.cp_group
+        if segment_ids is not None:
+            visible = in_documents(group.gather_sequence(jnp.asarray(segment_ids)))
+        q, k = by_heads(group, q.astype(y.dtype), k)
+        return _attended(y, q, k, visible, causal=self.causal, scale=self.scale)
 
 
 def _flax_attention(attend: Callable, q: Array, k: Array, *args: Any, **options: Any) -> Array:

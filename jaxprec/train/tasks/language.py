@@ -12,6 +12,7 @@ from jaxprec.ops.head_loss import Head, head_loss
 from jaxprec.ops.kernels import placement_obstacle
 from jaxprec.ops.loss import cross_entropy
 from jaxprec.ops.packing import look_ahead
+from jaxprec.parallel.context import WHOLE_SEQUENCES
 from jaxprec.parallel.tensor import ONE_DEVICE
 from jaxprec.train.tasks.task import Batch, Task, per
 
@@ -69,10 +70,11 @@ class CausalLM(_TokenPrediction):
             return super().loss(model, batch, counts)
         labels, segment_ids = jnp.asarray(batch["labels"]), jnp.asarray(batch["segment_ids"])
         hidden, side = model.features(batch["input_ids"], segment_ids)
-        states, group = [hidden, *side["mtp_hidden"]], getattr(model, "tp_group", ONE_DEVICE)
+        states = [hidden, *side["mtp_hidden"]]
+        groups = getattr(model, "tp_group", ONE_DEVICE), getattr(model, "cp_group", WHOLE_SEQUENCES)
         depths = range(1, len(states))
         targets = [_outside_padding(labels, segment_ids)]
-        targets += [_outside_padding(*look_ahead(labels, segment_ids, n, group)) for n in depths]
+        targets += [_outside_padding(*look_ahead(labels, segment_ids, n, *groups)) for n in depths]
         weights = [1.0] + [self.mtp_weight / len(depths) for _ in depths]
         head = _head_to_chunk(model, targets[0])
         loss, (first, *further) = _mean_losses(model, head, states, targets, weights, counts)
