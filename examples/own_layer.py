@@ -14,8 +14,9 @@ import jaxprec as jp
 class RunningMean(nnx.Module):
     """Each feature's mean over the document so far, gated. Devices shard the features."""
 
-    sequence_parallel = True
+    sequence_parallel = context_parallel = True
     tp_group = jp.nn.TensorGroup()
+    cp_group = jp.nn.ContextGroup()
 
     def __init__(self, width, rngs):
         columns = jp.nn.ColumnParallel(widths=(width, width), units=width)
@@ -24,17 +25,18 @@ class RunningMean(nnx.Module):
         self.down = jp.nn.Linear(width, width, parallel=jp.nn.RowParallel(), rngs=rngs)
 
     def __call__(self, x, segment_ids):
-        # From here to `down`, a device has whole sequences and its shard of the features.
+        # From here to `down`, a device has its shard of the features, and of `mesh.context`.
         value, gate = (y.astype(jnp.float32) for y in self.up.split(x, [x.shape[-1]] * 2))
-        ids = self.tp_group.gather_sequence(segment_ids)
+        ids = self.cp_group.gather_sequence(self.tp_group.gather_sequence(segment_ids))
         gain = self.tp_group.shard_features(self.gain[...], self.gain.shape)
         seen = jnp.tril(ids[:, :, None] == ids[:, None, :]).astype(jnp.float32)
-        mean = jnp.matmul(seen / seen.sum(-1, keepdims=True), value, precision="highest")
-        return self.down(mean * jax.nn.silu(gate) * gain[None, None])
+        whole = self.cp_group.to_heads(value)  # Whole sequences, of still fewer features.
+        mean = jnp.matmul(seen / seen.sum(-1, keepdims=True), whole, precision="highest")
+        return self.down(self.cp_group.to_tokens(mean) * jax.nn.silu(gate) * gain[None, None])
 
 
 class Experts(nnx.Module):
-    sequence_parallel = True
+    sequence_parallel = context_parallel = True
 
     def __init__(self, count, width, rngs):
         options = {"parallel": jp.nn.ExpertParallel(), "rngs": rngs}
@@ -47,7 +49,7 @@ class Experts(nnx.Module):
 
 class Block(nnx.Module):
     keeps_fp32 = True  # The router's matrix.
-    sequence_parallel = True
+    sequence_parallel = context_parallel = True
 
     def __init__(self, width, experts, rngs):
         self.mix_norm = jp.nn.RMSNorm(width, rngs=rngs)
@@ -65,7 +67,7 @@ class Block(nnx.Module):
 
 
 class Model(nnx.Module):
-    sequence_parallel = True
+    sequence_parallel = context_parallel = True
 
     def __init__(self, *, width=48, experts=4, rngs):
         self.embed = jp.nn.Embed(256, width, rngs=rngs)

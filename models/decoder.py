@@ -117,15 +117,16 @@ class SparseDecoder(Decoder):
         expert_rounds: The mean number of rounds that an expert layer took.
         mtp_hidden: For each depth d from 1, the states that predict the token d + 1 ahead.
         """
-        tokens, group = self._embed(input_ids, segment_ids, positions), self.tp_group
+        tokens = self._embed(input_ids, segment_ids, positions)
+        groups = self.tp_group, self.cp_group
         hidden, routings = self._encode(self, tokens)
         states, routed = [hidden], _by_path("layers", routings)
         for depth in range(self.config.mtp_depth):
             number = depth % len(self.mtp)
             predictor = self.mtp[number]
-            token, within = look_ahead(tokens.embedded, tokens.segment_ids, depth + 1, group)
+            token, within = look_ahead(tokens.embedded, tokens.segment_ids, depth + 1, *groups)
             flags = tokens.poisoned.astype(jnp.int32)
-            flags, _ = look_ahead(flags, tokens.segment_ids, depth + 1, group)
+            flags, _ = look_ahead(flags, tokens.segment_ids, depth + 1, *groups)
             poisoned = (flags > 0) & (within != 0)
             sound = jnp.where(poisoned, 0, within)
             with jax.named_scope("mtp"):

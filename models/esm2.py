@@ -108,9 +108,10 @@ class Esm2(SequenceModel):
         return self.head(hidden, self.embed)
 
     def _embed(self, input_ids: Any, segment_ids: Any, positions: Any) -> Tokens:
-        tokens, group = super()._embed(input_ids, segment_ids, positions), self.tp_group
+        tokens = super()._embed(input_ids, segment_ids, positions)
         if not self.config.token_dropout:
             return tokens
+        group = self.cp_group.including(self.tp_group)
         kept = group.gather_sequence(jnp.asarray(input_ids)) != self.config.mask_token_id
         segments = group.gather_sequence(tokens.segment_ids)
         # Counted in each protein, so that neither its neighbours in the row nor padding move it.

@@ -54,12 +54,13 @@ class Tokens(NamedTuple):
 class SequenceModel(nnx.Module):
     """Subclasses make `embed`, `layers` and `norm`, and define `logits` and `_run_layers`.
 
-    Under tensor parallelism a model takes sequence shards, and gives its layers the segment ids and
-    positions of whole sequences.
+    In a step a model takes sequence shards. The segment ids and positions that it gives its layers
+    are sharded by `cp_group` alone.
     """
 
     sequence_parallel = True
     tp_group = jp.nn.TensorGroup()
+    cp_group = jp.nn.ContextGroup()
     is_bidirectional = False
     config: Any
     embed: jp.nn.Embed
@@ -97,7 +98,7 @@ class SequenceModel(nnx.Module):
     def _embed(
         self, input_ids: ArrayLike, segment_ids: ArrayLike | None, positions: ArrayLike | None
     ) -> Tokens:
-        ids, group = as_indices("input_ids", input_ids), self.tp_group
+        ids, group = as_indices("input_ids", input_ids), self.cp_group.including(self.tp_group)
         segments = jnp.ones_like(ids) if segment_ids is None else jnp.asarray(segment_ids)
         if ids.ndim != 2 or segments.shape != ids.shape or not ids.size:
             raise InputError(
@@ -120,7 +121,7 @@ class SequenceModel(nnx.Module):
         """Through the `layers` and the `norm` of `owner`."""
         x, gather = zero_padding(tokens.embedded, tokens.segment_ids), self.tp_group.gather_sequence
         segments, given = gather(tokens.segment_ids), tokens.positions
-        positions = document_positions(segments) if given is None else gather(given)
+        positions = document_positions(segments, self.cp_group) if given is None else gather(given)
         x, sides = self._run_layers(owner.layers, x, segments, positions)
         x = owner.norm(x)
         # As a product, so that a gradient through those tokens is NaN and not zero.

@@ -27,7 +27,14 @@ from jaxprec.inference.saved import SavedStep, model_name
 from jaxprec.inference.sources import is_run, load_language_model, tokenizer_of
 from jaxprec.models.hf.training_keys import DNA_LABELS, trained_length
 from jaxprec.ops.kernels import use_kernels
-from jaxprec.parallel.mesh import Role, describe_mesh, make_mesh, size_of
+from jaxprec.parallel.mesh import (
+    Role,
+    describe_mesh,
+    has_long_rows,
+    make_mesh,
+    rows_to_read,
+    size_of,
+)
 from jaxprec.policy import Policy
 from jaxprec.programs.kernel_calls import noting_calls
 from jaxprec.recipe.load import apply_override
@@ -116,7 +123,7 @@ def _of_atoms(
         options,
         batch_size=rows or _FRAMES_A_DEVICE * mesh.size,
         rows=mesh.size,
-        share=_share(),
+        share=rows_to_read(mesh),
         model=dataclasses.asdict(model.config),
     ).eval_batches()
     weights = {key[5:]: x for key, x in settings.items() if key.startswith("task.")}
@@ -134,7 +141,9 @@ def _of_sequences(
     is_free = is_named and not has_tokenizer_files(model)
     own = None if is_free else tokenizer_of(model, name, for_text=False)
     if data.get("name") not in (None, "sequences"):
+        supplied: dict[str, Any]
         supplied = {"batch_size": rows or mesh.size, "rows": mesh.size, "seed": 0}
+        supplied["share"] = rows_to_read(mesh)
         return _Problem(model, task, _batches_of(data, **supplied, tokenizer=own, masked=masked))
 
     shards = size_of(mesh.shape, Role.SEQUENCE)
@@ -149,7 +158,7 @@ def _of_sequences(
     sizes, added = tokenizer.byte_lengths, 0
     if sizes is not None and not masked:
         added = whole.documents * max(int(sizes[tokenizer.encode("a")].sum()) - 1, 0)
-    return _Problem(model, task, whole.batches(rows, _share()), sizes, added)
+    return _Problem(model, task, whole.batches(rows, rows_to_read(mesh)), sizes, added)
 
 
 def _as_trained(model: Any, tokenizer: Tokenizer | None, shards: int) -> dict[str, Any]:
@@ -169,7 +178,7 @@ def _as_trained(model: Any, tokenizer: Tokenizer | None, shards: int) -> dict[st
 def _batches_of(section: Mapping[str, Any], **supplied: Any) -> Sequence[Batch]:
     """The held-out batches of a `Dataset`."""
     found = resolve("data", Component(**section))
-    if not len(batches := found.build(**supplied, share=_share()).eval_batches()):
+    if not len(batches := found.build(**supplied).eval_batches()):
         raise InputError(f"{found.cls.__name__} gives no eval_batches, which are what is scored.")
     return batches
 
@@ -182,13 +191,13 @@ def _check_batch_size(rows: int, shards: int) -> None:
         )
 
 
-def _share() -> tuple[int, int]:
-    return jax.process_index(), jax.process_count()
-
-
 def _evaluate(problem: _Problem, mesh: Mesh, file: str) -> dict[str, float | None]:
     task, batches = problem.task, problem.batches
-    compiled = Steps(problem.model, task, optax.identity(), mesh, grad_dtype=jnp.float32)
+    options: dict[str, Any] = {
+        "grad_dtype": jnp.float32,
+        "whole_batches": has_long_rows(mesh.shape),
+    }
+    compiled = Steps(problem.model, task, optax.identity(), mesh, **options)
     is_language = not isinstance(task, EnergyAndForces)
     counts = _count(problem, compiled, file)
     state = jax.block_until_ready(compiled.start(problem.model))

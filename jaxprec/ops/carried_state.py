@@ -1,4 +1,4 @@
-"""What Mamba-2's scan lacks when it runs on a shard of a sequence: the state from the shards before.
+"""What Mamba-2's scan lacks on a shard of a sequence: the state from the shards before.
 
 The recurrence is linear. So every device scans its own shard at once, from a state of zero and on
 any kernel, and then adds what its tokens would have read of the state that enters.
@@ -49,7 +49,7 @@ def add_carried_state(
 
 
 def _keeping_inputs(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """Under any remat. One that keeps products would keep these, which are FP32 and as large as x."""
+    """Under any remat. One that keeps products would keep FP32 ones as large as x."""
     lean = jax.custom_vjp(fn)
     lean.defvjp(lambda *x: (fn(*x), x), lambda x, gradient: jax.vjp(fn, *x)[1](gradient))
     return lean

@@ -22,9 +22,14 @@ def document_starts(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
     return lax.cummax(jnp.where(document_opens(segment_ids), index, 0), axis=1)
 
 
-def document_positions(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
-    """Positions that restart at 0 in each document."""
-    return lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1) - document_starts(segment_ids)
+def document_positions(
+    segment_ids: Int[Array, "B T"], group: TensorGroup = ONE_DEVICE
+) -> Int[Array, "B T"]:
+    """Positions that restart at 0 in each document, for the sequence shards of `group`."""
+    ids = group.gather_sequence(segment_ids)
+    return group.shard_sequence(
+        lax.broadcasted_iota(jnp.int32, ids.shape, 1) - document_starts(ids)
+    )
 
 
 def document_counts(
@@ -75,7 +80,7 @@ def look_ahead(
 ) -> tuple[Array, Int[Array, "B T"]]:
     """Each token's value `distance` tokens on, and segment ids that are 0 where there is none.
 
-    Unlike the functions above, it takes and gives the sequence shards of `group` within `context`.
+    It takes and gives the sequence shards of `group` within `context`.
     """
     values, segment_ids = group.gather_sequence(values), group.gather_sequence(segment_ids)
 

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from jaxprec.errors import InputError
 from jaxprec.parallel.collectives import Axes, all_to_all
+from jaxprec.parallel.mesh import nearest_divisor
 from jaxprec.parallel.tensor import TensorGroup
 
 
@@ -35,6 +37,12 @@ class ContextGroup(TensorGroup):
 
     def to_heads(self, x: Array) -> Array:
         """From a sequence shard to whole sequences, and a shard of the third dimension."""
+        if x.shape[2] % self.size:
+            raise InputError(
+                f"mesh.{self.axes[0]} is {self.size}, which does not divide the {x.shape[2]} "
+                "heads or features that a layer gives to `cp_group.to_heads`. The nearest that "
+                f"works is {nearest_divisor(x.shape[2], self.size)}."
+            )
         return _exchange(x, self.axes, 2, 1) if self.axes else x
 
     def to_tokens(self, x: Array) -> Array:

@@ -2,7 +2,9 @@
 
 A dense layer's `parallel=` says how its kernel may be sharded. Without it, the kernel is sharded as
 FSDP does, and all-gathered for each matmul. `sequence_parallel = True` on a class says that its own
-code is right on any shard of a batch's rows and of their tokens.
+code is right on any shard of a batch's rows and of their tokens. `context_parallel = True` adds
+that it takes neither a column-parallel kernel's output nor what `tp_group` gathers for whole
+sequences.
 """
 
 import dataclasses
@@ -55,7 +57,7 @@ Parallel = ColumnParallel | RowParallel | GatheredOnce
 
 
 def expert_axes(mesh: Mesh, experts: int) -> Axes:
-    """Those that shard `ExpertParallel` kernels by index: the tensor group too, if it divides."""
+    """Those that shard `ExpertParallel` kernels by index: a sequence's too, if they divide."""
     axes, both = axes_with(mesh, Role.EXPERTS), axes_with(mesh, Role.EXPERTS | Role.SEQUENCE)
     if experts % (size := count_devices(mesh, axes)):
         raise InputError(
@@ -70,10 +72,25 @@ def is_sequence_parallel(layer: Any) -> bool:
 
     The new code might look across tokens, and would see only a shard of them.
     """
+    return _declaring(layer, "sequence_parallel") is not None
+
+
+def is_context_parallel(layer: Any) -> bool:
+    """Inherited likewise. Each of jaxprec's own classes is, if it is sequence-parallel."""
+    if (declaring := _declaring(layer, "sequence_parallel")) is None:
+        return False
+    if hasattr(layer, "context_parallel"):
+        return _declaring(layer, "context_parallel") is not None
+    return declaring.__module__.startswith("jaxprec.")
+
+
+def _declaring(layer: Any, declaration: str) -> type | None:
+    """The class from which `layer` has it, if it is true and still holds."""
     classes = type(layer).__mro__
     for index, declaring in enumerate(classes):
-        if "sequence_parallel" in vars(declaring):
+        if declaration in vars(declaring):
             names = {name for below in (layer, *classes[:index]) for name in vars(below)}
             methods = (getattr(declaring, name, None) for name in names - {"__init__"})
-            return layer.sequence_parallel and not any(map(callable, methods))
-    return False
+            holds = getattr(layer, declaration) and not any(map(callable, methods))
+            return declaring if holds else None
+    return None

@@ -21,7 +21,9 @@ class Role(enum.Flag):
     ROWS = enum.auto()
     """The rows of a batch."""
     SEQUENCE = enum.auto()
-    """Each sequence between blocks, and heads or features inside one: tensor parallelism."""
+    """Each sequence."""
+    FEATURES = enum.auto()
+    """Inside a block, heads or features in place of the sequence: tensor parallelism."""
     WEIGHTS = enum.auto()
     """Parameters and their optimizer state. The other axes hold replicas."""
     EXPERTS = enum.auto()
@@ -35,7 +37,8 @@ AXES = {
     "pipeline": Role.LAYERS,
     "fsdp": Role.ROWS | Role.WEIGHTS,
     "expert": Role.ROWS | Role.WEIGHTS | Role.EXPERTS,
-    "tensor": Role.SEQUENCE | Role.WEIGHTS,
+    "context": Role.SEQUENCE | Role.WEIGHTS,
+    "tensor": Role.SEQUENCE | Role.FEATURES | Role.WEIGHTS,
 }
 """Outermost first: the later an axis, the faster the links that it needs."""
 REPLICA = Role.WEIGHTS | Role.LAYERS
@@ -59,6 +62,7 @@ def make_mesh(
       pipeline: Devices that each have some of the layers, and pass micro-batches on.
       fsdp: Shards of each weight and of its optimizer state.
       expert: Shards of the routed experts, and further shards of each dense weight.
+      context: Shards of each sequence in every layer, and further shards of each weight.
       tensor: Shards of each block's heads or inner features, and between blocks of each sequence.
       devices: By default, all. If the axes need fewer, the first are used.
     """
@@ -69,14 +73,12 @@ def make_mesh(
         if size < 1:
             raise InputError(f"mesh.{axis} must be 1 or more, not {size}.")
     group = size_of(sizes, REPLICA)
-    roles = REPLICA, Role.WEIGHTS, Role.EXPERTS | Role.SEQUENCE, Role.SEQUENCE
+    roles = REPLICA, Role.WEIGHTS, Role.EXPERTS | Role.SEQUENCE, Role.SEQUENCE, Role.FEATURES
     usable = _in_whole_groups(devices, *(size_of(sizes, role) for role in roles))
     # Only a rack, whose 72 devices few sizes divide, is left partly idle unasked.
     in_racks = getattr(devices[0], "platform", "") == "gpu" and len(devices) % _RACK == 0
     if data is None and len(devices) > group and len(devices) % group and not in_racks:
-        product = " x ".join(
-            f"mesh.{axis}" for axis in AXES if AXES[axis] & REPLICA and sizes[axis] > 1
-        )
+        product = name_product([x for x in AXES if AXES[x] & REPLICA and sizes[x] > 1])
         raise InputError(
             f"{product} is {group}, which does not divide the {len(devices)} devices. Make it "
             f"{nearest_divisor(len(devices), group)}, or set mesh.data={len(devices) // group} to "
@@ -179,8 +181,22 @@ def size_of(sizes: Mapping[str, int], roles: Role) -> int:
     return math.prod(size for axis, size in sizes.items() if AXES[axis] & roles)
 
 
+def has_long_rows(sizes: Mapping[str, int]) -> bool:
+    """Whether it has context parallelism. A batch may then have too few rows to share out."""
+    return size_of(sizes, Role.SEQUENCE) > size_of(sizes, Role.FEATURES)
+
+
+def rows_to_read(mesh: Mesh) -> tuple[int, int]:
+    """Which of how many shards of each batch this process reads, in our commands."""
+    return (0, 1) if has_long_rows(mesh.shape) else (jax.process_index(), jax.process_count())
+
+
 def count_devices(mesh: Mesh | AbstractMesh, axes: Sequence[str]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def name_product(axes: Sequence[str]) -> str:
+    return " x ".join(f"mesh.{axis}" for axis in axes)
 
 
 def describe_mesh(mesh: Mesh) -> str:

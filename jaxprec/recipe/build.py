@@ -16,7 +16,7 @@ from jaxprec.formats import use_backends
 from jaxprec.nn.stacking import stack_runs
 from jaxprec.ops.flops import training_flops
 from jaxprec.ops.kernels import use_kernels
-from jaxprec.parallel.mesh import Role, check_batch_size, size_of
+from jaxprec.parallel.mesh import Role, check_batch_size, has_long_rows, size_of
 from jaxprec.parallel.schedule import Pipeline
 from jaxprec.programs.compiler import graph_options
 from jaxprec.recipe.optimizer import make_optimizer, make_schedule
@@ -137,6 +137,10 @@ class Experiment:
         return Pipeline(**self.recipe.pipeline.model_dump())
 
     @property
+    def whole_batches(self) -> bool:
+        return has_long_rows(self.recipe.mesh.model_dump(exclude={"data"}))
+
+    @property
     def step_options(self) -> dict[str, Any]:
         """The arguments that `Steps` and `fit` have in common."""
         return {
@@ -146,6 +150,7 @@ class Experiment:
             "xla_options": self.recipe.runtime.xla,
             "spike_factor": self.recipe.train.spike_factor,
             "pipeline": self.pipeline,
+            "whole_batches": self.whole_batches,
         }
 
     def steps(self, mesh: Mesh, **changes: Any) -> Steps:

@@ -17,7 +17,7 @@ from jaxprec.models.hf.load import Checkpoint
 from jaxprec.models.hf.provenance import Provenance
 from jaxprec.optim.adam import refuse_narrow
 from jaxprec.parallel.hosts import failing_together, require_agreement
-from jaxprec.parallel.mesh import describe_mesh, make_mesh
+from jaxprec.parallel.mesh import describe_mesh, make_mesh, rows_to_read
 from jaxprec.parallel.watchdog import ending_together
 from jaxprec.recipe.build import Experiment, has_mock, resolve_data
 from jaxprec.recipe.devices import check_devices
@@ -70,10 +70,10 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
     with experiment.kernels(mesh.devices.flat[0]):
         if has_mock(recipe):
             fitted, mock = experiment.for_tracing(mesh)
-            layout = Layout(fitted.abstract_model, mesh, fitted.task, pipeline=fitted.pipeline)
-            fitted.check_batch(layout, mock)
+            options = {name: fitted.step_options[name] for name in ("pipeline", "whole_batches")}
+            fitted.check_batch(Layout(fitted.abstract_model, mesh, fitted.task, **options), mock)
         with failing_together():
-            shard = jax.process_index(), jax.process_count()
+            shard = rows_to_read(mesh)
             data = experiment.open_data(mesh, shard, tokenizer, mock=recipe.benchmark)
         if resumed and resumed.data == data.fingerprint:
             data.keep_model_options(resumed.section("model"))
@@ -93,7 +93,7 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
         make = experiment.initialise if source is None else functools.partial(source.read, model)
         flops = None
         if isinstance(experiment.task, CausalLM | MaskedLM):
-            flops = sum(experiment.flops_per_batch(data).values()) * jax.process_count()
+            flops = sum(experiment.flops_per_batch(data).values()) * shard[1]
         return fit(
             Blueprint(model, make),
             experiment.task,

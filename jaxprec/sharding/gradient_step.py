@@ -252,7 +252,7 @@ class GradientStep:
                 say(f"XLA will split this model and task over the devices, since {mixing}")
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 return layout.pad(with_model(None, layout.trim(params), batch, variables, shared))
-        tokens = P(layout.row_axes or None, *layout.sequence_axes)
+        tokens = P(layout.row_axes or None, *filter(None, [layout.sequence_axes]))
         # Transformer Engine's primitives cannot carry the types that `check_vma` adds.
         on_devices = jax.shard_map(
             functools.partial(with_model, layout),

@@ -15,7 +15,7 @@ from jaxprec import nn
 from jaxprec.errors import InputError
 from jaxprec.nn.stacking import largest_stack
 from jaxprec.nn.staged import cannot_cut
-from jaxprec.parallel.declarations import is_sequence_parallel
+from jaxprec.parallel.declarations import is_context_parallel, is_sequence_parallel
 from jaxprec.parallel.mesh import (
     REPLICA,
     Role,
@@ -23,6 +23,8 @@ from jaxprec.parallel.mesh import (
     check_batch_size,
     check_mesh,
     count_devices,
+    name_product,
+    nearest_divisor,
 )
 from jaxprec.parallel.schedule import Pipeline
 from jaxprec.sharding.parameters import ParamSharding, Path, shard_parameters, weights
@@ -39,13 +41,16 @@ class Layout:
 
     Args:
       task: Whatever computes the loss. If it or a layer is not `sequence_parallel`, the axes of
-        tensor parallelism shard the rows and the weights as FSDP does.
+        sequences shard the rows and the weights as FSDP does. If one is not `context_parallel`,
+        they all serve tensor parallelism.
       over_data: Whether replicas shard the stored parameters, and so the optimizer's state, too.
       pipeline: How to use that axis, if the mesh has it.
+      whole_batches: Whether every process has all of a batch's rows, and not only its own.
 
     Attributes:
       undeclared: The class that keeps sequences from being sharded, if there is one.
       row_axes, sequence_axes: Those that shard a batch's first dimension, and its second.
+      context_axes, tensor_axes: The `sequence_axes` that serve each of those kinds of parallelism.
       arrival_axes: Those that shard its rows as the processes bring them.
       replica_axes: Those along which the devices compute with the same weights.
       stage_axes, stack_path: Those of a pipeline, and the stack that it splits.
@@ -59,11 +64,19 @@ class Layout:
         *,
         over_data: bool = False,
         pipeline: Pipeline | None = None,
+        whole_batches: bool = False,
     ):
         check_mesh(mesh)
-        self.mesh, self.undeclared = mesh, next(_undeclared(model, task), None)
+        self.mesh, self.undeclared = (
+            mesh,
+            next(_undeclared(model, task, is_sequence_parallel), None),
+        )
         self.axes = axes_with(mesh)
         self.sequence_axes = () if self.undeclared else axes_with(mesh, Role.SEQUENCE)
+        self._needs_whole = next(_undeclared(model, task, is_context_parallel), None)
+        in_blocks = axes_with(mesh, Role.SEQUENCE if self._needs_whole else Role.FEATURES)
+        self.tensor_axes = tuple(x for x in self.sequence_axes if x in in_blocks)
+        self.context_axes = tuple(x for x in self.sequence_axes if x not in in_blocks)
         self.stage_axes, self.pipeline = axes_with(mesh, Role.LAYERS), pipeline or Pipeline()
         self.stage_devices = count_devices(mesh, self.stage_axes)
         self.stack_path = _stack_to_split(model, self.pipeline, self.stage_devices)
@@ -74,12 +87,12 @@ class Layout:
         groups = np.moveaxis(mesh.devices, places, range(-len(places), 0))
         groups = groups.reshape(-1, count_devices(mesh, same_rows))
         spans = any(len({device.process_index for device in peers}) > 1 for peers in groups)
-        self.arrival_axes = self.axes if spans else self.row_axes
+        self.arrival_axes = self.axes if spans and not whole_batches else self.row_axes
         self.replica_axes = tuple(x for x in self.axes if x not in axes_with(mesh, REPLICA))
         per_step = (self.replica_axes if over_data else ()) + self.stage_axes
         is_once = self.stage_axes and self.pipeline.gather_once
         whole = tuple(map(str, self.stack_path)) if is_once else None
-        self.parameters = shard_parameters(model, mesh, self.sequence_axes, per_step, whole)
+        self.parameters = shard_parameters(model, mesh, self.tensor_axes, per_step, whole)
         self._params, self._variables = jax.tree.map(lambda _: 0, split_model(model))
 
     @property
@@ -99,6 +112,11 @@ class Layout:
                 f"mesh.{axis} acts as mesh.fsdp does, since {self.undeclared} is not declared "
                 "`sequence_parallel = True`"
             )
+        for axis in set(self.tensor_axes) - set(axes_with(self.mesh, Role.FEATURES)):
+            yield (
+                f"mesh.{axis} acts as mesh.tensor does, since {self._needs_whole} is not declared "
+                "`context_parallel = True`"
+            )
 
     def check_batch(self, rows: int, length: int, microbatches: int) -> None:
         shards = count_devices(self.mesh, self.row_axes)
@@ -106,9 +124,11 @@ class Layout:
         self.pipeline.check_microbatches(self.stage_devices, microbatches, rows // shards)
         check_batch_size(rows, count_devices(self.mesh, self.arrival_axes), 1)
         if length % (size := count_devices(self.mesh, self.sequence_axes)):
+            keys = name_product(self.sequence_axes)
             raise InputError(
-                f"mesh.{self.sequence_axes[0]} is {size}, which does not divide rows of {length} "
-                f"tokens. Set data.seq_len to a multiple, such as {-(-length // size) * size}."
+                f"{keys} is {size}, which does not divide rows of {length} tokens. Set "
+                f"data.seq_len to a multiple, such as {-(-length // size) * size}, or make it "
+                f"{nearest_divisor(length, size)}."
             )
 
     def specs(self, tree: Any) -> Any:
@@ -163,16 +183,16 @@ def _stack_to_split(model: nnx.Module, pipeline: Pipeline, devices: int) -> tupl
     return found[0]
 
 
-def _undeclared(model: nnx.Module, task: Any) -> Iterator[str]:
+def _undeclared(model: nnx.Module, task: Any, declares: Callable[[Any], bool]) -> Iterator[str]:
     untied = {id(layer) for _, layer, _ in weights(model)}
     for _, layer in nnx.iter_modules(model):
         # What cannot be called, and declares nothing, only holds other layers.
         computes = layer is model or callable(layer) or hasattr(layer, "sequence_parallel")
-        if computes and not is_sequence_parallel(layer):
+        if computes and not declares(layer):
             yield type(layer).__name__
         if isinstance(layer, nn.Linear) and layer.parallel and id(layer) not in untied:
             yield f"a {type(layer).__name__} with a tied kernel"
-    if task is not None and not is_sequence_parallel(task):
+    if task is not None and not declares(task):
         yield type(task).__name__
 
 

@@ -17,7 +17,7 @@ from jaxprec.formats import FORMATS
 from jaxprec.parallel.collectives import Axes
 from jaxprec.parallel.declarations import expert_axes
 from jaxprec.parallel.explicit import to_spec
-from jaxprec.parallel.mesh import Role, axes_with, count_devices, nearest_divisor
+from jaxprec.parallel.mesh import Role, axes_with, count_devices, name_product, nearest_divisor
 
 Path = tuple[str, ...]
 WeightLayer = nn.Linear | nn.GroupedLinear | nn.Embed
@@ -197,6 +197,6 @@ def _check_tensor_size(layers: list[WeightLayer], mesh: Mesh, axes: Axes) -> Non
     if uneven := [f"the {count} {name}" for name, count in units if count % size]:
         nearest = nearest_divisor(math.gcd(*(count for _, count in units)), size)
         raise InputError(
-            f"mesh.{axes[0]} is {size}, which does not divide {' or '.join(uneven)}. The nearest "
-            f"that works is {nearest}."
+            f"{name_product(axes)} is {size}, which does not divide {' or '.join(uneven)}. The "
+            f"nearest that works is {nearest}."
         )

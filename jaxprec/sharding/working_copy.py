@@ -20,6 +20,7 @@ from jaxprec.nn.stacked_paths import NO_LAYER, StackedPaths
 from jaxprec.nn.stacking import stack_runs, stage_layers, unstack_runs
 from jaxprec.ops.linear import backend_for
 from jaxprec.parallel.collectives import Axes, all_gather
+from jaxprec.parallel.context import ContextGroup
 from jaxprec.parallel.schedule import Stages
 from jaxprec.parallel.tensor import TensorGroup
 from jaxprec.programs.scan_outputs import Fold
@@ -222,13 +223,15 @@ def _stage(model: nnx.Module, layout: Layout, stages: Stages) -> dict[Path, int]
 
 
 def _bind(model: nnx.Module, layout: Layout, grad_dtype: DTypeLike) -> None:
-    """Give each parameter its sharding, and each layer that asks for it the tensor group."""
+    """Give each parameter its sharding, and each layer that asks for them its groups."""
     layers = {path: layer for path, layer, _ in weights(model)}
     for names, node in list(nnx.iter_graph(model)):
         if at := layout.parameters.get(path := tuple(map(str, names))):
             node.set_value(_stored(layers.get(path), node.get_value(), at, grad_dtype))
-        elif isinstance(getattr(type(node), "tp_group", None), TensorGroup):
-            node.tp_group = TensorGroup(layout.sequence_axes)
+        if isinstance(getattr(type(node), "tp_group", None), TensorGroup):
+            node.tp_group = TensorGroup(layout.tensor_axes)
+        if isinstance(getattr(type(node), "cp_group", None), ContextGroup):
+            node.cp_group = ContextGroup(layout.context_axes)
 
 
 def _stored(

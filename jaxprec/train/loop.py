@@ -51,6 +51,7 @@ def fit(
     mesh: Mesh | None = None,
     microbatches: int = 1,
     pipeline: Pipeline | None = None,
+    whole_batches: bool = False,
     eval_batches: Sequence[Batch] = (),
     eval_every: int = 1000,
     log_every: int = 10,
@@ -93,6 +94,8 @@ def fit(
         with FP32 gradients. The moments' dtype is the optimizer's own.
       mesh: From `make_mesh`. None shards each batch over all devices.
       pipeline: How the model is split into stages, if the mesh has that axis.
+      whole_batches: Every process gives all of each batch's rows. A batch may then have fewer rows
+        than there are processes, as under context parallelism.
       numerics_every: Log each layer's numerics at these steps and the last. 0 never does.
       numerics_fraction: The part of such a step's batch on which activations and operands are
         measured.
@@ -150,6 +153,7 @@ def fit(
         xla_options=xla_options,
         spike_factor=spike_factor,
         pipeline=pipeline,
+        whole_batches=whole_batches,
     )
     first_batch = compiled.place(batches(0))
     say("\n".join(compiled.layout.remarks()))

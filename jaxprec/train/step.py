@@ -55,9 +55,12 @@ class Steps:
         xla_options: Mapping[str, Any] | None = None,
         spike_factor: float | None = None,
         pipeline: Pipeline | None = None,
+        whole_batches: bool = False,
     ):
         self._task, self.microbatches, self._spike_factor = task, microbatches, spike_factor
-        self.layout = Layout(model, mesh, task, over_data=distributed_optimizer, pipeline=pipeline)
+        self._readers = 1 if whole_batches else jax.process_count()
+        options: dict[str, Any] = {"pipeline": pipeline, "whole_batches": whole_batches}
+        self.layout = Layout(model, mesh, task, over_data=distributed_optimizer, **options)
         self._step = GradientStep(
             model, self.layout, grad_dtype=grad_dtype, microbatches=microbatches
         )
@@ -129,9 +132,13 @@ class Steps:
                 f"shapes are {jax.tree.map(jnp.shape, batch)}."
             )
         for rows, length, *_ in {(*jnp.shape(leaf), 1) for leaf in jax.tree.leaves(batch)}:
-            self.layout.check_batch(rows * jax.process_count(), length, self.microbatches)
-        if jax.process_count() > 1:
+            self.layout.check_batch(rows * self._readers, length, self.microbatches)
+        if self._readers > 1:
             return jax.make_array_from_process_local_data(self.batch_sharding, batch)
+        if jax.process_count() > 1:
+            # `device_put` would first compare the processes' copies.
+            shapes = jax.tree.map(jnp.shape, batch)
+            return jax.make_array_from_process_local_data(self.batch_sharding, batch, shapes)
         return jax.device_put(batch, self.batch_sharding)
 
     def _initial_state(self, params: Tree, variables: Tree) -> TrainState:
