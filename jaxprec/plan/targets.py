@@ -64,7 +64,7 @@ class Target:
 
     def closest_group(self, axes: Mapping[str, int]) -> int:
         """The devices of a mesh that `make_mesh` keeps within one NVLink domain."""
-        roles = REPLICA, Role.WEIGHTS, Role.EXPERTS | Role.SEQUENCE, Role.SEQUENCE
+        roles = REPLICA, Role.WEIGHTS, Role.EXPERTS | Role.SEQUENCE, Role.SEQUENCE, Role.FEATURES
         return next((n for role in roles if (n := size_of(axes, role)) <= self.domain), 1)
 
     def devices(self, count: int, group: int = 1) -> list[Any]:

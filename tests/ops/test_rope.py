@@ -106,3 +106,13 @@ def test_under_a_users_mesh(axis_type):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_long_recipes_table_is_fp64s_at_a_million_positions():
+    positions = np.r_[0 : 2**20 : 257, 2**20 - 1]
+    scaling = jp.Llama3Scaling(factor=128, original_max_positions=8192)
+    table = jax.jit(lambda x: jp.rope_table(x, 128, 5e5, scaling=scaling))(positions)
+    frequencies = 5e5 ** (-np.arange(64) / 64)
+    kept = np.clip((8192 * frequencies / (2 * np.pi) - 1) / 3, 0, 1)
+    angles = positions[:, None] * frequencies * (kept + (1 - kept) / 128)
+    np.testing.assert_allclose(f64(table), [np.cos(angles), np.sin(angles)], rtol=0, atol=1e-6)
