@@ -166,9 +166,13 @@ class Audit:
         for finding, hits in self.found.items():
             seen = [] if finding.waiver else by_line.get((finding.file, finding.line), [])
             if seen and causes.explains(finding.rule, seen[0]):
-                problem = f"{finding.problem} {seen[0].measurement}"
-                error = max(hit.error or 0 for hit in seen)
-                explained[dataclasses.replace(finding, problem=problem, error=error)] = hits + seen
+                with_measurement = dataclasses.replace(
+                    finding,
+                    problem=f"{finding.problem} {seen[0].measurement}",
+                    error=max(hit.error or 0 for hit in seen),
+                    stored=_stored(hits + seen),
+                )
+                explained[with_measurement] = hits + seen
             elif seen:
                 seen += [seen[0]._replace(ops=hit.ops) for hit in hits]
             elif finding.waiver or any(_does_harm(hit, run) for hit in hits):
@@ -211,8 +215,12 @@ def _finding(rule: str, group: list[Hit]) -> Finding:
         problem=f"{first.problem} {first.measurement}".strip(),
         fix=first.fix,
         error=max((hit.error for hit in group if hit.error is not None), default=None),
-        stored=first.stored and (first.stored.name or "a constant"),
+        stored=_stored(group),
     )
+
+
+def _stored(hits: list[Hit]) -> str | None:
+    return next((hit.stored.name or "a constant" for hit in hits if hit.stored), None)
 
 
 def _does_harm(hit: Hit, run: measured.Run) -> bool:

@@ -60,6 +60,16 @@ def test_it_is_differentiated_through_a_widened_loop_and_a_custom_rule():
     assert relative_error(before, exact) > 0.3 > 0.01 > relative_error(after, exact)
 
 
+def test_a_narrow_argument_that_stalls_in_a_loop_is_carried_wide():
+    def drift(x):
+        return lax.fori_loop(0, 100, lambda _, x: x + 1e-3, x)
+
+    x = np.ones(4, BF16)
+    mended = audit.mend(drift, x)
+    assert not mended.left
+    np.testing.assert_array_equal(jax.jit(mended)(x), np.full(4, 1.1, BF16))
+
+
 def test_a_models_variables_are_changed_in_place_and_other_results_are_kept():
     class Counter(nnx.Module):
         def __init__(self):

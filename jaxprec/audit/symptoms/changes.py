@@ -82,7 +82,9 @@ class Changes:
         if limit and not found and self._fed.get(new) is old:
             text = f"{describe_error(output.name, output.error)} after {self._steps:,} steps"
             found += self._judge(new, text, output.error, pair.shares, _on_the_way(path))
-        yield from (symptom._replace(state=old) for symptom in found)
+        # What a loop loses within one call can be carried wide, whatever it is stored in.
+        is_stored = self._fed.get(new) is old or all(node.op != "carry" for node in path)
+        yield from (symptom._replace(state=old if is_stored else None) for symptom in found)
         if is_small and not found:
             yield from self._stalled(old, new, between)
 
