@@ -163,7 +163,9 @@ def _twin_kernel(node: Node, kind: Kind) -> host.Kernel:
 
     def finer(bits: np.ndarray) -> list[np.ndarray]:
         """A uniform number from 1 to 2, with the low bits that FP32 would have drawn."""
-        low = rng.integers(step * 2**23, size=bits.shape).astype(np.float32) * np.float32(2**-23)
+        low = rng.integers(int(step * 2**23), size=bits.shape).astype(np.float32) * np.float32(
+            2**-23
+        )
         return [np.asarray(host.widen(bits.view(node.dtype)) + low)]
 
     return finer

@@ -259,7 +259,7 @@ def _effects(op: Op, inputs: Sequence[Pair]) -> list[float]:
         if x.twin is not None:
             move = (compute(*twins[:at], picked(x.own), *twins[at + 1 :]) - base)[kept]
             moves.append(np.where(np.isfinite(move), move, 0))
-    total = sum(moves)
+    total = np.sum(moves, axis=0)
     return [_part(move, total) for move in moves]
 
 

@@ -29,15 +29,12 @@ def widen(x: Any) -> Any:
 
 def to_host(x: Any) -> Any:
     """Keys, tokens and references stay JAX's."""
-    if not isinstance(x, jax.Array | np.ndarray | np.generic):
-        return x
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        if len(x.sharding.device_set) == 1:  # type: ignore[union-attr]
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if len(x.sharding.device_set) == 1:
             return x
-        return jax.random.wrap_key_data(
-            to_host(jax.random.key_data(x)), impl=jax.random.key_impl(x)
-        )
-    return np.asarray(x)
+        data = to_host(jax.random.key_data(x))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return np.asarray(x) if isinstance(x, jax.Array | np.ndarray | np.generic) else x
 
 
 def library_of(x: Any) -> Any:

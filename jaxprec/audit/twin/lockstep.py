@@ -123,7 +123,9 @@ class Lockstep:
     def _run(
         self, block: Block, inputs: Sequence[Value], devices: list[Device], observe: bool
     ) -> list[Value]:
-        known = {key: [pair] * len(devices) for key, pair in block.constants.items()}
+        known: dict[int | None, Value] = {
+            key: [pair] * len(devices) for key, pair in block.constants.items()
+        }
         known.update(zip(map(id, block.jaxpr.invars), inputs, strict=True))
         for op, reads, writes, last_reads in block.steps:
             operands = [known[key] for key in reads]
