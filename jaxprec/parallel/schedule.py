@@ -177,6 +177,21 @@ class Stages:
     def per_device(self) -> int:
         return len(self.split) // self.devices
 
+    def describe(self, microbatches: int) -> str:
+        bubble = (self.devices - 1) / (microbatches * self.per_device + self.devices - 1)
+        text = (
+            f"the pipeline's stages have {list(self.split)} layers; with {microbatches} "
+            f"micro-batch(es), its bubble is {bubble:.1%} of a step"
+        )
+        kinds, count = max(self.kinds) + 1, len(self.kinds)
+        slots = sum(len(self.held(kind)[0]) for kind in range(kinds))
+        if slots > 1.5 * count / self.devices + 2:
+            text += (
+                f"\neach device has buffers for {slots} of the {count} layers, since they are of "
+                f"{kinds} kinds: only layers that are equal in all but their values share buffers"
+            )
+        return text
+
     def layers(self, stage: int) -> range:
         return range(sum(self.split[:stage]), sum(self.split[: stage + 1]))
 

@@ -17,7 +17,7 @@ from jaxprec.nn.stack import Stack
 from jaxprec.nn.stacking import stack_runs
 from jaxprec.nn.staged import cannot_cut
 from jaxprec.ops.assumptions import noting_assumptions
-from jaxprec.parallel.mesh import AXES, Role, axes_with, count_devices, knowing_domains
+from jaxprec.parallel.mesh import AXES, Role, axes_with, knowing_domains
 from jaxprec.parallel.schedule import Stages
 from jaxprec.sharding.gradients import Batch, Loss, device_gradients, has_racing_loops, split_rows
 from jaxprec.sharding.layout import Layout
@@ -112,6 +112,8 @@ class GradientStep:
         counts, forward = jax.tree.map(jnp.asarray, counts), functools.partial(_results, loss)
         mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
         self.stages = stages = self._stages(forward, batch, counts)
+        if stages:
+            self._say_once(stages.describe(self._microbatches))
         specs = (self._layout.specs(params), P(), P(), P(), P())
         return self._on_mesh(on_device, mixing, specs, params, batch, variables, (counts, step))
 
@@ -179,19 +181,15 @@ class GradientStep:
         return self._on_mesh(on_device, mixing, P(), params, batch, variables, counts)
 
     def _stages(self, forward: Callable, batch: Batch, counts: Any) -> Stages | None:
-        layout = self._layout
-        if not layout.stage_axes:
+        if not self._layout.stage_axes:
             return None
-        shards = count_devices(layout.mesh, layout.row_axes)
-        own = len(jax.tree.leaves(batch)[0]) // shards
-        layout.pipeline.check_microbatches(layout.stage_devices, self._microbatches, own)
-        rows = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                (len(x) // shards // self._microbatches, *x.shape[1:]), x.dtype
-            ),
-            batch,
-        )
-        return choose_stages(self.abstract_model, layout, lambda *x: forward(*x, counts), rows)
+        inputs = forward, batch, counts, self._microbatches
+        return choose_stages(self.abstract_model, self._layout, *inputs)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
 
     def _mixing(
         self, forward: Callable, variables: Tree, batch: Batch, counts: Any, *, with_gradient: bool
@@ -216,6 +214,7 @@ class GradientStep:
                 "batch on one device, with no collective. The step makes the sums across devices."
             )
         if mixing and self._layout.stage_axes:
+            jax.eval_shape(run, fixed, batch)  # The model's own error, if it has one, says more.
             raise cannot_cut(
                 f"it takes a batch in groups of rows, and {mixing}",
                 "Make each row's loss independent of the others",
@@ -247,9 +246,7 @@ class GradientStep:
 
         layout, mesh = self._layout, self._layout.mesh
         if mixing and mesh.size > 1:
-            if mixing.what not in self._said:
-                self._said.add(mixing.what)
-                say(f"XLA will split this model and task over the devices, since {mixing}")
+            self._say_once(f"XLA will split this model and task over the devices, since {mixing}")
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 return layout.pad(with_model(None, layout.trim(params), batch, variables, shared))
         tokens = P(layout.row_axes or None, *filter(None, [layout.sequence_axes]))

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import AxisType
 
 from jaxprec.nn.stack import Stack
 from jaxprec.nn.stacking import stack_runs, stage_kinds
 from jaxprec.nn.staged import Staged
 from jaxprec.ops.flops import flops_so_far, training_flops
+from jaxprec.parallel.mesh import count_devices
 from jaxprec.parallel.schedule import Stages, balance
 from jaxprec.programs.kernel_calls import noting_calls
 from jaxprec.sharding.layout import Layout
@@ -18,16 +21,27 @@ from jaxprec.sharding.parameters import weights
 
 
 def choose_stages(
-    model: nnx.Module, layout: Layout, forward: Callable[[nnx.Module, Any], Any], rows: Any
+    model: nnx.Module,
+    layout: Layout,
+    forward: Callable[[nnx.Module, Any, Any], Any],
+    batch: Any,
+    counts: Any,
+    microbatches: int,
 ) -> Stages:
-    """`model` and the micro-batch `rows` are abstract, and `forward` computes the loss of them."""
+    """For `forward(model, rows, counts)`. Only the shapes of the arguments are read."""
+    devices, split, mesh = layout.stage_devices, layout.pipeline.split, layout.mesh.abstract_mesh
+    own = len(jax.tree.leaves(batch)[0]) // count_devices(mesh, layout.row_axes)
+    layout.pipeline.check_microbatches(devices, microbatches, own)
     kinds, _ = stage_kinds(model, layout.stack_path)
-    split = layout.pipeline.split
     if split is None:
-        first, *layers, last = _flops(model, layout.stack_path, kinds, forward, rows)
-        stages = layout.stage_devices * layout.pipeline.stages_per_device
-        split = balance([first, *(layers[kind] for kind in kinds), last], stages)
-    return Stages(layout.stage_devices, split, kinds)
+        rows = jax.tree.map(lambda x: _shaped(x, (own // microbatches, *x.shape[1:])), batch)
+        # As in the step, so that the layers choose the same kernels.
+        manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+        with jax.sharding.use_abstract_mesh(manual):
+            first, *layers, last = _flops(model, layout.stack_path, kinds, forward, rows, counts)
+        costs = [first, *(layers[kind] for kind in kinds), last]
+        split = balance(costs, devices * layout.pipeline.stages_per_device)
+    return Stages(devices, split, kinds)
 
 
 class _Counted(Staged):
@@ -44,7 +58,12 @@ class _Counted(Staged):
 
 
 def _flops(
-    model: nnx.Module, path: tuple, kinds: tuple[int, ...], forward: Callable, rows: Any
+    model: nnx.Module,
+    path: tuple,
+    kinds: tuple[int, ...],
+    forward: Callable,
+    rows: Any,
+    counts: Any,
 ) -> list[float]:
     """Of what precedes the stack, of a layer of each kind, and of what follows."""
     model, marks = nnx.clone(model), list[float]()
@@ -59,12 +78,12 @@ def _flops(
     stack.append(counted)
     graphdef, state = nnx.split(model)
 
-    def run(state: nnx.State, rows: Any) -> None:
+    def run(state: nnx.State, rows: Any, counts: Any) -> None:
         stack_runs(copy := nnx.merge(graphdef, state, copy=True))
-        forward(copy, rows)
+        forward(copy, rows, counts)
 
     with noting_calls():  # No call of these sizes will run, so none needs checking.
-        total = sum(training_flops(run, state, rows).values())
+        total = sum(training_flops(run, *jax.tree.map(_shaped, (state, rows, counts))).values())
     if len(marks) <= len(layers):  # The stack was not called, which cutting the trace will report.
         return [0, *[1] * len(layers), 0]
     ends = [*marks[: len(layers) + 1], total]
@@ -82,3 +101,7 @@ def _other_matrices(layer: nnx.Module) -> int:
     ours = {id(variable) for _, _, variable in weights(layer)}
     others = [x for _, x in nnx.iter_graph(layer) if isinstance(x, nnx.Param) and id(x) not in ours]
     return sum(x.size for x in jax.tree.leaves(others) if x.ndim > 1)
+
+
+def _shaped(x: Any, shape: tuple[int, ...] | None = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape or jnp.shape(x), jnp.result_type(x))
