@@ -40,9 +40,13 @@ def largest_stack(model: nnx.Module) -> tuple[tuple, Stack] | None:
     return max((x for x in _outermost_stacks(model) if len(x[1])), key=size, default=None)
 
 
+def stack_at(model: nnx.Module, path: tuple) -> Stack:
+    return dict(_outermost_stacks(model))[path]
+
+
 def stage_kinds(model: nnx.Module, path: tuple) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of the stack at `path`: each layer's kind, from 0, and the kinds that cannot be stacked."""
-    layers, tied = list(dict(_outermost_stacks(model))[path]), _holders_of_ties(model)
+    layers, tied = list(stack_at(model, path)), _holders_of_ties(model)
     alone = [index for index in range(len(layers)) if (*path, index) in tied]
     firsts = _kinds(layers, alone)
     kinds = tuple(map(sorted(set(firsts)).index, firsts))
@@ -51,7 +55,7 @@ def stage_kinds(model: nnx.Module, path: tuple) -> tuple[tuple[int, ...], tuple[
 
 def stage_layers(model: nnx.Module, path: tuple, stages: Stages) -> Staged:
     """Replace, in place, the layers of the stack at `path` by a stack of each kind."""
-    stack, (_, tied) = dict(_outermost_stacks(model))[path], stage_kinds(model, path)
+    stack, (_, tied) = stack_at(model, path), stage_kinds(model, path)
     body, rows = [], []
     for kind in range(max(stages.kinds) + 1):
         rows.append(tuple(itertools.chain(*stages.held(kind))))
@@ -124,7 +128,7 @@ def _unrolled(entries: Iterable[nnx.Module]) -> list[nnx.Module]:
 
 
 def _unstaged(staged: Staged) -> list[nnx.Module]:
-    layers = {}
+    layers: dict[int, nnx.Module] = {}
     for kind, (layer, rows) in enumerate(zip(staged.body, staged.rows, strict=True)):
         run = Run(nnx.List([layer]), len(rows))
         own = [layer] * len(rows) if kind in staged.tied else _unstacked(run)

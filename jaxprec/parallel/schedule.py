@@ -126,7 +126,7 @@ class Ticks(NamedTuple):
         A device waits only for its own inputs.
         """
         free = np.zeros(self.stage.shape[2])
-        done: dict[tuple[int, int, int], float] = {}
+        done: dict[tuple, float] = {}
         for tick, half, device in np.argwhere(self.stage.swapaxes(0, 1) != IDLE):
             stage, microbatch = self.stage[half, tick, device], self.microbatch[half, tick, device]
             source = stage - 1 if half == FORWARD else stage + 1

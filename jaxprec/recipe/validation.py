@@ -64,7 +64,7 @@ def _explain(problem: Any, keys: list[str]) -> str:
         elsewhere = sorted(known for known in every if known.endswith(f".{name}"))
         beside = [known for known in keys if known.rpartition(".")[0] == section]
         names = [known.rpartition(".")[2] for known in beside or keys]
-        hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else None
+        hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else ""
         return f"Unknown recipe key {key!r}. {hint or suggest(name, names, prefix=section)}"
     if problem["type"] == "missing" or value is None:
         return f"The recipe needs {key}. Set it in the file, or add {key}=VALUE to the command."

@@ -135,7 +135,7 @@ class GradientStep:
             work = WorkingCopy(model, layout, self._grad_dtype, stages=stages)
             if layout and stages:
                 options = layout, stages, self._microbatches
-                return pipeline_totals(lambda *x: forward(*x, counts)[0], work, rows, *options)
+                return pipeline_totals(lambda m, x: forward(m, x, counts)[0], work, rows, *options)
             each = lax.map(
                 lambda rows: forward(work.model(work.values, work.variables), rows, counts)[0],
                 split_rows(rows, self._microbatches),

@@ -143,8 +143,8 @@ class Steps:
 
     def _initial_state(self, params: Tree, variables: Tree) -> TrainState:
         params = self.layout.pad(params)
-        counters = (jnp.zeros((), jnp.int32) for _ in range(3))
-        return TrainState(params, variables, self._updater.init(params), *counters)
+        step, skipped, in_a_row = (jnp.zeros((), jnp.int32) for _ in range(3))
+        return TrainState(params, variables, self._updater.init(params), step, skipped, in_a_row)
 
     def gradients(
         self,

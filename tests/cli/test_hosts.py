@@ -128,3 +128,27 @@ def test_when_one_is_killed_the_other_gives_the_step_to_resume_from(tmp_path, mo
 )
 def test_a_job_that_is_not_fully_described_starts_nothing(arguments, message):
     assert message in command("train", "quickstart", *arguments.split(), succeeds=False)
+
+
+@pytest.mark.exhaustive
+def test_a_killed_pipeline_across_two_processes_resumes_bit_for_bit(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    keys = [*RECIPE, "model.num_layers=3", "precision.preset=bf16", "checkpoint.every=3"]
+    keys += ["mesh.pipeline=2", "mesh.fsdp=2", "pipeline.stages_per_device=2"]
+    keys += ["train.microbatches=2", "eval.every=0"]
+
+    def finish(folder, steps):
+        with two_processes(*keys, f"train.steps={steps}", f"run_dir={folder}") as processes:
+            said = [process.communicate(timeout=600)[1] for process in processes]
+        assert [process.returncode for process in processes] == [0, 0], said
+        records = read_metrics(tmp_path / folder)
+        return said[0], [(x["loss"], x["grad_norm"], x.get("eval_loss")) for x in records]
+
+    with two_processes(*keys, "train.steps=100000", "run_dir=killed") as processes:
+        read_until(processes[0], "step 8/")
+        processes[1].kill()
+        processes[0].communicate(timeout=300)
+    saved = saved_steps(tmp_path / "killed")[-1]
+    said, resumed = finish("killed", saved + 3)
+    assert f"resuming from step {saved}" in said
+    assert resumed == finish("straight", saved + 3)[1]

@@ -28,6 +28,18 @@ def test_each_axis_alone_and_all_together_give_one_devices_result(name, preset):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("preset", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "tpconv"])
+def test_a_pipeline_alone_and_with_every_other_axis_gives_one_devices_result(name, preset):
+    others = ["fsdp=3,expert=2,context=2,tensor=2", "fsdp=2,expert=3,context=2,tensor=2"]
+    meshes = [f"pipeline={size},microbatches=3" for size in (2, 3)]
+    meshes += [f"{alone},{rest}" for alone, rest in zip(meshes, others, strict=True)]
+    result = in_a_process(SCRIPT, name, preset, *meshes)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert len(result.stdout.splitlines()) == 4
+
+
+@pytest.mark.exhaustive
 def test_a_tiny_nemotron_trains_on_72_devices_as_on_one(tmp_path):
     small = ["model.pattern=ME*", "model.mtp_depth=0", "model.num_kv_heads=2", "data.seq_len=32"]
     small += ["train.steps=8", "train.batch_size=36", "log.every=1", "optimizer.warmup_steps=1"]

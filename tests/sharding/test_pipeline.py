@@ -76,9 +76,12 @@ def test_a_device_holds_its_own_layers_quantized_once_and_a_shard_of_the_state()
     }
     # Two layers of the eight: their bytes, and the sums of their gradients.
     assert kernels == {("float8_e4m3fn", 2), ("bfloat16", 2)}
-    # The shape that the kernel has while its blocks are scaled.
-    inside = (x.aval for e in equations(loop.params["jaxpr"]) for x in e.outvars)
-    assert not [x for x in inside if x.shape == (96, 2, 32)]
+
+    def maxima(jaxpr):
+        return {e.invars[0].aval.size for e in equations(jaxpr) if e.primitive.name == "reduce_max"}
+
+    assert 2 * 96 * 64 in maxima(program.jaxpr)
+    assert 96 * 64 not in maxima(loop.params["jaxpr"])
 
 
 def sends(equation):

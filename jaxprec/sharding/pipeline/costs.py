@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AxisType
 
-from jaxprec.nn.stack import Stack
-from jaxprec.nn.stacking import stack_runs, stage_kinds
+from jaxprec.nn.stacking import stack_at, stack_runs, stage_kinds
 from jaxprec.nn.staged import Staged
 from jaxprec.ops.flops import flops_so_far, training_flops
 from jaxprec.parallel.mesh import count_devices
@@ -38,7 +37,9 @@ def choose_stages(
         # As in the step, so that the layers choose the same kernels.
         manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
         with jax.sharding.use_abstract_mesh(manual):
-            first, *layers, last = _flops(model, layout.stack_path, kinds, forward, rows, counts)
+            first, *layers, last = part_flops(
+                model, layout.stack_path, kinds, lambda model, x: forward(model, *x), (rows, counts)
+            )
         costs = [first, *(layers[kind] for kind in kinds), last]
         split = balance(costs, devices * layout.pipeline.stages_per_device)
     return Stages(devices, split, kinds)
@@ -57,17 +58,12 @@ class _Counted(Staged):
         return results
 
 
-def _flops(
-    model: nnx.Module,
-    path: tuple,
-    kinds: tuple[int, ...],
-    forward: Callable,
-    rows: Any,
-    counts: Any,
+def part_flops(
+    model: nnx.Module, path: tuple, kinds: tuple[int, ...], forward: Callable, rows: Any
 ) -> list[float]:
-    """Of what precedes the stack, of a layer of each kind, and of what follows."""
+    """In `forward(model, rows)`: before the stack, in a layer of each kind, and after it."""
     model, marks = nnx.clone(model), list[float]()
-    stack: Stack = dict(nnx.iter_modules(model))[path]
+    stack = stack_at(model, path)
     members = [tuple(at for at, own in enumerate(kinds) if own == k) for k in range(max(kinds) + 1)]
     layers = [stack[own[0]] for own in members]
     tokens = _tokens(rows)
@@ -78,12 +74,12 @@ def _flops(
     stack.append(counted)
     graphdef, state = nnx.split(model)
 
-    def run(state: nnx.State, rows: Any, counts: Any) -> None:
+    def run(state: nnx.State, rows: Any) -> None:
         stack_runs(copy := nnx.merge(graphdef, state, copy=True))
-        forward(copy, rows, counts)
+        forward(copy, rows)
 
     with noting_calls():  # No call of these sizes will run, so none needs checking.
-        total = sum(training_flops(run, *jax.tree.map(_shaped, (state, rows, counts))).values())
+        total = sum(training_flops(run, *jax.tree.map(_shaped, (state, rows))).values())
     if len(marks) <= len(layers):  # The stack was not called, which cutting the trace will report.
         return [0, *[1] * len(layers), 0]
     ends = [*marks[: len(layers) + 1], total]
@@ -92,7 +88,7 @@ def _flops(
 
 
 def _tokens(rows: Any) -> int:
-    shapes = [(*x.shape, 1) for x in jax.tree.leaves(rows)]
+    shapes = [(*jnp.shape(x), 1, 1) for x in jax.tree.leaves(rows)]
     return max(shape[0] * shape[1] for shape in shapes)
 
 

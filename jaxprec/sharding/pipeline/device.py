@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxprec.nn.stacking import stack_at
 from jaxprec.parallel.schedule import Stages
 from jaxprec.sharding.gradients import GRADIENT_SQUARES, Batch, Loss, split_rows
 from jaxprec.sharding.layout import Layout
@@ -96,7 +97,7 @@ def _run(
     pieces = cut(
         program, max(stages.kinds) + 1, trained=set(trained), owners=owners, updated=updated
     )
-    stack = dict(nnx.iter_modules(work.model(work.values, work.variables)))[layout.stack_path]
+    stack = stack_at(work.model(work.values, work.variables), layout.stack_path)
     state = Loop(
         pieces,
         Inputs(arrays, frozenset(batched), owners),

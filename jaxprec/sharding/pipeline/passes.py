@@ -29,7 +29,8 @@ class Passes:
 
         types = [x.aval for x in piece.part.invars]
         program, shapes = jax.make_jaxpr(forward, return_shape=True)(*types)
-        self._results, self._pullback = map(jax.tree.structure, shapes)
+        self._results: Any = jax.tree.structure(shapes[0])
+        self._pullback: Any = jax.tree.structure(shapes[1])
         jaxpr, self._constants = body_of(program), constants_of(program)
         results = jaxpr.outvars[: self._results.num_leaves]
         residuals = jaxpr.outvars[self._results.num_leaves :]
