@@ -13,7 +13,7 @@ from jaxprec.audit.sites import place_of
 from jaxprec.audit.symptoms.limits import SMALL, Judge, Symptom, certain, fresh_error, places_on
 from jaxprec.audit.twin.host import to_host
 from jaxprec.audit.twin.ops import Op
-from jaxprec.audit.twin.pairs import Cause, differ, is_inexact, sample
+from jaxprec.audit.twin.pairs import Cause, differ, dot, is_inexact, sample
 from jaxprec.programs.dataflow import between, upstream
 
 _OF_AN_UPDATE, _OF_A_SUM, _OF_A_RESIDUAL_BRANCH = 0.1, 0.3, 0.5
@@ -67,7 +67,15 @@ class Changes:
     def _of_an_update(self, old: Node, output: Output, between: list[Node]) -> Iterator[Symptom]:
         new, pair = output.node, output.pair
         twin, path = sample(pair.twin), updates.path_of(old, new, loops=True)
-        change = differ(twin, sample(to_host(old.value)))
+        change = differ(twin, before := sample(to_host(old.value)))
+        is_one_scaling = not any(node.op in SUMS or node.op == "carry" for node in between)
+        if (
+            is_one_scaling
+            and self._fed.get(new) is not old
+            and dot(twin, twin) > dot(before, before)
+        ):
+            # A decay is applied again and again. A factor above 1 is a correction, made once.
+            return
         limit = self._limit(old, new, path)
         is_small = 0 < change.error < change.power / 4
         found: list[Symptom] = []
