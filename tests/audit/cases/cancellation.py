@@ -161,3 +161,49 @@ def routers_probabilities_tie():
 
     args = normal((32, 16), BF16), normal((16, 64), F32, 0.005, seed=1)
     return Pair(bug, twin, lambda x, w: np.argsort(-x @ w)[:, :4], args, is_discrete=True)
+
+
+@reported_in("https://github.com/sgl-project/sglang/pull/40149")
+def large_balancing_bias_reorders_experts():
+    def bug(logits, bias):
+        scores = jax.nn.sigmoid(logits.astype(F32))
+        narrow = bias.astype(logits.dtype)  # born
+        return lax.top_k(scores + narrow.astype(F32), 2)[1]
+
+    def twin(logits, bias):
+        return lax.top_k(jax.nn.sigmoid(logits.astype(F32)) + bias, 2)[1]
+
+    args = normal((32, 32), BF16), normal(32, F32, 0.1, 34, seed=1)
+    return Pair(bug, twin, lambda x, b: np.argsort(-expit(x) - b)[:, :2], args, is_discrete=True)
+
+
+@reported_in("https://github.com/huggingface/sentence-transformers/issues/3894")
+def similarities_tie():
+    def bug(queries, documents):
+        similarity = queries @ documents.T  # born
+        return similarity.argmax(-1)
+
+    def twin(queries, documents):
+        return jnp.matmul(queries, documents.T, preferred_element_type=F32).argmax(-1)
+
+    vectors = normal((96, 32), F32, 0.1, 1)
+    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(BF16)
+    args = vectors[:32], vectors[32:]
+    return Pair(bug, twin, lambda q, d: (q @ d.T).argmax(-1), args, is_discrete=True)
+
+
+@reported_in("https://github.com/vllm-project/speculators/pull/788")
+def distillations_gradient_is_rounding_noise():
+    def divergence(student, teacher):
+        wanted = jax.nn.softmax(teacher)  # born
+        given = jax.nn.log_softmax(student)  # born
+        return -(wanted * given).astype(F32).sum()
+
+    teacher = normal((8, 64), BF16, 0.5)
+    student = (teacher.astype(F32) + normal((8, 64), F32, 0.02, seed=1)).astype(BF16)
+    return Pair(
+        jax.grad(divergence),
+        jax.grad(lambda student, teacher: divergence(student.astype(F32), teacher.astype(F32))),
+        lambda student, teacher: softmax(student, -1) - softmax(teacher, -1),
+        (student, teacher),
+    )

@@ -87,3 +87,32 @@ def neighbouring_samples_of_a_ray_collapse():
         lambda origin, depths: np.exp(-(((origin + depths - 0.7) / 0.004) ** 2)),
         args,
     )
+
+
+@reported_in("https://github.com/Comfy-Org/ComfyUI/pull/16001")
+def steps_of_a_noise_schedule_collide():
+    def moves(levels, velocity):
+        shifted = 5 * levels / (1 + 4 * levels)  # born
+        sizes = shifted[1:] - shifted[:-1]
+        return sizes.astype(BF16) * velocity
+
+    def bug(levels, velocity):
+        narrow = levels.astype(velocity.dtype)  # born
+        return moves(narrow, velocity)
+
+    args = np.linspace(1, 0.5, 101, dtype=F32), normal(100, BF16)
+    return Pair(bug, moves, lambda s, v: np.diff(5 * s / (1 + 4 * s)) * v, args)
+
+
+@reported_in("https://github.com/huggingface/candle/pull/3520")
+def ropes_table_is_built_in_bf16():
+    def bug(positions):
+        narrow = positions.astype(BF16)  # born
+        angles = jnp.outer(narrow, FREQUENCIES.astype(BF16))  # born
+        return jnp.cos(angles)
+
+    def twin(positions):
+        return jnp.cos(jnp.outer(positions.astype(F32), FREQUENCIES)).astype(BF16)
+
+    positions = np.arange(15950, 15982, dtype=np.int32)
+    return Pair(bug, twin, lambda at: np.cos(np.outer(at, FREQUENCIES.astype(float))), (positions,))

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from audit.cases.case import BF16, E4M3, F16, F32, Pair, normal, reported_in, uniform
+from audit.cases.case import BF16, E4M3, E5M2, F16, F32, Pair, normal, reported_in, uniform
 from scipy.special import softmax
 
 
@@ -154,3 +154,61 @@ def normalized_probabilities_are_subnormal():
 
     args = normal((8, 256), F32, 0.2), normal((256, 8), E4M3, seed=1)
     return Pair(bug, twin, lambda scores, values: softmax(scores, -1) @ values, args)
+
+
+@reported_in("https://github.com/Dao-AILab/flash-attention/pull/2694")
+def stale_maximum_saturates_attention():
+    def attention(scores, values, lift):
+        stale = scores[:, :16].max(-1, keepdims=True)
+        weights = lift * jnp.exp(scores - stale)
+        narrow = jnp.minimum(weights, 448).astype(E4M3)  # born
+        mixed = jnp.matmul(narrow, values, preferred_element_type=F32)
+        return mixed / weights.sum(-1, keepdims=True)
+
+    scores = normal((8, 64), F32, 0.5)
+    scores[:, 40] = 3.3
+    return Pair(
+        lambda scores, values: attention(scores, values, 256.0),
+        lambda scores, values: attention(scores, values, 16.0),
+        lambda scores, values: softmax(scores, -1) @ values,
+        (scores, normal((64, 8), E4M3, seed=1)),
+    )
+
+
+@reported_in("https://github.com/kekzl/imp/issues/1544")
+def block_scales_saturate_with_no_global_one():
+    def through_fp8(blocks, unit):
+        wanted = jnp.abs(blocks).max(-1, keepdims=True).astype(F32) / 6 / unit
+        stored = jnp.minimum(wanted, 448).astype(E4M3)  # born
+        scale = stored.astype(F32) * unit
+        elements = jnp.clip(blocks / scale, -6, 6)  # born
+        return (elements * scale).astype(BF16)
+
+    blocks = normal((8, 16), BF16, 100)
+    blocks[2, 3] = 15000
+    return Pair(
+        lambda blocks: through_fp8(blocks, 1.0),
+        lambda blocks: through_fp8(blocks, jnp.abs(blocks).max().astype(F32) / (6 * 448)),
+        unchanged,
+        (blocks,),
+    )
+
+
+@reported_in("https://github.com/vllm-project/vllm/pull/2279")
+def e5m2_without_a_scale_underflows():
+    def gradient_with(through_fp8):
+        boundary = jax.custom_vjp(lambda y: y)
+        boundary.defvjp(lambda y: (y, None), lambda _, dy: (through_fp8(dy),))
+        return jax.grad(lambda w, x, dy: (boundary(x @ w).astype(F32) * dy).sum())
+
+    def unscaled(dy):
+        data = jnp.clip(dy, -57344, 57344).astype(E5M2)  # born
+        return data.astype(BF16)
+
+    def scaled(dy):
+        scale = jnp.abs(dy).max().astype(F32) / 57344
+        data = jnp.clip(dy / scale, -57344, 57344).astype(E5M2)
+        return (data.astype(F32) * scale).astype(BF16)
+
+    args = normal((8, 8), BF16), normal((32, 8), BF16, seed=1), normal((32, 8), F32, 4e-6, seed=2)
+    return Pair(*map(gradient_with, (unscaled, scaled)), lambda w, x, dy: x.T @ dy, args)

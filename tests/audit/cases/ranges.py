@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from audit.cases.case import BF16, F16, F32, Pair, normal, reported_in, uniform
 from jax import lax
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 
 @reported_in("https://github.com/nntrainer/nntrainer/issues/3935")
@@ -186,3 +186,81 @@ def large_running_variance_silences_a_channel():
     variance = np.geomspace(1, 1e6, 8).astype(F32)
     x = (normal((16, 8), F32) * np.sqrt(variance)).astype(F16)
     return Pair(bug, twin, lambda x, variance: x / np.sqrt(variance + 1e-5), (x, variance))
+
+
+@reported_in("https://github.com/apple/coreai-torch/pull/22")
+def log_sum_exp_without_a_shift():
+    def bug(x):
+        total = jnp.exp(x).sum(-1)  # born
+        return jnp.log(total)
+
+    def twin(x):
+        top = x.max(-1)
+        return top + jnp.log(jnp.exp(x - top[:, None]).sum(-1))
+
+    return Pair(bug, twin, lambda x: logsumexp(x, -1), (normal((4, 64), F16, 1, 8),))
+
+
+@reported_in("https://github.com/adobe-research/convmelspec/pull/3")
+def spectrograms_power_overflows():
+    def decibels(frames, basis, gain):
+        parts = jnp.einsum("ft,ptk->pfk", frames * gain, basis)
+        power = parts[0] ** 2 + parts[1] ** 2  # born
+        return 10 * jnp.log10(power.astype(F32) / gain**2)
+
+    angles = 2 * np.pi * np.outer(np.arange(1024), np.arange(6, 10)) / 1024
+    frames = np.sin(2 * np.pi * np.outer([7.3, 8.4], np.arange(1024)) / 1024).astype(F16)
+    return Pair(
+        lambda frames, basis: decibels(frames, basis, 1.0),
+        lambda frames, basis: decibels(frames, basis, 1 / 32),
+        lambda frames, basis: 10 * np.log10(((frames @ basis) ** 2).sum(0)),
+        (frames, np.stack([np.cos(angles), np.sin(angles)]).astype(F16)),
+    )
+
+
+@reported_in("https://github.com/ultralytics/yolov5/issues/2376")
+def one_plus_epsilon_is_one():
+    def bug(overlap, aspect):
+        denominator = (1 + 1e-4) - overlap + aspect  # born
+        weight = aspect / denominator
+        return overlap - weight * aspect
+
+    def twin(overlap, aspect):
+        weight = aspect / ((1 - overlap + aspect) + 1e-4)
+        return overlap - weight * aspect
+
+    overlap, aspect = uniform(16, F16, 0.3, 0.9), uniform(16, F16, 0, 0.1, seed=1)
+    overlap[0], aspect[0] = 1, 0
+    return Pair(bug, twin, lambda iou, v: iou - v**2 / (1 - iou + v + 1e-4), (overlap, aspect))
+
+
+@reported_in("https://github.com/tensorflow/tensorflow/pull/30230")
+def bessels_correction_is_infinity_over_infinity():
+    def bug(variance, count):
+        n = count.astype(variance.dtype)  # born
+        correction = n / (n - 1)
+        return variance * correction
+
+    def twin(variance, count):
+        return variance * (count / (count - 1)).astype(variance.dtype)
+
+    args = uniform(8, F16, 0.5, 2), np.int32(32 * 56 * 56)
+    return Pair(bug, twin, lambda variance, n: variance * n / (n - 1), args)
+
+
+@reported_in("https://github.com/meta-pytorch/attention-gym/pull/464")
+def recurrent_state_is_staged_in_fp16():
+    def chunks(state, queries):
+        def chunk(state, query):
+            staged = state.astype(query.dtype)  # born
+            output = jnp.matmul(query, staged, preferred_element_type=F32)
+            return 0.5 * state, output.astype(query.dtype)
+
+        return lax.scan(chunk, state, queries)[1]
+
+    return Pair(
+        chunks,
+        lambda state, queries: chunks(state, queries.astype(BF16)),
+        lambda state, queries: 0.5 ** np.arange(4)[:, None, None] * (queries @ state),
+        (normal((8, 8), F32, 4e4), normal((4, 2, 8), F16, 0.01)),
+    )

@@ -1,5 +1,7 @@
 """Long sums and products, in loops, in gradients and across devices."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -192,4 +194,42 @@ def batch_norms_global_count_overflows():
         *map(on_each_of_eight, (bug, twin)),
         lambda means, count: np.tile((means * count).sum(0) / count.sum(), (8, 1)),
         (uniform((8, 4), F32), np.full((8, 1), 12544, F16)),
+    )
+
+
+@reported_in("https://github.com/facebookresearch/fairscale/pull/263")
+def shards_norms_are_squared_in_fp16():
+    def bug(shard):
+        own = jnp.linalg.norm(shard.astype(F32)).astype(F16)
+        squared = own**2  # born
+        norm = jnp.sqrt(lax.psum(squared.astype(F32), "data"))
+        return (shard / norm).astype(F16)
+
+    def twin(shard):
+        squared = jnp.linalg.norm(shard.astype(F32)) ** 2
+        return (shard / jnp.sqrt(lax.psum(squared, "data"))).astype(F16)
+
+    programs = map(on_each_of_eight, (bug, twin))
+    return Pair(*programs, lambda g: g / np.linalg.norm(g), (normal((8, 16), F16, 1200),))
+
+
+@reported_in("https://github.com/pytorch/executorch/pull/20090")
+def softmaxs_denominator_stops_at_256():
+    def in_a_loop(add, dtype, logits):
+        terms = jnp.exp(logits - logits.max())
+        _, total = lax.while_loop(
+            lambda state: state[0] < len(terms),
+            lambda state: (state[0] + 1, add(state[1], terms[state[0]])),
+            (0, jnp.zeros((), dtype)),
+        )
+        return (terms / total).astype(BF16)
+
+    def narrow(total, term):
+        return total + term  # born
+
+    return Pair(
+        functools.partial(in_a_loop, narrow, BF16),
+        functools.partial(in_a_loop, lambda total, term: total + term.astype(F32), F32),
+        softmax,
+        (normal(768, BF16, 0.1),),
     )

@@ -187,3 +187,66 @@ def clipping_zeroes_a_large_gradient():
         return lax.cond(norm > 1, lambda: (gradient / norm).astype(F16), lambda: gradient)
 
     return Pair(bug, twin, lambda g: g / np.linalg.norm(g), (normal(64, F16, 200),))
+
+
+@reported_in("https://github.com/unslothai/unsloth-zoo/pull/1261")
+def clipping_factor_underflows():
+    def bug(gradient, limit):
+        factor = jnp.minimum(limit / jnp.linalg.norm(gradient.astype(F32)), 1)
+        narrow = factor.astype(gradient.dtype)  # born
+        return gradient * narrow
+
+    def twin(gradient, limit):
+        factor = jnp.minimum(limit / jnp.linalg.norm(gradient.astype(F32)), 1)
+        return (gradient.astype(F32) * factor).astype(gradient.dtype)
+
+    args = uniform(1024, F16, 1e4, 3e4), np.float32(0.01)
+    return Pair(bug, twin, lambda g, limit: g * limit / np.linalg.norm(g), args)
+
+
+@reported_in("https://github.com/onnx/onnx/pull/3415")
+def running_mean_sticks():
+    def bug(mean, x, is_training):
+        def update():
+            of_batch = x.astype(F32).mean(0)
+            blend = 0.99 * mean.astype(F32) + 0.01 * of_batch
+            return blend.astype(mean.dtype)  # born
+
+        return lax.cond(is_training, update, lambda: mean)
+
+    def twin(mean, x, is_training):
+        return lax.cond(
+            is_training, lambda: 0.99 * mean + 0.01 * x.astype(F32).mean(0), lambda: mean
+        )
+
+    mean, x = uniform(8, BF16, 4.5, 5.5), normal((32, 8), BF16, 1, 5.8, seed=1)
+    return Pair(
+        bug,
+        twin,
+        lambda mean, x, _: 0.99 * mean + 0.01 * x.mean(0),
+        (mean, x, np.True_),
+        (mean.astype(F32), x, np.True_),
+        steps=20,
+        is_update=True,
+    )
+
+
+@reported_in("https://github.com/ROCm/aiter/issues/5151")
+def truncation_shrinks_the_residual_stream():
+    def bug(stream, branches):
+        def layer(stream, branch):
+            total = stream.astype(F32) + branch.astype(F32)
+            upper = (lax.bitcast_convert_type(total, jnp.uint32) >> 16).astype(jnp.uint16)  # born
+            return lax.bitcast_convert_type(upper, BF16), None  # born
+
+        return lax.scan(layer, stream, branches)[0]
+
+    def twin(stream, branches):
+        def layer(stream, branch):
+            total = stream.astype(F32) + branch.astype(F32)
+            return total.astype(BF16), None
+
+        return lax.scan(layer, stream, branches)[0]
+
+    args = normal(64, BF16, 30), normal((72, 64), BF16, seed=1)
+    return Pair(bug, twin, lambda stream, branches: stream + branches.sum(0), args)
