@@ -14,6 +14,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxprec.dtypes import is_narrow, wide_dtype
 from jaxprec.parallel.mesh import joins_far_replicas
+from jaxprec.programs.xla_cpu import is_for_cpu
 
 Axes = tuple[str, ...]
 Groups = list[list[int]] | None
@@ -23,13 +24,15 @@ Groups = list[list[int]] | None
 def _has_own_stream(axes: Axes) -> bool:
     """XLA queues all collectives on one stream, where one over the network would hold up a layer's.
 
-    Only all-gathers and all-to-alls can be given another. On a sum, XLA's compiler aborts.
+    Only all-gathers, all-to-alls and permutes can be given another. On a sum, XLA's compiler aborts.
     """
     return jax.__version_info__ >= (0, 12) and joins_far_replicas(axes)
 
 
-def _send(collective: Callable[[Array], Array], x: Array, axes: Axes) -> Array:
-    if _has_own_stream(axes):
+def _send(
+    collective: Callable[[Array], Array], x: Array, axes: Axes, *, apart: bool = False
+) -> Array:
+    if apart or _has_own_stream(axes):
         collective = set_xla_metadata(_xla_stream_annotation="1")(collective)
     if not is_narrow(x.dtype):
         return collective(x)
@@ -56,7 +59,9 @@ def shift(x: Array, axes: Axes, by: int) -> Array:
     """Send to the device `by` places on, in a ring. Every device of the mesh must call it."""
     size = lax.axis_size(axes)
     pairs = [(source, (source + by) % size) for source in range(size)]
-    return _send(lambda x: lax.ppermute(x, axes, pairs), x, axes)
+    # It waits for its peer, and on a shared stream every later collective would too.
+    apart = jax.__version_info__ >= (0, 12) and not is_for_cpu()
+    return _send(lambda x: lax.ppermute(x, axes, pairs), x, axes, apart=apart)
 
 
 def reduce_scatter(x: Array, axes: Axes, dim: int) -> Array:

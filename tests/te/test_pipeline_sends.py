@@ -1,4 +1,4 @@
-"""A pipeline's step, compiled for two hosts of H100s."""
+"""A pipeline's step, compiled for a host of H100s."""
 
 import pytest
 from flax import nnx
@@ -21,12 +21,12 @@ def test_each_send_has_layers_beside_it_and_no_buffer_is_copied():
     )
     policy = jp.Policy.named("bf16")
     model = nnx.eval_shape(lambda: models.Llama(config, policy=policy, rngs=nnx.Rngs(0)))
-    mesh = train.make_mesh(data=1, pipeline=2, fsdp=8, devices=TARGETS["h100"].devices(16, 8))
+    mesh = train.make_mesh(data=1, pipeline=2, fsdp=4, devices=TARGETS["h100"].devices(8))
     options = {
         "microbatches": 4,
         "xla_options": load_recipe("deepseek-v3-h100", ["benchmark=true"]).runtime.xla,
     }
-    program = Program(compile_step(model, mesh, (32, TOKENS), backend="portable", **options))
+    program = Program(compile_step(model, mesh, (16, TOKENS), backend="portable", **options))
     (ticks,) = (x for x in program.computations[program.entry] if x.opcode == "while")
     assert ticks.trips == 4 + 2 + 2 - 2
     in_flight, beside = 0, set()

@@ -150,8 +150,7 @@ class Loop:
         returning = jax.tree.map(lambda x: shift(x, self._axes, -1), state.backward)
         state = _once("stage_first_forward", self._first_forward, forward, 0, state)
         state = self._through_layers(FORWARD, self._layer_forward, forward, state)
-        # Or XLA would join the two sends into one, with nothing beside it.
-        leaving, returning = lax.optimization_barrier((state.forward, returning))
+        returning, leaving = _awaited_after(returning, state.forward)
         arriving = jax.tree.map(lambda x: shift(x, self._axes, 1), leaving)
         state = replace(state, forward=leaving, backward=returning)
         # The last stage takes a micro-batch back in the tick in which it took it forward.
@@ -159,8 +158,7 @@ class Loop:
         if self._seed is not None:
             state = self._through_layers(BACKWARD, self._layer_backward, backward, state)
             state = _once("stage_first_backward", self._first_backward, backward, 0, state)
-        # XLA would move a send that ends a loop's body to its start, away from what hides it.
-        arriving, returning = lax.optimization_barrier((arriving, state.backward))
+        arriving, returning = _awaited_after(arriving, state.backward)
         return replace(state, forward=arriving, backward=returning)
 
     def _through_layers(self, half: int, one_layer: Callable, turn: _Turn, state: State) -> State:
@@ -302,6 +300,18 @@ class Loop:
             self._offload_above is not None and math.prod(like.shape[-2:]) > self._offload_above
         )
         return jax.device_put(buffer, jax.memory.Space.Host) if is_large else buffer
+
+
+def _awaited_after(sent: Any, made: Any) -> Any:
+    """Both, so that the send ends only once the half that `made` came from has run beside it.
+
+    With no barrier, XLA joins a tick's two sends into one, and moves it to where nothing hides it.
+    Its scheduler goes back from the last barrier, and meets first whichever of the two is fewer
+    operations away. That must be the send.
+    """
+    for _ in range(3):
+        made = lax.optimization_barrier(made)
+    return lax.optimization_barrier((sent, made))
 
 
 def _repeated(
