@@ -24,7 +24,7 @@ Groups = list[list[int]] | None
 def _has_own_stream(axes: Axes) -> bool:
     """XLA queues all collectives on one stream, where one over the network would hold up a layer's.
 
-    Only all-gathers, all-to-alls and permutes can be given another. On a sum, XLA's compiler aborts.
+    Gathers, all-to-alls and permutes can be given another. On a sum, XLA's compiler aborts.
     """
     return jax.__version_info__ >= (0, 12) and joins_far_replicas(axes)
 
