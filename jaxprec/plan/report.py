@@ -1,9 +1,11 @@
-"""A plan, as text."""
+"""A plan, or a search, as text."""
 
+import shlex
 from collections.abc import Iterator
 
 from jaxprec.plan.bound import Bound
 from jaxprec.plan.estimate import USABLE_MEMORY, Plan
+from jaxprec.plan.search import Finalist, Search
 
 _VERDICTS = {
     True: "It fits in",
@@ -112,3 +114,30 @@ def _speed(plan: Plan) -> Iterator[str]:
     )
     if published := plan.published_tokens_per_second_per_device:
         yield f"NVIDIA measures {published:,}. The bound is {rate / published:.2f} times that"
+
+
+def describe_search(found: Search) -> str:
+    lines = [
+        f"{found.layouts:,} layouts on {found.devices} x {found.hardware}, of which "
+        f"{found.plausible:,} fit by arithmetic. The search took {found.seconds / 60:.1f} minutes"
+    ]
+    if found.best:
+        lines += ["These were compiled, and fit. The rates are bounds, not measurements"]
+    elif not found.not_compiled:
+        lines += ["No layout was found that fits. Try more --devices, or a shorter data.seq_len"]
+    sections = {None: found.best, "Rejected": found.rejected, "Not compiled": found.not_compiled}
+    for title, finalists in sections.items():
+        lines += [title] if title and finalists else []
+        for finalist in finalists:
+            lines += [f"  {_verdict(finalist)}", f"    {shlex.join(finalist.overrides)}"]
+    return "\n".join(lines)
+
+
+def _verdict(finalist: Finalist) -> str:
+    if (plan := finalist.plan) is None:
+        rate = finalist.guessed_tokens_per_second_per_device
+        guess = f"{rate:,.0f} tokens a second a device, in {_amount(finalist.guessed_bytes)}"
+        return f"By arithmetic alone {guess}, but {finalist.problem}"
+    rate, peak = plan["tokens_per_second_per_device_at_most"], plan["peak_bytes_per_device"]
+    outcome = f"but {finalist.problem}" if finalist.problem else f"in {_amount(peak)}"
+    return f"{rate:,.0f} tokens a second a device at most, {outcome}"
