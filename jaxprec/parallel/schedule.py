@@ -181,7 +181,7 @@ class Stages:
         bubble = (self.devices - 1) / (microbatches * self.per_device + self.devices - 1)
         text = (
             f"the pipeline's stages have {list(self.split)} layers; with {microbatches} "
-            f"micro-batch(es), its bubble is {bubble:.1%} of a step"
+            f"micro-batch(es), the bubble is {bubble:.1%} of a step or more"
         )
         kinds, count = max(self.kinds) + 1, len(self.kinds)
         slots = sum(len(self.held(kind)[0]) for kind in range(kinds))
