@@ -6,17 +6,12 @@ any kernel, and then adds what its tokens would have read of the state that ente
 The axis letters are those of `ops.chunked_scan`.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxprec.dtypes import is_narrow
-from jaxprec.ops.chunked_scan import rounded_matmul
+from jaxprec.matmul.dot import rounded_dot, wide_dot
 from jaxprec.ops.packing import document_starts
 from jaxprec.parallel.context import ContextGroup
 
@@ -44,32 +39,46 @@ def add_carried_state(
     to_end = jnp.where(starts == starts[:, -1:], jnp.exp(after), 0)
     is_continued = starts < group.first_index(x.shape[1])
     from_before = jnp.where(is_continued, jnp.exp(lax.cumsum(log_decay, 1)), 0)
-    entering = group.carried(_written(x, dt * to_end, b), from_before[:, -1])
-    return _with_read(y, entering, from_before, c)
+    written = _written(x, dt * to_end, b.astype(x.dtype))
+    entering = group.carried(written.reshape(len(x), x.shape[2], -1), from_before[:, -1])
+    return _with_read(y, entering.reshape(written.shape), from_before, c.astype(y.dtype))
 
 
-def _keeping_inputs(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """Under any remat. One that keeps products would keep FP32 ones as large as x."""
-    lean = jax.custom_vjp(fn)
-    lean.defvjp(lambda *x: (fn(*x), x), lambda x, gradient: jax.vjp(fn, *x)[1](gradient))
-    return lean
+# Autodiff would keep, and hand through memory, several FP32 arrays of x's size.
+@jax.custom_vjp
+def _written(x: Array, weights: Float[Array, "B T heads"], b: Array) -> Float[Array, "B G HP N"]:
+    over_tokens = ((1,), (1,)), ((0, 2), (0, 2))
+    return wide_dot(_weighted(x, weights, b), b, over_tokens).astype(weights.dtype)
 
 
-def _matmul_for(x: Array, wide: Any) -> Callable[[Array, Array], Array]:
-    return functools.partial(rounded_matmul, x.dtype if is_narrow(x.dtype) else wide)
+def _written_backward(inputs: tuple[Array, ...], d_state: Array) -> tuple[Array, ...]:
+    x, weights, b = inputs
+    read = _times_state(b, d_state, 3).reshape(x.shape).astype(weights.dtype)
+    dx, d_weights = read * weights[..., None], (read * x.astype(read.dtype)).sum(-1)
+    return dx.astype(x.dtype), d_weights, _times_state(_weighted(x, weights, b), d_state, 2)
 
 
-@_keeping_inputs
-def _written(x: Array, weights: Float[Array, "B T heads"], b: Array) -> Float[Array, "B heads PN"]:
-    wide = weights.dtype
-    x_BTGP = (x.astype(wide) * weights[..., None]).reshape(*b.shape[:3], -1)
-    state = _matmul_for(x, wide)(jnp.moveaxis(x_BTGP, 1, -1), b.astype(wide).swapaxes(1, 2))
-    return state.reshape(len(x), x.shape[2], -1)
-
-
-@_keeping_inputs
+@jax.custom_vjp
 def _with_read(y: Array, state: Array, decay: Float[Array, "B T heads"], c: Array) -> Array:
-    wide, (batch, _, groups, state_size) = decay.dtype, c.shape
-    state_BGNP = state.reshape(batch, groups, -1, state_size).swapaxes(2, 3)
-    read = _matmul_for(y, wide)(c.astype(wide).swapaxes(1, 2), state_BGNP).swapaxes(1, 2)
-    return (y.astype(wide) + decay[..., None] * read.reshape(y.shape)).astype(y.dtype)
+    read = _times_state(c, state, 3).reshape(y.shape).astype(decay.dtype)
+    return (y.astype(decay.dtype) + decay[..., None] * read).astype(y.dtype)
+
+
+def _read_backward(inputs: tuple[Array, ...], dy: Array) -> tuple[Array, ...]:
+    state, decay, c = inputs
+    _, d_decay, dc = _written_backward((dy, decay, c), state)
+    return dy, _written(dy, decay, c), d_decay, dc
+
+
+_written.defvjp(lambda *inputs: (_written(*inputs), inputs), _written_backward)
+_with_read.defvjp(lambda y, *inputs: (_with_read(y, *inputs), inputs), _read_backward)
+
+
+def _weighted(x: Array, weights: Array, b: Array) -> Float[Array, "B T G HP"]:
+    return (x.astype(weights.dtype) * weights[..., None]).astype(x.dtype).reshape(*b.shape[:3], -1)
+
+
+def _times_state(v: Float[Array, "B T G width"], state: Array, axis: int) -> Array:
+    """Contracted with that axis of the state, in v's dtype."""
+    dimensions = ((3,), (axis,)), ((0, 2), (0, 1))
+    return rounded_dot(v, state.astype(v.dtype), dimensions, v.dtype).swapaxes(1, 2)

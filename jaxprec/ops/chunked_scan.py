@@ -79,7 +79,7 @@ def _chunk(
     is_continued_BL: Array,
 ) -> tuple[Array, Array]:
     """The state after a chunk, and its y. `coarse + fine` are its tokens' log decays."""
-    matmul = functools.partial(rounded_matmul, dtype if is_narrow(dtype) else dt_BGHS.dtype)
+    matmul = functools.partial(_matmul, dtype if is_narrow(dtype) else dt_BGHS.dtype)
 
     def for_all_heads(v_BGHPK: Array, shared_BGKM: Array) -> Array:
         rows = v_BGHPK.reshape(*v_BGHPK.shape[:2], -1, v_BGHPK.shape[-1])
@@ -126,7 +126,7 @@ def _coarse_and_fine(log_decay: Array) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def rounded_matmul(dtype: Any, a: Array, b: Array) -> Array:
+def _matmul(dtype: Any, a: Array, b: Array) -> Array:
     """Of wide values, with operands rounded to `dtype` in both passes and no result rounded."""
     return _contract(dtype, a, -1, b, -2)
 
@@ -136,7 +136,7 @@ def _matmul_backward(dtype: Any, operands: tuple[Array, Array], dy: Array) -> tu
     return _contract(dtype, dy, -1, b, -1), _contract(dtype, a, -2, dy, -2)
 
 
-rounded_matmul.defvjp(lambda dtype, a, b: (rounded_matmul(dtype, a, b), (a, b)), _matmul_backward)
+_matmul.defvjp(lambda dtype, a, b: (_matmul(dtype, a, b), (a, b)), _matmul_backward)
 
 
 def _contract(dtype: Any, a: Array, a_axis: int, b: Array, b_axis: int) -> Array:

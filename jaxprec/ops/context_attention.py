@@ -36,7 +36,7 @@ def context_attention(
         return attention(q, k, v, segment_ids, causal=causal, scale=scale)
     check_shapes(q, k, v, segment_ids)
     ids = None if segment_ids is None else group.gather_sequence(jnp.asarray(segment_ids))
-    if _needs_stripes(q, group.size):
+    if _needs_stripes(q, k, group.size):
         return striped_attention(q, k, v, ids, group, causal=causal, scale=scale)
     out = attention(*by_heads(group, q, k, v), ids, causal=causal, scale=scale)
     return group.to_tokens(out)[:, :, : q.shape[2]]
@@ -64,12 +64,14 @@ def by_heads(group: ContextGroup, q: Array, *keys_and_values: Array) -> list[Arr
     return [spread(q, 1, own * group.size), *shared]
 
 
-def _needs_stripes(q: Array, devices: int) -> bool:
+def _needs_stripes(q: Array, k: Array, devices: int) -> bool:
     """Where a GPU has a faster layout, it says which."""
     heads, kernels = q.shape[2], current_kernels()
-    padded = heads + -heads % devices
-    if padded == heads or kernels.attention == "tiled":
-        return padded != heads
+    if kernels.attention == "tiled":
+        # Copies of keys and values take memory, which only a fused kernel repays.
+        return k.shape[2] % devices != 0
+    if (padded := heads + -heads % devices) == heads:
+        return False
     stripes = not kernels.is_forced and (padded > _MOST_PADDED * heads or not is_narrow(q.dtype))
     announce(
         f"mesh.context={devices} does not divide a device's {heads} query heads, so "

@@ -80,6 +80,28 @@ def test_two_processes_train_as_one_does_and_stop_together(tmp_path, monkeypatch
         )
 
 
+@pytest.mark.exhaustive
+def test_two_processes_share_one_row_and_resume_bit_for_bit(tmp_path, monkeypatch):
+    def together(run_dir):
+        with two_processes(*recipe, "mesh.context=4", f"run_dir={run_dir}") as processes:
+            said = [process.communicate(timeout=600)[1] for process in processes]
+        assert [process.returncode for process in processes] == [0, 0], said
+        return said[0]
+
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    recipe = [*RECIPE, "train.batch_size=1", "checkpoint.every=3"]
+    command("train", *recipe, "run_dir=one")
+    together("two")
+    shutil.copytree("two", "cut", ignore=shutil.ignore_patterns("6"))
+    assert "resuming from step 3" in together("cut")
+    one, two, cut = (
+        [[x["loss"], x["grad_norm"], x.get("eval_loss", 0)] for x in read_metrics(tmp_path / name)]
+        for name in ("one", "two", "cut")
+    )
+    assert cut == two
+    np.testing.assert_allclose(two, one, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "message"),

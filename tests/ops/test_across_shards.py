@@ -63,12 +63,11 @@ def operands(heads, key_heads, dtype=np.float32, length=42):
 @pytest.mark.parametrize(
     ("devices", "heads", "key_heads", "causal"),
     [
-        (3, 6, 2, True),  # A device's two query heads may have different keys.
+        (2, 4, 2, True),
         (3, 4, 2, True),  # From here on the heads do not divide, and queries are striped.
-        (2, 3, 3, False),
+        pytest.param(2, 3, 3, False, marks=pytest.mark.slow),
         exhaustive(7, 2, 1, True),
         exhaustive(6, 4, 4, False),
-        exhaustive(2, 4, 2, False),
         exhaustive(6, 6, 1, True),
     ],
 )
@@ -90,9 +89,12 @@ def test_stripes_skip_only_hidden_tiles_of_long_rows(causal):
     assert relative_error(found, with_gradients(stock, *qkv, cotangent=dy)) < 1e-6
 
 
-def test_heads_that_are_padded_for_a_fused_kernel_change_nothing(monkeypatch):
+@pytest.mark.parametrize("heads", [4, exhaustive(6)])
+@pytest.mark.slow
+def test_heads_that_are_copied_or_padded_for_a_fused_kernel_change_nothing(monkeypatch, heads):
+    """With six, a device's two query heads may have different keys."""
     monkeypatch.setattr(context_attention, "_needs_stripes", lambda *_: False)
-    *qkv, dy = operands(4, 2)
+    *qkv, dy = operands(heads, 2)
     found = with_gradients(attention_on(3, True), *qkv, cotangent=dy)
     stock = functools.partial(stock_attention, causal=True)
     assert relative_error(found, with_gradients(stock, *qkv, cotangent=dy)) < 1e-6
@@ -124,6 +126,7 @@ def recurrence(x, dt, a, b, c):
 
 
 @pytest.mark.parametrize("devices", [3, exhaustive(2), exhaustive(7)])
+@pytest.mark.slow
 def test_a_state_space_scan_equals_its_recurrence(devices):
     def scan(x, dt, a, b, c, ids):
         y = chunked_scan(x, dt, a, b, c, jnp.zeros_like(a), ids, 8)

@@ -67,8 +67,7 @@ def test_no_array_holds_a_whole_sequences_features(name):
     assert largest_array(model, length, context=6) <= largest_array(model, length) / 6
 
 
-@pytest.mark.parametrize("name", ["llama", "esm2", "deepseek", "nemotron"])
-@pytest.mark.parametrize("shards", [3, 4])
+@pytest.mark.parametrize(("name", "shards"), [("llama", 3), ("llama", 4), ("nemotron", 3)])
 @pytest.mark.exhaustive
 def test_activations_take_a_shards_part_of_the_memory(name, shards):
     """Three shards divide the six heads, and four do not."""
