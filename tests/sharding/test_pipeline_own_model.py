@@ -116,7 +116,7 @@ class Uncounted(Layer):
     ("cls", "options"),
     [
         (Model, {"pipeline": 2, "microbatches": 4, "stages": Pipeline(2, (3, 0, 1, 1)), "fsdp": 3}),
-        pytest.param(Tied, {"pipeline": 3, "microbatches": 2, "data": 2}, marks=pytest.mark.slow),
+        exhaustive(Tied, {"pipeline": 3, "microbatches": 2, "data": 2}),
         exhaustive(InARemat, {"pipeline": 3, "microbatches": 6, "stages": Pipeline(2)}),
         exhaustive(functools.partial(Model, remat="full", offload_above=9), {"pipeline": 7}),
     ],
