@@ -24,6 +24,8 @@ _PASSES = {"native": 3.5, "format": 6.0, "remat": 1.5}
 """How often the kernels outside the matmuls move the bytes that `remat: none` keeps."""
 _EXPOSED = {"weights": 0.15, "experts": 0.65}
 """The shares of that traffic which XLA's schedule does not hide."""
+_HIDING = 0.25
+"""The share of the kernels that the weights' traffic can run beside."""
 _SLACK = 1.15
 """The activations' buffers over their bytes: XLA does not pack them perfectly."""
 _LIVE_LAYERS = 2
@@ -126,7 +128,7 @@ class Arithmetic:
         kernels = self._matmuls * (1 + again / 3) + work.tokens * moved / self._target.bandwidth
         kernels = kernels / at.devices + count * at.gradient_seconds
         gathers = count * at.gather_seconds
-        exposed = max(_EXPOSED["weights"] * gathers, gathers - kernels)
+        exposed = max(_EXPOSED["weights"] * gathers, gathers - _HIDING * kernels)
         exposed += at.sequence_seconds * (3 if remat == "full" else 2)
         exposed += _EXPOSED["experts"] * at.expert_seconds * (2.5 if again else 2)
         turns = count * choice.stages_per_device
@@ -152,7 +154,10 @@ class Arithmetic:
         size += 2 * ((work.copies + gradients) * gathered)[:-1].sum(1).max(initial=0)
         size += 8 * work.largest
         mean, tokens = self._counts / stages, work.tokens / devices
-        gathers = mean @ ((2 * work.copies + gradients) * gathered) @ [links[use] for use in Use]
+        per_byte = np.array([[links[way, use] for use in Use] for way in ("gather", "scatter")])
+        gathers = mean @ ((2 * work.copies * per_byte[0] + gradients * per_byte[1]) * gathered).sum(
+            1
+        )
         sequence = work.tensor_bytes * tensor * links["tensor"]
         return _Placement(
             devices=devices,
@@ -204,8 +209,8 @@ class Arithmetic:
             float(costs.reshape(each, devices).max(1).mean() / costs.mean()),
         )
 
-    def _seconds_a_byte(self, axes: _Axes) -> dict[str | Use, float]:
-        """To all-gather a weight of each `Use`, and for the other traffic."""
+    def _seconds_a_byte(self, axes: _Axes) -> dict[str | tuple[str, Use], float]:
+        """To gather a weight of each `Use` or scatter its gradient, and for the other traffic."""
         mesh, target = dict(axes), self._target
         numbers = np.arange(math.prod(mesh.values())).reshape([mesh[axis] for axis in AXES])
         closest = target.closest_group(mesh)
@@ -218,14 +223,16 @@ class Arithmetic:
             sent = collective(1, group, fabric)
             return max(sent["nvlink"] / target.nvlink, sent["network"] / target.network)
 
+        # Narrow gradients go straight to their shards, to be added there in FP32.
+        scatter = direct if self._work.gradient_bytes < 4 else ring
+        kept = {Use.EXPERTS: experts, Use.BLOCK: Role.FEATURES, Use.DENSE: _NO_ROLE}
+        replicas = (seconds(way, Role.ROWS, but=REPLICA) for way in (scatter, ring))
         return {
-            Use.EXPERTS: seconds(ring, Role.WEIGHTS, but=experts),
-            Use.BLOCK: seconds(ring, Role.WEIGHTS, but=Role.FEATURES),
-            Use.DENSE: seconds(ring, Role.WEIGHTS),
-            Use.WHOLE: 0,
-            "tensor": seconds(ring, Role.FEATURES),
+            **{("gather", x): seconds(ring, Role.WEIGHTS, kept.get(x, REPLICA)) for x in Use},
+            **{("scatter", x): seconds(scatter, Role.WEIGHTS, kept.get(x, REPLICA)) for x in Use},
+            "tensor": (2 * seconds(ring, Role.FEATURES) + seconds(scatter, Role.FEATURES)) / 3,
             "context": seconds(direct, Role.SEQUENCE, but=Role.FEATURES),
             "experts": seconds(direct, experts),
-            "replicas": seconds(ring, Role.ROWS, but=REPLICA),
+            "replicas": sum(replicas) / 2,
             "stages": seconds(direct, Role.LAYERS),
         }

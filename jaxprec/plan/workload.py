@@ -119,6 +119,7 @@ class Workload:
             jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
         ):
             flops = experiment.flops_per_batch(data)
+            elements, copies = _parameters(model, tuple(map(str, path)), kinds)
             costs = part_flops(model, path, kinds, loss, _first(batch, 1)) if kinds else []
             kept = {x: n / length for x, n in _kept_for_a_row(model, loss, batch).items()}
 
@@ -133,7 +134,6 @@ class Workload:
         dense = (
             x.size for _, layer, x in weights(model) if not isinstance(layer, nn.GroupedLinear)
         )
-        elements, copies = _parameters(model, tuple(map(str, path)), kinds)
         return cls(
             tokens=rows * length,
             length=length,
