@@ -14,7 +14,6 @@ pytestmark = [pytest.mark.te, pytest.mark.slow]
 FEW_LAYERS = {
     "nemotron3-ultra-gb300 model.pattern=ME*ME* model.mtp_depth=0": (67.5, 84.5),
     "deepseek-v3-gb300 model.num_layers=2 model.dense_layers=0 model.mtp_depth=0"
-    " mesh.pipeline=1 mesh.data=4 mesh.expert=64"
     " train.microbatches=1 train.batch_size=256": (19.8, 38.0),
     "llama3-8b-h100 model.num_layers=2 train.microbatches=2 train.batch_size=16": (110.4, 120.7),
     "og2-7b-h100 precision.preset=bf16 model.num_layers=4"
