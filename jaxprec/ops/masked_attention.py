@@ -69,9 +69,9 @@ def fused_or_none(
             # JAX's batching rule for cuDNN wants a mask for each head.
             own = mask.shape[-3:] if batch else (heads, *mask.shape[-2:])
             mask = jnp.broadcast_to(mask, (*batch, *own)).reshape(-1, *own)
-    queries, keys, values = (x.reshape(math.prod(batch), *x.shape[-3:]) for x in (q, k, v))
+    q_rows, k_rows, v_rows = (x.reshape(math.prod(batch), *x.shape[-3:]) for x in (q, k, v))
     on_mesh = _by_hand if with_te or not _can_be_partitioned(heads, groups) else _partitioned
-    return on_mesh(attend, queries, keys, values, mask).reshape(*q.shape[:-1], -1)
+    return on_mesh(attend, q_rows, k_rows, v_rows, mask).reshape(*q.shape[:-1], -1)
 
 
 def _to_even(x: Array, *dims: int) -> Array:

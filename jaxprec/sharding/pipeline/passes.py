@@ -32,8 +32,8 @@ class Passes:
         self._results: Any = jax.tree.structure(shapes[0])
         self._pullback: Any = jax.tree.structure(shapes[1])
         jaxpr, self._constants = body_of(program), constants_of(program)
-        results = jaxpr.outvars[: self._results.num_leaves]
-        residuals = jaxpr.outvars[self._results.num_leaves :]
+        first_residual = len(jax.tree.leaves(shapes[0]))
+        results, residuals = jaxpr.outvars[:first_residual], jaxpr.outvars[first_residual:]
         operands, stream = jaxpr.invars[:count], jaxpr.invars[count:]
         sources = [
             *stream,
