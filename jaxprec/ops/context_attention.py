@@ -38,7 +38,8 @@ def context_attention(
     ids = None if segment_ids is None else group.gather_sequence(jnp.asarray(segment_ids))
     if _needs_stripes(q, k, group.size):
         return striped_attention(q, k, v, ids, group, causal=causal, scale=scale)
-    out = attention(*by_heads(group, q, k, v), ids, causal=causal, scale=scale)
+    queries, keys, values = by_heads(group, q, k, v)
+    out = attention(queries, keys, values, ids, causal=causal, scale=scale)
     return group.to_tokens(out)[:, :, : q.shape[2]]
 
 

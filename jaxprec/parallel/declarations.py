@@ -57,8 +57,11 @@ Parallel = ColumnParallel | RowParallel | GatheredOnce
 
 
 def expert_axes(mesh: Mesh, experts: int) -> Axes:
-    """Those that shard `ExpertParallel` kernels by index: a sequence's too, if they divide."""
-    axes, both = axes_with(mesh, Role.EXPERTS), axes_with(mesh, Role.EXPERTS | Role.SEQUENCE)
+    """Those that shard `ExpertParallel` kernels by index: the tensor group too, if it divides.
+
+    Not context shards: a device's buffers would then have to allow for a whole sequence's tokens.
+    """
+    axes, both = axes_with(mesh, Role.EXPERTS), axes_with(mesh, Role.EXPERTS | Role.FEATURES)
     if experts % (size := count_devices(mesh, axes)):
         raise InputError(
             f"mesh.{axes[0]} is {size}, which does not divide the {experts} experts. The nearest "

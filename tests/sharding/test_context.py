@@ -62,7 +62,7 @@ def largest_array(model, length, **axes):
 @pytest.mark.parametrize("name", ["nemotron", *map(exhaustive, ["llama", "esm2", "deepseek"])])
 @pytest.mark.slow
 def test_no_array_holds_a_whole_sequences_features(name):
-    length = 3 * 2**15
+    length = 3 * 2**20  # Enough that the head's chunk, whose size is fixed, is not the largest.
     model = MODELS[name]("fp32")
     assert largest_array(model, length, context=6) <= largest_array(model, length) / 6
 
