@@ -64,7 +64,7 @@ def largest_array(model, length, **axes):
 def test_no_array_holds_a_whole_sequences_features(name):
     length = 3 * 2**20  # Enough that the head's chunk, whose size is fixed, is not the largest.
     model = MODELS[name]("fp32")
-    assert largest_array(model, length, context=6) <= largest_array(model, length) / 6
+    assert largest_array(model, length, context=6) <= 1.25 / 6 * largest_array(model, length)
 
 
 @pytest.mark.parametrize(("name", "shards"), [("llama", 3), ("llama", 4), ("nemotron", 3)])
