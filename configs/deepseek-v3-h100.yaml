@@ -3,7 +3,9 @@
 # benchmark=true.
 #
 # Where this departs from the original, besides what deepseek-v3 lists:
-# - The original computes only the MLPs and attention's up-projections again.
+# - The original computes only the MLPs and attention's up-projections again. This computes whole
+#   layers again.
+# - The first stage has a fifth layer, and the last has none, which halves the time spent idle.
 # - The exchange is XLA's all-to-all, not HybridEP.
 
 extends: deepseek-v3.yaml
@@ -34,6 +36,7 @@ mesh:
 
 pipeline:
   stages_per_device: 2
-  split: [4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 1]
+  # The three dense layers send no tokens over the network, and so take a third of the time.
+  split: [5, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 4, 0]
   # Or each matmul's weights would cross the network.
   gather_once: true

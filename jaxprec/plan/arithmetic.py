@@ -190,7 +190,7 @@ class Arithmetic:
 
     def _expert_roles(self, mesh: Mapping[str, int]) -> Role:
         """As `expert_axes` chooses them."""
-        both, routed = Role.EXPERTS | Role.SEQUENCE, self._work.routed
+        both, routed = Role.EXPERTS | Role.FEATURES, self._work.routed
         return Role.EXPERTS if routed and routed.num_experts % size_of(mesh, both) else both
 
     def _split_among(self, devices: int, each: int, split: tuple[int, ...] | None) -> _Split:

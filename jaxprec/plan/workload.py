@@ -103,7 +103,7 @@ class Workload:
             experiment.steps(mesh),
             abstract_batch(data),
         )
-        rows, length, *_ = *jax.tree.leaves(batch)[0].shape, 1
+        rows, length = (*jax.tree.leaves(batch)[0].shape, 1)[:2]
         path, stack = largest_stack(model) or ((), None)
         kinds = stage_kinds(model, path)[0] if stack else ()
         options = resolve("model", recipe.model or Component(), data.model_options).options
