@@ -71,6 +71,7 @@ class _Placement(NamedTuple):
       devices, stages, replica: The counts of all devices, a pipeline's, and one model's.
       weight_bytes: Of the working copies, the gradients, and the weights that are being gathered.
       capacity: An expert layer's slots, over the rows of an even load.
+      padding_seconds: Of attention on the heads that make the sequence's shards divide them.
       gradient_seconds, gather_seconds: For each micro-batch.
       sequence_seconds, expert_seconds: Of the exchanges in one pass over the batch.
       once_seconds: Of the traffic before and after the micro-batches.
@@ -82,6 +83,7 @@ class _Placement(NamedTuple):
     split: _Split
     weight_bytes: float
     capacity: float
+    padding_seconds: float
     gradient_seconds: float
     gather_seconds: float
     sequence_seconds: float
@@ -126,7 +128,7 @@ class Arithmetic:
         # A stage copies what it keeps into a stash, and out again.
         moved += 4 * work.kept[remat] * (at.stages > 1)
         kernels = self._matmuls * (1 + again / 3) + work.tokens * moved / self._target.bandwidth
-        kernels = kernels / at.devices + count * at.gradient_seconds
+        kernels = kernels / at.devices + at.padding_seconds + count * at.gradient_seconds
         gathers = count * at.gather_seconds
         exposed = max(_EXPOSED["weights"] * gathers, gathers - _HIDING * kernels)
         exposed += at.sequence_seconds * (3 if remat == "full" else 2)
@@ -159,6 +161,7 @@ class Arithmetic:
             1
         )
         sequence = work.tensor_bytes * tensor * links["tensor"]
+        padding = -work.heads % size_of(mesh, Role.SEQUENCE) / max(work.heads, 1)
         return _Placement(
             devices=devices,
             stages=stages,
@@ -166,6 +169,7 @@ class Arithmetic:
             split=split,
             weight_bytes=float(size),
             capacity=self._capacity(owners) if work.routed else 1,
+            padding_seconds=padding * self._attention_flops / devices / self._target.bf16_flops,
             gradient_seconds=float(2 * mean @ (gradients / in_use).sum(1)) / self._target.bandwidth,
             gather_seconds=float(gathers),
             sequence_seconds=tokens * (sequence + work.context_bytes * links["context"]),
@@ -187,6 +191,14 @@ class Arithmetic:
             return 0
         active = self._counts @ work.elements[:, Use.EXPERTS] * routed.top_k / routed.num_experts
         return float(6 * active * work.tokens / sum(work.flops.values()))
+
+    @functools.cached_property
+    def _attention_flops(self) -> float:
+        """Those that no weight accounts for."""
+        work = self._work
+        dense = self._counts @ work.elements[:, Use.BLOCK :].sum(1)
+        rest = sum(work.flops.values()) * (1 - self._experts_share)
+        return max(float(rest - 6 * dense * work.tokens), 0)
 
     def _expert_roles(self, mesh: Mapping[str, int]) -> Role:
         """As `expert_axes` chooses them."""

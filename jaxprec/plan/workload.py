@@ -69,6 +69,7 @@ class Workload:
       tensor_bytes, context_bytes, expert_bytes: A token's, in all that one pass exchanges.
       tensor_units: What tensor parallelism must divide. 0 if sequences cannot be sharded.
       takes_context: Whether every layer works on a context shard.
+      heads: The most query heads that an attention layer has, or 0.
       routed: The first layer of routed experts, if there is one.
     """
 
@@ -91,6 +92,7 @@ class Workload:
     expert_bytes: int
     tensor_units: int
     takes_context: bool
+    heads: int
     routed: Routed | None
 
     @classmethod
@@ -159,6 +161,7 @@ class Workload:
                 for x in (*modules, experiment.task)
                 if is_sequence_parallel(x)
             ),
+            heads=max(map(_query_heads, modules)),
             routed=routed[0] if routed else None,
         )
 
@@ -224,10 +227,20 @@ def _declared(modules: list[Any], kind: type) -> list[Any]:
     return [x for x in modules if isinstance(x, nn.Linear) and isinstance(x.parallel, kind)]
 
 
-def _attention_width(module: nnx.Module) -> int:
-    """Of the queries, keys, values and result, if it is an attention layer."""
+def _attention_parts(module: nnx.Module) -> list[Any]:
+    """Its layers, if it is an attention layer."""
     parts = [child for _, child in nnx.iter_children(module)]
-    if not any(isinstance(child, nn.AttentionCore) for child in parts):
-        return 0
+    return parts if any(isinstance(child, nn.AttentionCore) for child in parts) else []
+
+
+def _attention_width(module: nnx.Module) -> int:
+    """Of the queries, keys, values and result."""
+    parts = _attention_parts(module)
     columns, ends = _declared(parts, nn.ColumnParallel), _declared(parts, nn.RowParallel)
     return sum(x.out_features for x in columns) + sum(x.in_features for x in ends)
+
+
+def _query_heads(module: nnx.Module) -> int:
+    """In a fused projection the queries come first, and the units are the values' heads."""
+    columns = (x.parallel for x in _declared(_attention_parts(module), nn.ColumnParallel))
+    return max((x.units * x.widths[0] // x.widths[-1] for x in columns), default=0)

@@ -48,7 +48,7 @@ def verdict(seconds=1.0, peak=1e9):
 
 
 def test_the_workload_is_the_models(work):
-    assert (work.tokens, work.kinds, work.tensor_units) == (8 * 96, (0, 0), 2)
+    assert (work.tokens, work.kinds, work.tensor_units, work.heads) == (8 * 96, (0, 0), 2, 4)
     layer, table = 64 * 128 + 64 * 64 + 64 * 256 + 128 * 64, 64 * 256
     assert work.elements.tolist() == [[0, layer, 0, 2 * 64], [0, 0, 2 * table, 64]]
     # For each layer in BF16: both blocks' inputs and outputs; and q, k, v and attention's result.
