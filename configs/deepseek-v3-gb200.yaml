@@ -1,23 +1,18 @@
-# DeepSeek-V3 on 256 GB200s, in four racks. As in Megatron-Bridge's performance recipe, it is a
-# pipeline of 4 devices with 4 stages each, and EP 64.
+# DeepSeek-V3 on 256 GB200s, in four racks.
 #
 # Where this departs from the original, besides what deepseek-v3-gb300 lists:
-# - The original computes only attention's up-projections again. This also computes the experts'
-#   first product again.
+# - The original is a pipeline of 4 devices with 4 stages each, and computes only attention's
+#   up-projections again. This has no pipeline and computes whole layers again, for a bound that is
+#   5% higher. For the original's layout, add
+#   mesh.data=1 mesh.pipeline=4 train.microbatches=64 model.remat=keep_dense.
 
 extends: deepseek-v3-gb300.yaml
 hardware: gb200
 
 model:
-  remat: keep_dense
+  remat: full
 
-train:
-  microbatches: 64
-
-mesh:
-  data: 1
-  pipeline: 4
-  expert: 64
-
+# With no mesh.pipeline, these have no effect.
 pipeline:
   stages_per_device: 4
+  gather_once: true
