@@ -16,7 +16,6 @@ from jaxprec.hardware.mosaic_target import any_architecture
 from jaxprec.hardware.startup import has_cuda_plugin
 from jaxprec.matmul.activations import SWIGLU
 from jaxprec.plan.targets import TARGETS
-from support import exhaustive
 
 pytestmark = [
     pytest.mark.te,
@@ -47,7 +46,7 @@ def compile_for(target):
     ("target", "architecture", "other"),
     [
         ("gb300", "sm_103a", "gb200"),
-        exhaustive("gb200", "sm_100a", "h100"),
+        pytest.param("gb200", "sm_100a", "h100", marks=pytest.mark.exhaustive),
     ],
 )
 def test_it_is_assembled_without_spills_and_another_gpu_can_follow(
