@@ -179,7 +179,8 @@ def test_a_converted_linen_model_compiles_and_gathers_no_tokens(axis_type):
     devices = np.array(TARGETS["gb200"].devices(8)[:8]).reshape(4, 2)
     mesh = Mesh(devices, ("rows", "model"), axis_types=(axis_type,) * 2)
     model = jp.linen.apply_policy(Transformer(), jp.Policy.named("mxfp8"))
-    program = compile_for(mesh, "te", *users_step(model, mesh, (8, 160)))
+    # With no driver, XLA cannot build cuDNN's attention.
+    program = compile_for(mesh, "te", *users_step(model, mesh, (8, 160)), attention="tiled")
     # Six kernels, each forward and backward. All but the last are computed again.
     assert native_gemms(program) == 6 * 3 + 5
     # No weight has a dimension that 5 divides, and a row of tokens does.

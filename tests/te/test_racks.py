@@ -41,7 +41,8 @@ def test_weights_and_experts_stay_in_a_rack_and_data_crosses(target, count, axes
 
 def test_experts_stay_in_a_node_when_the_weights_cannot():
     mesh = train.make_mesh(fsdp=4, expert=8, devices=TARGETS["h100"].devices(32))
-    assert all(len(racks_of(group, 8)) == 1 for group in mesh.devices[0])
+    groups = mesh.devices.swapaxes(mesh.axis_names.index("expert"), -1).reshape(4, 8)
+    assert all(len(racks_of(group, 8)) == 1 for group in groups)
 
 
 def test_a_mesh_that_would_straddle_racks_is_refused_with_the_nearest():
