@@ -178,7 +178,7 @@ def kill_and_resume(folder: Path, kills: int, seed: int) -> None:
     (folder / "recipe.yaml").write_text(RECIPE)
     start(folder, "unbroken")
     expected = outcome(folder / "unbroken")
-    if expected["steps"] != list(range(1, STEPS + 1)):
+    if expected["steps"] != list(range(STEPS + 1)):
         sys.exit(f"The unbroken run logged the steps {expected['steps']}.")
 
     places: collections.Counter[str] = collections.Counter()
