@@ -42,7 +42,7 @@ def mend(
 
     Example:
       >>> def count(ones, bins):
-      ...     return jax.ops.segment_sum(ones, bins, 1)
+      ...     return jnp.zeros(1, ones.dtype).at[bins].add(ones)
       >>> args = jnp.ones(1024, jnp.bfloat16), jnp.zeros(1024, int)
       >>> int(count(*args)[0]), int(mend(count, *args)(*args)[0])
       (256, 1024)

@@ -119,7 +119,7 @@ def test_if_every_checkpoint_is_damaged_nothing_is_touched(run):
         )
 
 
-@pytest.mark.parametrize(("size", "name"), [(8000, "checkpoints/8"), (1500, "metrics.jsonl")])
+@pytest.mark.parametrize(("size", "name"), [(8000, "checkpoints/8"), (1900, "metrics.jsonl")])
 def test_a_full_disk_is_named_and_costs_no_checkpoint(run, unbroken, caplog, size, name):
     before = {step: contents(run / "checkpoints" / str(step)) for step in (2, 4)}
     message = f"{name} cannot be written: File too large"
