@@ -230,6 +230,7 @@ def test_our_own_kernel_lowers_for_the_later_gpus(hardware):
         assert "jaxprec_mxfp8_quantize" in traced.lower().as_text()
 
 
+@pytest.mark.slow
 def test_a_plan_uses_the_gpu_compiler_and_the_recipes_hardware():
     small = ["model.num_layers=1", "precision.preset=bf16", "train.batch_size=128"]
     output = command(

@@ -10,7 +10,7 @@ from jaxprec.plan.report import describe_search
 from jaxprec.plan.search import search
 from support.cli import command
 
-pytestmark = [pytest.mark.te, pytest.mark.slow]
+pytestmark = [pytest.mark.te, pytest.mark.exhaustive]
 
 LLAMA = "llama3-8b precision.preset=bf16 model.num_layers=8 train.batch_size=32"
 PIPELINE = (
@@ -52,7 +52,6 @@ def test_a_printed_line_plans_and_the_arithmetic_is_near_the_compiler(pipeline):
     check_guess(pipeline)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("keys", ["mesh.tensor=2", "mesh.context=4"])
 def test_the_arithmetic_is_near_the_compiler_with_sequence_shards(keys):
     check_guess(searched(f"{LLAMA} {keys}", 8))

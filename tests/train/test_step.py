@@ -160,10 +160,12 @@ def test_weights_are_quantized_outside_the_microbatch_loop_and_travel_as_bytes()
 
 
 def test_gradients_cross_devices_in_bf16_and_are_never_summed_by_a_collective():
-    program = traced_step(tiny_llama("bf16"), data=2, fsdp=2)
+    program = traced_step(model := tiny_llama("bf16"), data=2, fsdp=2)
     assert {e.invars[0].aval.dtype.name for e in named(program, "all_to_all")} == {"uint16"}
     sums = named(program, "psum", "psum_invariant", "reduce_scatter")
-    assert {operand.aval.shape for equation in sums for operand in equation.invars} == {()}
+    # Besides scalars, one squared norm for each parameter.
+    shapes = {operand.aval.shape for equation in sums for operand in equation.invars}
+    assert shapes == {(), (len(jax.tree.leaves(nnx.state(model, nnx.Param))),)}
 
 
 def test_a_bf16_sum_across_devices_is_rounded_once():
