@@ -27,6 +27,7 @@ def test_xlas_products_are_the_formats(name, xla_on_cpu, monkeypatch):
         assert relative_error(result, expected) < 1e-6
 
 
+@pytest.mark.slow
 def test_an_fp8_mlp_that_is_taken_whole_is_the_same_function(monkeypatch):
     format = FORMATS["fp8"]
     monkeypatch.setattr(type(format.backends["xla"]), "obstacle", lambda self, device: None)

@@ -63,6 +63,7 @@ def test_each_layer_works_under_a_users_mesh(name, axis_type):
     assert relative_error(actual, expected) < 1e-6
 
 
+@pytest.mark.slow
 def test_an_mxfp8_linear_layer_follows_the_definition():
     layer = jp.nn.Linear(40, 9, use_bias=False, dtype=BF16, matmul="mxfp8", rngs=nnx.Rngs(0))
     x, dy = normal(0, (3, 15, 40), BF16), normal(1, (3, 15, 9), BF16)

@@ -60,6 +60,7 @@ def test_offloading_changes_no_gradient():
     assert relative_error(found, expected) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_loss_of_the_users_own_sees_whole_rows():
     class LastToken(train.CausalLM):
         def loss(self, model, batch, counts):

@@ -122,6 +122,7 @@ def test_state_and_random_streams_survive_a_resume(tmp_path):
     assert resumed.layers[3].calls[...] == 8
 
 
+@pytest.mark.slow
 def test_a_non_finite_step_is_counted_and_changes_nothing(tmp_path):
     skipping, clean = Net(), Net()
     train(skipping, tmp_path / "a", 4, poisoned(1, 3), max_skipped_steps=2)

@@ -83,6 +83,7 @@ def _no_pictures(request, monkeypatch):
         monkeypatch.setattr("jaxprec.train.trainer.save_plot", str)
 
 
+@pytest.mark.slow
 def test_every_figure_is_that_of_a_plain_loop_over_the_layers(tmp_path):
     @nnx.jit
     def one_row(model, x):
