@@ -44,7 +44,7 @@ def test_three_owners_each_sharded_in_two_give_one_devices_gradients(preset):
 @pytest.mark.whole_steps
 @pytest.mark.parametrize(
     "remat",
-    ["keep_matmuls", exhaustive("none"), exhaustive("full")],
+    [pytest.param("keep_matmuls", marks=pytest.mark.slow), exhaustive("none"), exhaustive("full")],
 )
 def test_rows_beyond_the_capacity_are_trained_and_evaluated_in_further_rounds(tmp_path, remat):
     def run(name, **options):
