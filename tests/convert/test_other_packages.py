@@ -70,7 +70,7 @@ def in_fp32(make):
     return [(args, gradient(*args)) for args in draws]
 
 
-@cases({(linen_moe, "fp8"): pytest.mark.slow})
+@cases({(nnx_mamba, "fp8"): pytest.mark.slow})
 def test_it_trains_with_gradients_as_good_as_its_rivals(make, preset):
     case = small(make)
     rival = (
