@@ -73,7 +73,7 @@ def under_autocast(
                     trees = with_weights(weight_arrays), with_others(other_arrays)
                     result = run(*trees, weight_arrays)
                 for leaf in jax.tree.leaves(result):
-                    if not (_is_array(leaf) or isinstance(leaf, _PLAIN)):
+                    if not (is_array(leaf) or isinstance(leaf, _PLAIN)):
                         raise TypeError(f"it gives a {type(leaf).__name__}, which is not a pytree")
             except Exception as error:
                 raise UntraceableError from error
@@ -168,7 +168,7 @@ def casts_like_flax(layer: Any) -> bool:
 
 
 def arrays_in(tree: Any) -> list[Any]:
-    return [*filter(_is_array, jax.tree.leaves(tree))]
+    return [*filter(is_array, jax.tree.leaves(tree))]
 
 
 def _like(new: Any, old: Any, narrows: bool, widens: bool) -> Any:
@@ -185,12 +185,12 @@ def _like(new: Any, old: Any, narrows: bool, widens: bool) -> Any:
     return jax.tree.map(lambda x, old: x.astype(old.dtype) if is_cast(x, old) else x, new, old)
 
 
-def _is_array(x: Any) -> bool:
+def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array) or (isinstance(x, np.ndarray) and x.dtype.kind not in "OSU")
 
 
 def _is_float(x: Any) -> bool:
-    return _is_array(x) and bool(jnp.issubdtype(x.dtype, jnp.floating))
+    return is_array(x) and bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
 def _arrays(tree: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
@@ -200,6 +200,6 @@ def _arrays(tree: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]
         f"{index}/{jax.tree_util.keystr(path, simple=True, separator='/')}": leaf
         for index, (path, leaf) in enumerate(pairs)
     }
-    rest = {name: None if _is_array(leaf) else leaf for name, leaf in named.items()}
-    arrays = {name: leaf for name, leaf in named.items() if _is_array(leaf)}
+    rest = {name: None if is_array(leaf) else leaf for name, leaf in named.items()}
+    arrays = {name: leaf for name, leaf in named.items() if is_array(leaf)}
     return arrays, lambda arrays: jax.tree.unflatten(structure, (rest | arrays).values())

@@ -103,19 +103,20 @@ def make_mesh(
 
 def _shrunk(shape: Sequence[int], devices: int) -> str:
     """The largest mesh that fits, with a divisor of each size. The later axes are kept first."""
-    fits = (s for s in itertools.product(*map(_divisors, shape)) if math.prod(s) <= devices)
+    fits = (s for s in itertools.product(*map(divisors, shape)) if math.prod(s) <= devices)
     best = max(fits, key=lambda sizes: (math.prod(sizes), sizes[::-1]))
     return " ".join(
         f"mesh.{a}={n}" for a, n, old in zip(AXES, best, shape, strict=True) if n != old
     )
 
 
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
 
 
 def nearest_divisor(number: int, wanted: int) -> int:
-    return min(_divisors(number), key=lambda n: abs(n - wanted))
+    return min(divisors(number), key=lambda n: abs(n - wanted))
 
 
 def nvlink_domain(device: Any) -> int:

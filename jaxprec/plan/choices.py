@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from jaxprec.ops.nccl_exchange import MOST_TOKENS
-from jaxprec.parallel.mesh import AXES, Role, size_of
+from jaxprec.parallel.mesh import AXES, Role, divisors, size_of
 from jaxprec.plan.arithmetic import Choice
 from jaxprec.plan.workload import Workload
 from jaxprec.recipe.schema import Recipe
@@ -60,9 +60,9 @@ def choices(
         return [own] if {key, key.partition(".")[0]} & {*fixed} else values
 
     pipeline, layers = recipe.pipeline, len(work.kinds)
-    sizes = {x: tried(f"mesh.{x}", _divisors(devices), getattr(recipe.mesh, x)) for x in AXES}
+    sizes = {x: tried(f"mesh.{x}", divisors(devices), getattr(recipe.mesh, x)) for x in AXES}
     if recipe.mesh.data is None:
-        sizes["data"] = _divisors(devices)
+        sizes["data"] = divisors(devices)
     given = math.prod(min(sizes[x]) for x in AXES if AXES[x] & Role.SEQUENCE)
     shards = max(_SHARDS_OF_ANY_ROW, work.length // _SHORTEST_SHARD, given)
 
@@ -90,7 +90,7 @@ def choices(
         # It makes a difference only with replicas, and of equals the first is taken.
         own = recipe.optimizer.distributed
         for count, remat, distributed, rest in itertools.product(
-            tried("train.microbatches", _divisors(rows), recipe.train.microbatches),
+            tried("train.microbatches", divisors(rows), recipe.train.microbatches),
             tried("model.remat", work.remats, work.remat),
             tried("optimizer.distributed", [own, True][: 1 + (mesh["data"] > 1 and not own)], own),
             staged,
@@ -104,8 +104,8 @@ def choices(
 def nearest_count(recipe: Recipe, work: Workload, devices: int) -> int:
     """Of those that some layout uses."""
     shards = (
-        _divisors(recipe.train.batch_size),
-        _divisors(work.length),
+        divisors(recipe.train.batch_size),
+        divisors(work.length),
         range(1, len(work.kinds) + 3),
     )
     counts = sorted({*map(math.prod, itertools.product(*shards))}, key=lambda n: abs(n - devices))
@@ -142,8 +142,3 @@ def _can_shard(work: Workload, rows: int, mesh: _Mesh) -> bool:
         and work.tensor_units % tensor == 0
         and (sequence == tensor or work.takes_context)
     )
-
-
-def _divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})

@@ -1,7 +1,6 @@
 """Training from a recipe: build its objects, record it, and hand over to the loop."""
 
 import functools
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -35,6 +34,7 @@ from jaxprec.sharding.layout import Blueprint, Layout
 from jaxprec.sharding.trees import split_model
 from jaxprec.stderr import say
 from jaxprec.train import CausalLM, MaskedLM, WandB, fit
+from jaxprec.train.script_record import with_tokenizer
 
 
 def run_recipe(recipe: Recipe) -> list[dict[str, float]]:
@@ -85,7 +85,7 @@ def _run(recipe: Recipe) -> list[dict[str, float]]:
         origin = None if source is None else source.provenance
         if not recipe.init_from and isinstance(tokenizer, Tokenizer) and not tokenizer.is_default:
             # For `export`, which could not tell it from the recipe.
-            origin = Provenance(json.dumps(tokenizer.config_options), (*tokenizer.files.items(),))
+            origin = with_tokenizer(Provenance(), tokenizer)
         record = RecipeRecord(resolved, data, tokenizer.name if tokenizer else None, origin)
         size = sum(x.size for x in jax.tree.leaves(params))
         say(f"{size:,} parameters in {recipe.precision.preset} on {describe_mesh(mesh)}")

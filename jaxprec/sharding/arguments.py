@@ -11,13 +11,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxprec.convert.own_code import is_array
 from jaxprec.errors import InputError
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
-
-
-def is_array(x: Any) -> bool:
-    return isinstance(x, Array) or (isinstance(x, np.ndarray) and x.dtype.kind not in "OSU")
 
 
 def _is_node(x: Any) -> bool:

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxprec.convert import apply_policy
 from jaxprec.convert.autocast import autocast
+from jaxprec.convert.own_code import is_array
 from jaxprec.dtypes import is_narrow
 from jaxprec.errors import InputError
 from jaxprec.formats import FORMATS
@@ -21,7 +22,7 @@ from jaxprec.matmul.general import Dense
 from jaxprec.policy import Policy
 from jaxprec.programs.marked import marking
 from jaxprec.programs.scan_outputs import Fold, call_folding
-from jaxprec.sharding.arguments import Argnums, Arguments, is_array
+from jaxprec.sharding.arguments import Argnums, Arguments
 from jaxprec.sharding.gradients import add_up
 from jaxprec.sharding.microbatches import Microbatches
 from jaxprec.sharding.origins import Origin, Origins, may_be_data

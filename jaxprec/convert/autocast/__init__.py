@@ -7,4 +7,3 @@ for, and `fp32` what must stay wide. `plan` turns those into dtypes, and `caster
 from jaxprec.convert.autocast.report import Report as Report
 from jaxprec.convert.autocast.roles import Site as Site
 from jaxprec.convert.autocast.transform import autocast as autocast
-from jaxprec.convert.autocast.transform import rewrite as rewrite

@@ -8,7 +8,7 @@ from typing import Any
 from jaxprec.convert.autocast.arguments import Call, Weights, holds_weights
 from jaxprec.convert.autocast.caster import run_as_planned
 from jaxprec.convert.autocast.choice import Choice, names_scope, unmatched
-from jaxprec.convert.autocast.plan import Choose, Plan
+from jaxprec.convert.autocast.plan import Plan
 from jaxprec.convert.autocast.provenance import OWN
 from jaxprec.convert.autocast.report import Report
 from jaxprec.errors import InputError
@@ -59,15 +59,6 @@ def autocast(
         _check_exemptions(made, patterns)
         _warn_if_idle(made, policy, weights)
         return made
-
-    return Autocast(fn, weights, plan)
-
-
-def rewrite(fn: Callable, choose: Choose, weights: Weights = 0) -> "Autocast":
-    """As `autocast`, with `choose` in place of a policy. A router is FP32 unless it says None."""
-
-    def plan(call: Call) -> Plan:
-        return Plan(call.program, call.weights, lambda sites: choose, lambda scope: False)
 
     return Autocast(fn, weights, plan)
 

@@ -83,7 +83,6 @@ class WandB(Tracker):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        is_here = "://" not in str(folder) and "WANDB_DIR" not in os.environ
         run_id = _run_id(folder)
         try:
             self._run = wandb.init(
@@ -91,7 +90,7 @@ class WandB(Tracker):
                 resume="allow",
                 reinit="create_new",
                 name=self._name or folder.name,
-                dir=str(folder) if is_here else None,
+                dir=None if "WANDB_DIR" in os.environ else str(folder),
                 config=self._config,
                 allow_val_change=True,
                 settings=wandb.Settings(**self._settings),
