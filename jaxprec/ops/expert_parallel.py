@@ -51,7 +51,7 @@ def through_experts(
       capacity: The rows that a device takes in a round, as a multiple of an even load. None is
         the worst case, which one round always holds.
       slab_experts: The same experts, if they are faster with their rows in slabs.
-      indices: The tokens' in the whole batch, for stochastic rounding. NCCL EP cannot carry them.
+      indices: The tokens' in the whole batch, for stochastic rounding.
     """
     order = sort_by_expert(routing.experts)
     tokens, top_k = math.prod(x.shape[:2]), routing.experts.shape[-1]
@@ -80,9 +80,8 @@ def through_experts(
         def one_round(index: Array) -> Array:
             if not slab_experts:
                 return _one_round(x, routing, order, experts, schedule, index, indices)
-            if by_nccl:
-                return nccl_exchange.one_round(x, routing, order, slab_experts, schedule, index)
-            return _one_round_in_slabs(x, routing, order, slab_experts, schedule, index, indices)
+            run = nccl_exchange.one_round if by_nccl else _one_round_in_slabs
+            return run(x, routing, order, slab_experts, schedule, index, indices)
 
         if schedule.capacity == _capacity_in_rows(*sizes, None):
             y, rounds = one_round(jnp.int32(0)), jnp.int32(1)

@@ -15,13 +15,14 @@ from jax.sharding import Mesh
 
 from jaxprec.errors import InputError
 from jaxprec.hardware import te
-from jaxprec.matmul.slabs import Slabs, count_slots, rounded_up
+from jaxprec.matmul.dither import padded_tokens, rows_being
+from jaxprec.matmul.slabs import NOWHERE, Slabs, count_slots, rounded_up
 from jaxprec.ops.dispatch import Order
 from jaxprec.ops.experts import SlabExperts, slab_multiple
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME
 from jaxprec.ops.routing import Routing
-from jaxprec.parallel.collectives import Axes
+from jaxprec.parallel.collectives import Axes, all_gather, all_to_all
 from jaxprec.parallel.exchange import Schedule
 from jaxprec.parallel.mesh import count_devices
 
@@ -73,6 +74,7 @@ def one_round(
     experts: SlabExperts,
     schedule: Schedule,
     index: Array,
+    indices: Array | None,
 ) -> Array:
     """Each token's weighted sum, in BF16, over its rows of round `index`.
 
@@ -90,8 +92,22 @@ def one_round(
     # Kept whenever products are, so that rows which are sent again land in the same slots.
     handle = checkpoint_name(_call("Prepare", top_k, chosen, is_outer=False)[2], PRODUCT_NAME)
     rows, weights, handle = _dispatch(handle, chosen, x.reshape(len(chosen), -1), weights)
-    done = experts(rows[0], slabs.masked(weights[0]), slabs)
+    with rows_being(None if indices is None else _of_slots(indices, chosen, slabs, schedule.axes)):
+        done = experts(rows[0], slabs.masked(weights[0]), slabs)
     return _combine(handle, chosen, done.astype(x.dtype)[None]).reshape(x.shape)
+
+
+def _of_slots(indices: Array, chosen: Array, slabs: Slabs, owners: Axes) -> Array:
+    """The tokens' `indices` where their rows land, which NCCL EP has no room to carry.
+
+    Its prefix sums fill an expert's slab in the order of the senders, and of each one's tokens.
+    """
+    experts = jnp.arange(len(slabs.counts) * jax.lax.axis_size(owners), dtype=chosen.dtype)
+    coming = all_to_all((experts[:, None, None] == chosen[None]).any(2), owners, 0, 1)
+    row, counted = slabs.row_of_slot(), jnp.cumsum(coming.ravel(), dtype=jnp.int32)
+    pair = jnp.searchsorted(counted, row, side="right", method="scan_unrolled")
+    found = all_gather(indices, owners, 0)[pair % coming.shape[1]]
+    return padded_tokens(found, jnp.arange(slabs.slots, dtype=found.dtype), row != NOWHERE)
 
 
 # The kernels fill a slab's padding with zeros, both ways. They need not write the slots after the

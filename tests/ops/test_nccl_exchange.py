@@ -4,74 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
 from jaxprec import train
-from jaxprec.matmul.slabs import count_slots
 from jaxprec.ops import expert_parallel, nccl_exchange
-from jaxprec.ops.kernels import current_kernels
 from jaxprec.ops.routing import routing_of
-from support import BF16, F32, normal, relative_error, with_gradients
+from support import BF16, normal, relative_error, with_gradients
 from support.experts import crowded, in_place, rows_by_owner
+from support.nccl_ep import exchange_by_a_mock
 from support.slabs import use_slabs
 
 DEVICES, OWN, TOKENS, TOP_K, WIDTH = 3, 3, 100, 2, 8
-UNWRITTEN = -2
-
-
-def mock(slots):
-    """A handle says which token and expert each slot holds. A slab's padding gets zeros.
-
-    Nothing else that no row reaches is written. Rows beyond the slots are lost, where NCCL EP
-    would trap.
-    """
-
-    def everyones(x):
-        return lax.all_gather(x, "expert", tiled=True)
-
-    def pick(pairs, handle):
-        slot = handle.reshape(-1, *[1] * (pairs.ndim - 1))
-        return jnp.where(slot == UNWRITTEN, jnp.nan, jnp.where(slot < 0, 0, pairs[handle]))[None]
-
-    def put_back(values, handle):
-        pairs = jnp.zeros((DEVICES * TOKENS * TOP_K, *values.shape[2:]), F32)
-        pairs = pairs.at[jnp.where(handle < 0, len(pairs), handle)].add(values[0].astype(F32))
-        own = lax.psum_scatter(pairs, "expert", tiled=True)
-        return own.reshape(TOKENS, TOP_K, *values.shape[2:])
-
-    def travelled(handle):
-        return put_back(jnp.ones((1, slots)), handle) > 0
-
-    def prepare(chosen):
-        wanted, handle, start = everyones(chosen).ravel(), jnp.full(slots, -1), 0
-        for expert in range(OWN):
-            mine = wanted == lax.axis_index("expert") * OWN + expert
-            places = jnp.where(mine, start + jnp.cumsum(mine) - 1, slots)
-            handle = handle.at[places].set(jnp.arange(len(wanted)), mode="drop")
-            start += -(-mine.sum() // 128) * 128
-        return None, None, jnp.where(jnp.arange(slots) < start, handle, UNWRITTEN)
-
-    def spread(handle, tokens):
-        return pick(jnp.repeat(everyones(tokens), TOP_K, 0), handle)
-
-    def add_up(handle, rows):
-        sums = put_back(rows, handle).sum(1).astype(rows.dtype)
-        return jnp.where(travelled(handle).any(1, keepdims=True), sums, jnp.nan)
-
-    def dispatch_backward(handle, rows, weights):
-        d_weights = jnp.where(travelled(handle), put_back(weights, handle), jnp.nan)
-        return add_up(handle, rows), d_weights
-
-    calls = {
-        "Prepare": prepare,
-        "Dispatch": lambda h, _, x, w: (spread(h, x), pick(everyones(w).ravel(), h), h),
-        "DispatchBwd": dispatch_backward,
-        "Combine": add_up,
-        "CombineBwd": spread,
-    }
-    return lambda name, top_k, *operands, **options: calls[name](*operands)
 
 
 @pytest.mark.whole_steps
@@ -81,11 +25,7 @@ def test_results_and_gradients_are_those_of_each_expert_in_place(grouped_gemm, m
     if grouped_gemm:
         use_slabs(monkeypatch)
     capacity = TOKENS * TOP_K
-    slots = count_slots(capacity, OWN)
-    monkeypatch.setattr(nccl_exchange, "_call", mock(slots))
-    monkeypatch.setattr(nccl_exchange, "_slots", lambda: slots)
-    by_nccl = current_kernels()._replace(exchange="nccl")
-    monkeypatch.setattr(expert_parallel, "current_kernels", lambda: by_nccl)
+    exchange_by_a_mock(monkeypatch, DEVICES, OWN, TOKENS, TOP_K)
     mesh = train.make_mesh(data=1, expert=DEVICES)
 
     @jax.shard_map(mesh=mesh, in_specs=P("expert"), out_specs=P("expert"), check_vma=False)

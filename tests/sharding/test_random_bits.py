@@ -14,6 +14,7 @@ import jaxprec as jp
 from jaxprec import train
 from jaxprec.formats.nvfp4.cudnn_grouped import Cudnn
 from support import BF16, F32, exhaustive, fp4_gemms
+from support.nccl_ep import exchange_by_a_mock
 from support.training import make_steps
 
 pytestmark = [pytest.mark.whole_steps, pytest.mark.slow]
@@ -67,7 +68,7 @@ class ExpertLayer(nnx.Module):
 
     def __call__(self, x, ids):
         chosen = (ids % 7 % 5 % 4)[..., None]
-        return x + self.routed(self.table[...][ids], chosen, jnp.ones(chosen.shape))
+        return x + self.routed(self.table[...][ids].astype(BF16), chosen, jnp.ones(chosen.shape))
 
 
 class Model(nnx.Module):
@@ -135,10 +136,19 @@ def test_no_layout_changes_them(kind, options):
     np.testing.assert_array_equal(rounding(kind, **options)(2), rounding(kind)(2))
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("mesh", [{}, {"data": 2, "expert": 2}])
-def test_nor_do_experts_in_slabs(monkeypatch, mesh):
+def test_nor_does_nccl_ep(monkeypatch):
     expected = rounding("experts")(2)
+    exchange_by_a_mock(monkeypatch, 2, 2, ROWS * LENGTH // 4, 1)
+    found = rounding.__wrapped__("experts", expert=2, data=1, context=2)(2)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("devices", "by_nccl"), [(1, False), (2, False), (2, True)])
+def test_nor_do_experts_in_slabs(monkeypatch, devices, by_nccl):
+    expected, mesh = rounding("experts")(2), {"data": devices, "expert": devices}
+    if by_nccl:
+        exchange_by_a_mock(monkeypatch, 2, 2, ROWS * LENGTH // 4, 1)
     fp4_gemms.emulate(monkeypatch, "twin")
     for module in ("ops.experts", "nn.routed_experts"):
         monkeypatch.setattr(f"jaxprec.{module}.experts_backend", lambda *_: Cudnn())
