@@ -1,5 +1,6 @@
 """The checks of the kernels that a step calls, before it first runs."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ from jaxprec.programs.kernel_calls import (
     MatmulCall,
     NormCall,
     ScanCall,
+    noting_calls,
 )
 
 
@@ -36,6 +38,15 @@ def check_calls(harness: Harness, calls: Sequence[Call]) -> list[Outcome]:
     """Raises at the first kernel that is wrong. All processes must call it."""
     checks = dict.fromkeys(check for call in calls for check in _checks_of(harness, call))
     return [run_once(*check) for check in checks]
+
+
+@contextlib.contextmanager
+def checking_gpu_kernels(harness: Harness) -> Iterator[None]:
+    """On leaving, checks those of what was traced inside. A CPU has none."""
+    with noting_calls() as calls:
+        yield
+    if harness.device.platform != "cpu":
+        check_calls(harness, calls)
 
 
 @functools.cache

@@ -10,14 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxprec.checks.before_training import check_calls
+from jaxprec.checks.before_training import checking_gpu_kernels
 from jaxprec.checks.harness import Harness
 from jaxprec.compare.length import choose_steps, shortened
 from jaxprec.compare.results import OWN, REFERENCE, Comparison, Noise, Twin
 from jaxprec.errors import InputError, JaxprecError, check_choice
 from jaxprec.formats import FORMATS
 from jaxprec.parallel.mesh import describe_mesh, make_mesh
-from jaxprec.programs.kernel_calls import noting_calls
 from jaxprec.recipe.build import Experiment, has_mock, resolve_data
 from jaxprec.recipe.launch import open_checkpoint
 from jaxprec.recipe.length import with_steps
@@ -185,10 +184,8 @@ def _precisions(own: PrecisionSection, names: Sequence[str]) -> dict[str, Precis
 
 def _check_kernels(compiled: Steps, state: TrainState, batch: Batch) -> None:
     """As before any run on a GPU: a wrong kernel must not pass for a format's doing."""
-    with noting_calls() as calls:
+    with checking_gpu_kernels(Harness(compiled.layout.mesh, tuple(compiled.options.items()))):
         compiled.programs(state, batch, general=True)
-    if jax.default_backend() != "cpu":
-        check_calls(Harness(compiled.layout.mesh, tuple(compiled.options.items())), calls)
 
 
 def _noise(compiled: Steps, state: TrainState, batch: Batch, squares: Any) -> list[Noise]:

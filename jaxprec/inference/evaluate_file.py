@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxprec.checks.before_training import check_calls
+from jaxprec.checks.before_training import checking_gpu_kernels
 from jaxprec.checks.harness import Harness
 from jaxprec.data.dataset import Batch
 from jaxprec.data.sequences.options import choose_tokenizer
@@ -37,7 +37,6 @@ from jaxprec.parallel.mesh import (
     size_of,
 )
 from jaxprec.policy import Policy
-from jaxprec.programs.kernel_calls import noting_calls
 from jaxprec.recipe.load import apply_override
 from jaxprec.recipe.registry import find_class, resolve
 from jaxprec.recipe.schema import Component
@@ -204,10 +203,9 @@ def _evaluate(problem: _Problem, mesh: Mesh, file: str) -> dict[str, float | Non
         if isinstance(array, Array):
             array.delete()
     if mesh.devices.flat[0].platform != "cpu":
-        with noting_calls() as calls:
+        with checking_gpu_kernels(Harness(mesh)):
             first = compiled.place(batches[0])
             jax.eval_shape(lambda: compiled.evaluate(state, first, task.counts(first)))
-        check_calls(Harness(mesh, ()), calls)
     scores = Evaluator(compiled, task, batches)(state)
     scores = {name.removeprefix("eval_"): value for name, value in scores.items()}
     if not math.isfinite(loss := scores["loss"]):

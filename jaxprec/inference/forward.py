@@ -14,12 +14,11 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxprec.checks.before_training import check_calls
+from jaxprec.checks.before_training import checking_gpu_kernels
 from jaxprec.checks.harness import Harness
 from jaxprec.convert import formats_of
 from jaxprec.data.sequences.packing import IGNORED
 from jaxprec.parallel.mesh import Role, count_devices, knowing_domains, size_of
-from jaxprec.programs.kernel_calls import noting_calls
 from jaxprec.sharding.gradients import has_racing_loops
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.trees import Tree, split_model
@@ -121,10 +120,8 @@ class Forward:
         ]
         # Compiled here, since another thread would not see the caller's choice of kernels.
         if (fn, length) not in self._programs:
-            with noting_calls() as calls:
+            with checking_gpu_kernels(Harness(mesh)):
                 traced = self._run.trace(fn, *self._arrays, batch)
-            if mesh.devices.flat[0].platform != "cpu":
-                check_calls(Harness(mesh, ()), calls)
             self._programs[fn, length] = traced.lower().compile()
         return functools.partial(self._programs[fn, length], *self._arrays, batch)
 

@@ -8,7 +8,6 @@ from jaxprec import train
 from jaxprec.checks import before_training
 from jaxprec.checks.harness import Harness
 from jaxprec.formats import FORMATS
-from jaxprec.programs.kernel_calls import noting_calls
 from support import exhaustive, faults
 from support.cli import SHORT, command
 from support.training import dna_batch, make_steps, tiny_deepseek, tiny_llama
@@ -60,11 +59,12 @@ def test_on_a_gpu_every_kind_of_kernel_in_the_step_is_checked(as_hopper, monkeyp
     faults.cudnn_on_cpu(monkeypatch)
     model = tiny_deepseek("fp8", rotary_head_dim=8, value_head_dim=8, mtp_depth=0)
     steps = make_steps(model, "bfloat16", expert=2)
-    with noting_calls() as calls:
+    names = []
+    with before_training.checking_gpu_kernels(Harness(steps.layout.mesh)):
         steps.trace(steps.abstract_state, steps.place(dna_batch(0)))
-    monkeypatch.setattr(Harness, "device", type("Gpu", (), {"platform": "gpu"}))
-    monkeypatch.setattr(before_training, "run_once", lambda make, *given: make(*given).name)
-    assert sorted(before_training.check_calls(Harness(steps.layout.mesh), calls)) == [
+        monkeypatch.setattr(Harness, "device", type("Gpu", (), {"platform": "gpu"}))
+        monkeypatch.setattr(before_training, "run_once", lambda f, *x: names.append(f(*x).name))
+    assert sorted(names) == [
         "attention/cudnn/causal-16x8",
         "exchange/xla",
         *(f"format/fp8/portable/{part}" for part in ("dense", "experts", "quantizer")),
