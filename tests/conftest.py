@@ -38,8 +38,10 @@ def pytest_collection_modifyitems(config, items):
         left_out = [item for item in items if any(map(item.get_closest_marker, unwanted))]
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if item not in left_out]
-    # The longest single compilation goes first, so that no worker is left waiting for it.
-    items.sort(key=lambda item: item.get_closest_marker("te") is None)
+    # The longest files go first, so that no worker is left waiting for another at the end.
+    for marker in ("whole_steps", "te"):
+        files = {item.path for item in items if item.get_closest_marker(marker)}
+        items.sort(key=lambda item, files=files: item.path not in files)
     # Tracing makes many objects, and each collection would walk every library's too.
     gc.freeze()
     gc.set_threshold(50_000)

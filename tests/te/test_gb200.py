@@ -69,11 +69,11 @@ MODELS = {
 
 
 def every_step():
-    """Each model on `te`, and the Llama on `xla`. The others take minutes."""
+    """CI compiles DeepSeek on `te` at full width, for its bound. The others take minutes."""
     for name in MODELS:
-        yield pytest.param(
-            name, "gb200", "te", {"attention": "te", "norm": "cudnn"}, id=f"te-{name}"
-        )
+        case = name, "gb200", "te", {"attention": "te", "norm": "cudnn"}
+        marks = [pytest.mark.exhaustive] if name == "deepseek" else []
+        yield pytest.param(*case, id=f"te-{name}", marks=marks)
         for target, backend in [("gb200", "xla"), ("h100", "portable")]:
             marks = [] if (name, backend) == ("llama", "xla") else [pytest.mark.exhaustive]
             case = name, target, backend, {"attention": "tiled"}

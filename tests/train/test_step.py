@@ -51,9 +51,9 @@ def named(program, *names):
     "options",
     [
         {},
-        pytest.param({"microbatches": 4}, marks=pytest.mark.slow),
-        pytest.param({"data": 8}, marks=pytest.mark.slow),
-        pytest.param({"fsdp": 8}, marks=pytest.mark.slow),
+        exhaustive({"microbatches": 4}),
+        exhaustive({"data": 8}),
+        exhaustive({"fsdp": 8}),
         {"fsdp": 3},
         {"data": 2, "fsdp": 2, "expert": 2, "microbatches": 3},
     ],
@@ -68,7 +68,7 @@ def test_meshes_and_microbatches_give_the_plain_fp32_gradients(options):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"remat": "full"},
+        exhaustive({"remat": "full"}),
         {"remat": "keep_matmuls"},
         {"remat": "full", "scan_layers": False},
         {"tie_embeddings": True},
