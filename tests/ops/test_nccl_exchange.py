@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxprec as jp
 from jaxprec import train
+from jaxprec.matmul.dither import Draws
 from jaxprec.ops import expert_parallel, nccl_exchange
 from jaxprec.ops.routing import routing_of
 from support import BF16, normal, relative_error, with_gradients
@@ -54,6 +55,31 @@ def test_results_and_gradients_are_those_of_each_expert_in_place(grouped_gemm, m
         assert -(-rows_by_owner(chosen, DEVICES * OWN, DEVICES).max() // capacity) == rounds
         for found, expected in zip(*both(*arguments), strict=True):
             assert relative_error(found, expected) < 0.01
+
+
+@pytest.mark.whole_steps
+@pytest.mark.slow
+def test_each_row_is_rounded_with_its_tokens_bits_in_every_round(monkeypatch):
+    exchange_by_a_mock(monkeypatch, DEVICES, OWN, TOKENS, TOP_K)
+    mesh = train.make_mesh(data=1, expert=DEVICES)
+
+    def experts(rows, sizes):
+        tokens = Draws.of_layer("any").experts(OWN, (), len(rows)).rows
+        return jnp.broadcast_to(tokens[:, None], rows.shape).astype(BF16)
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P("expert"), out_specs=P("expert"), check_vma=False)
+    def run(x, chosen, indices):
+        routing = routing_of(chosen, jnp.full(chosen.shape, 1 / TOP_K), DEVICES * OWN)
+        options = {"owners": ("expert",), "capacity": 1, "indices": indices[0]}
+        return expert_parallel.through_experts(x, routing, experts, **options)[0][..., 0]
+
+    popularity = np.array([0, 0, 0, 1, 0.7, 0.1, 0, 0, 0])
+    x, *_, chosen = crowded(DEVICES, TOKENS, TOP_K, WIDTH, popularity, BF16)
+    # BF16 holds these exactly.
+    indices = np.random.default_rng(0).integers(256, size=(DEVICES, TOKENS), dtype=np.uint32)
+    is_routed = chosen[..., 0] < DEVICES * OWN
+    np.testing.assert_array_equal(run(x, chosen, indices), np.where(is_routed, indices, 0))
 
 
 def test_it_is_refused_where_it_cannot_run():
