@@ -93,6 +93,7 @@ def test_each_batch_is_trained_on_once_and_a_stretch_of_overflow_is_missed_once(
     assert logged == [(n + 1, n, 0) for n in range(12)]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit_on_either_program(run):
     unbroken, records = run("unbroken", 10, save=False)
     pieces = [run("resumed", steps) for steps in (3, 5, 7, 10)]

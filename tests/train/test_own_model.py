@@ -98,6 +98,7 @@ def test_a_sharded_scanned_step_equals_a_plain_one(tied):
     assert [float(layer["load"]) for layer in layers] == side["loads"].tolist()
 
 
+@pytest.mark.slow
 def test_each_row_and_microbatch_draws_its_own_dropout():
     class Masks(Regression):
         def loss(self, model, batch, counts):
@@ -159,6 +160,7 @@ def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path):
     assert saved_steps(tmp_path) == sorted({4, best, 12, 14})
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_is_one_mean_over_uneven_batches_without_dropout(tmp_path):
     model, whole = Net(dropout=0.5), batches(9)
     uneven = [jax.tree.map(lambda x, at=at: x[at], whole) for at in (slice(4), slice(4, 16))]

@@ -107,6 +107,7 @@ def test_another_models_checkpoint_is_refused(run, changes, message):
     assert list(losses(run)) == list(range(1, 8))
 
 
+@pytest.mark.slow
 def test_a_scripts_run_of_format_1_resumes_with_its_padded_statistics_and_its_seed(tmp_path):
     run = shutil.copytree(ROOT / "tests/fixtures/run-format-1/script-run", tmp_path / "run")
     old = stored(run, 2)

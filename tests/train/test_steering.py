@@ -208,6 +208,7 @@ def test_spikes_change_nothing_and_are_no_failure(tmp_path):
         descend(tmp_path / "broken", [*CALM, np.inf, 1], save=False)
 
 
+@pytest.mark.slow
 def test_a_lasting_rise_is_accepted_at_the_same_step_in_a_resumed_run_and_a_branch(tmp_path):
     gradients = [*CALM, *[30] * 14]
     weight, records = descend(tmp_path / "whole", gradients)

@@ -54,7 +54,7 @@ def named(program, *names):
         exhaustive({"microbatches": 4}),
         exhaustive({"data": 8}),
         exhaustive({"fsdp": 8}),
-        {"fsdp": 3},
+        pytest.param({"fsdp": 3}, marks=pytest.mark.slow),
         {"data": 2, "fsdp": 2, "expert": 2, "microbatches": 3},
     ],
     ids=str,
