@@ -24,7 +24,9 @@ MIXED = {
 }
 
 
-@pytest.mark.parametrize("name", [exhaustive("llama"), "esm2", "deepseek", exhaustive("nemotron")])
+@pytest.mark.parametrize(
+    "name", [exhaustive(name) if name in ("llama", "nemotron") else name for name in MIXED]
+)
 @pytest.mark.slow
 def test_tensor_parallelism_beside_other_axes_gives_one_devices_fp32_gradients(name):
     check_against_one_device(name, "fp32", **MIXED[name])
