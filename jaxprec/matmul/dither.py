@@ -140,7 +140,8 @@ class Rows(NamedTuple):
 class Draws:
     """What a layer's weight carries through a training step, for its matmul to make a `Dither` of.
 
-    Being arrays beside the weight's own, they are stacked, scanned and sent to a stage with it.
+    Being arrays beside the weight's own, they are stacked, scanned and sent to a stage with it. For
+    a weight that is a plain array, the traced step is given them at each use.
 
     Attributes:
       key: The layer's, and after `at` that of the seed and the step too.
@@ -166,12 +167,26 @@ class Draws:
         first = jnp.broadcast_to(rows.indices[0], key.shape[:-1])
         return dataclasses.replace(self, key=key, first_row=first, row_count=len(rows.indices))
 
+    def sliced(self, *starts: int) -> Self:
+        """For a part of the weight, such as one layer of a stack."""
+        return dataclasses.replace(self, key=fold(self.key, *starts))
+
+    def scanned(self, length: int) -> Self:
+        """A stack, for a scan that takes that many layers from the weight."""
+        key = fold(self.key[..., None, :], jnp.arange(length))
+        first = jnp.broadcast_to(self.first_row[..., None], key.shape[:-1])
+        return dataclasses.replace(self, key=key, first_row=first)
+
+    def in_batch(self, places: Array, tokens: int) -> Array:
+        """From places among this pass's `tokens` to their indices in the whole batch."""
+        each, shards = max(-(-tokens // self.row_count), 1), lax.axis_size(self.sequence_axes)
+        if self.sequence_axes:
+            places += (places // each * (shards - 1) + _shard_index(self.sequence_axes)) * each
+        return places + self.first_row * (each * shards)
+
     def dense(self, tokens: int) -> Dither:
         """For a gradient with that many rows on this device."""
-        each = -(-tokens // self.row_count)
-        rows = global_indices((self.row_count, each), [(), self.sequence_axes])[:tokens]
-        rows += self.first_row * (each * lax.axis_size(self.sequence_axes))
-        columns = None
+        rows, columns = self.in_batch(jnp.arange(tokens, dtype=jnp.uint32), tokens), None
         if self.columns.axes:
             whole = jnp.arange(sum(self.widths), dtype=jnp.uint32)
             columns = self.columns.shard_features(whole, self.widths)

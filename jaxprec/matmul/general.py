@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -14,7 +15,7 @@ from jaxprec.dtypes import wide_dtype
 from jaxprec.errors import InputError
 from jaxprec.matmul.backend import Backend
 from jaxprec.matmul.core import matmul
-from jaxprec.matmul.dither import Dither, Key, global_indices
+from jaxprec.matmul.dither import Dither, Draws, Key, global_indices
 from jaxprec.parallel.collectives import Axes
 from jaxprec.parallel.explicit import Dims, dims_of, to_spec, without
 from jaxprec.parallel.mesh import count_devices, split_axes
@@ -54,7 +55,7 @@ def dot_general(
     else:
         # A marked equation has no place for a key.
         with marking(False):
-            y = op(lhs, rhs, key)
+            y = op(lhs, rhs, Draws(key, first_row=np.uint32(0)))
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
@@ -70,13 +71,21 @@ class Shards(NamedTuple):
         return sum((*self.rows, *self.summed, *self.columns), ())
 
     def dither(
-        self, backend: Backend, rows: Sequence[int], columns: Sequence[int], key: Key | None = None
+        self, op: "Dense", rows: Sequence[int], columns: Sequence[int], draws: Draws | None
     ) -> Dither | None:
         """For a device whose result has dimensions of those sizes."""
-        if not backend.stochastic:
+        if not op.takes_key:
             return None
-        indices = global_indices(rows, self.rows), global_indices(columns, self.columns)
-        return Dither(key, *indices, key is not None, self._replace(rows=()).axes)
+        places, across = global_indices(rows, self.rows), global_indices(columns, self.columns)
+        if draws is None:
+            return Dither(None, places, across, weight_axes=self._replace(rows=()).axes)
+        # Tokens come first, as the step's rows do, and the weight's batch, such as heads, second.
+        count, tokens = (
+            math.prod(rows[dims]) * lax.axis_size(sum(self.rows[dims], ()))
+            for dims in (slice(op.batch), slice(op.batch, None))
+        )
+        places = draws.in_batch(places % tokens, tokens) * count + places // tokens
+        return Dither(draws.key, places, across, is_given=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,17 +97,21 @@ class Dense:
     backend: Backend
     dtype: DTypeLike
 
-    def __call__(self, lhs: Array, rhs: Array, key: Key | None = None) -> Array:
-        if splits_by_hand(self.backend):
-            return _per_shard(self, lhs, rhs, key)
-        return self.on_device(lhs, rhs, Shards(), key)
+    @property
+    def takes_key(self) -> bool:
+        return self.backend.stochastic
 
-    def on_device(self, lhs: Array, rhs: Array, shards: Shards, key: Key | None = None) -> Array:
+    def __call__(self, lhs: Array, rhs: Array, draws: Draws | None = None) -> Array:
+        if splits_by_hand(self.backend):
+            return _per_shard(self, lhs, rhs, draws)
+        return self.on_device(lhs, rhs, Shards(), draws)
+
+    def on_device(self, lhs: Array, rhs: Array, shards: Shards, draws: Draws | None) -> Array:
         batch, summed, backend = self.batch, self.summed, self.backend
         outer, rows = lhs.shape[:batch], lhs.shape[batch : lhs.ndim - summed]
         inner, columns = rhs.shape[batch : batch + summed], rhs.shape[batch + summed :]
         b, m, k, n = map(math.prod, (outer, rows, inner, columns))
-        dither = shards.dither(backend, outer + rows, columns, key)
+        dither = shards.dither(self, outer + rows, columns, draws)
 
         def product(x: Array, w: Array, index: Array | None, axes: Axes = shards.axes) -> Array:
             own = dither and dataclasses.replace(dither, rows=index)
@@ -128,7 +141,7 @@ def _others(x: Array, *taken: int) -> Sequence[int]:
     return [dim for dim in range(x.ndim) if dim not in taken]
 
 
-def _per_shard(op: Dense, lhs: Array, rhs: Array, key: Key | None) -> Array:
+def _per_shard(op: Dense, lhs: Array, rhs: Array, draws: Draws | None) -> Array:
     """`op` on each device. Rows stay where they are, and the weight is gathered to them."""
     batch, summed, backend, dtype = op.batch, op.summed, op.backend, op.dtype
     mesh = jax.sharding.get_abstract_mesh()
@@ -149,10 +162,10 @@ def _per_shard(op: Dense, lhs: Array, rhs: Array, key: Key | None) -> Array:
     partial = tuple(axis for axes in inner for axis in axes)
     shards = Shards(rows, inner, columns)
 
-    def product(lhs: Array, rhs: Array, key: Key | None) -> Array:
+    def product(lhs: Array, rhs: Array, draws: Draws | None) -> Array:
         if not partial:
-            return op.on_device(lhs, rhs, shards, key)
-        y = dataclasses.replace(op, dtype=wide_dtype(dtype)).on_device(lhs, rhs, shards, key)
+            return op.on_device(lhs, rhs, shards, draws)
+        y = dataclasses.replace(op, dtype=wide_dtype(dtype)).on_device(lhs, rhs, shards, draws)
         return lax.psum(y, partial).astype(dtype)
 
     return jax.shard_map(
@@ -161,7 +174,7 @@ def _per_shard(op: Dense, lhs: Array, rhs: Array, key: Key | None) -> Array:
         out_specs=to_spec(rows + columns),
         axis_names=manual,
         check_vma=not backend.custom_calls,
-    )(lhs, rhs, key)
+    )(lhs, rhs, draws)
 
 
 def _spread(rows: Dims, shape: Sequence[int], auto_axes: Sequence[str]) -> Dims:

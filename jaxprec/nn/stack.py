@@ -20,11 +20,13 @@ from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.offload import offloading
 from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME, all_but_wide_arithmetic, choices_and
-from jaxprec.programs.marks import settled
+from jaxprec.programs.marks import marking, settled
 from jaxprec.programs.xla_cpu import widens_bf16_in_loops
 
 Remat = Literal["none", "keep_matmuls", "keep_dense", "full"]
 Call = Callable[[Any, Any], tuple[Any, Any]]
+IN_RUN = "in a run"
+"""Marks the equations that may take a `Run`'s variables for the stacks that they are."""
 _SAVED = {
     "none": all_but_wide_arithmetic,
     "keep_matmuls": choices_and(PRODUCT_NAME, EXPERT_PRODUCT_NAME),
@@ -106,10 +108,11 @@ class Stack(nnx.List):
                 return entry.apply(functools.partial(self._apply_one, call), x)
             if isinstance(entry, Run):
                 scan = functools.partial(_scanned, length=entry.length)
-                x, side = _purely(
-                    [*offload, scan], lambda body, x: self._apply(body, call, x), entry.body, x
-                )
-                sides += itertools.chain(*_unstack(side, entry.length))
+                with marking(IN_RUN):
+                    x, side = _purely(
+                        [*offload, scan], lambda body, x: self._apply(body, call, x), entry.body, x
+                    )
+                    sides += itertools.chain(*_unstack(side, entry.length))
                 continue
             # Outside the remat, so that the backward pass does not do this again.
             for param in _params(entry):

@@ -78,7 +78,8 @@ def split_linear(
     out_dtype = jnp.dtype(dtype if out_dtype is None else out_dtype)
     x = x.astype(dtype)
     note_flops(2 * x.size * n_out, matmul)
-    if isinstance(kernel, mm.Weight) or not (mm.splits_by_hand(backend) or is_marking()):
+    is_general = mm.splits_by_hand(backend) or is_marking(backend.stochastic)
+    if isinstance(kernel, mm.Weight) or not is_general:
         rows = x.reshape(math.prod(x.shape[:-1]), n_in)
         segments = mm.split_matmul(rows, kernel, backend, out_dtype, widths, mean_factor)
         segments = [y.reshape(*x.shape[:-1], y.shape[1]) for y in segments]

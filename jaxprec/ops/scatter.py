@@ -106,6 +106,7 @@ class Lookup:
     dtype: DTypeLike
     mode: Any
     batch = 0
+    takes_key = False
 
     def __call__(self, indices: Array, table: Array) -> Array:
         out = dims_of(indices) + without(dims_of(table)[1:], dims_of(indices))

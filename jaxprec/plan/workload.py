@@ -27,6 +27,7 @@ from jaxprec.recipe.registry import resolve
 from jaxprec.recipe.schema import Component, Recipe
 from jaxprec.sharding.parameters import weights
 from jaxprec.sharding.pipeline.costs import part_flops
+from jaxprec.sharding.reach import stackable
 from jaxprec.sharding.trees import tree_path
 
 
@@ -124,6 +125,7 @@ class Workload:
             jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
         ):
             flops = experiment.flops_per_batch(data)
+            model = stackable(model, experiment.task, _first(batch, 1))
             elements, copies, trained = _parameters(model, tuple(map(str, path)), kinds)
             costs = part_flops(model, path, kinds, loss, _first(batch, 1)) if kinds else []
             kept = {x: n / length for x, n in _kept_for_a_row(model, loss, batch).items()}

@@ -26,6 +26,10 @@ class Op(Protocol):
     def batch(self) -> int:
         """The input's leading dimensions that the weight shares. Any number of rows may follow."""
 
+    @property
+    def takes_key(self) -> bool:
+        """Whether its gradient is rounded stochastically."""
+
     def __call__(self, x: Array, w: Array, /) -> Array: ...
 
 
@@ -33,13 +37,13 @@ def marking(on: bool = True) -> contextlib.AbstractContextManager:
     return _marking(on)
 
 
-def is_marking() -> bool:
-    """Never inside a `shard_map`, whose author has chosen the collectives."""
-    return _marking.value and not jax.sharding.get_abstract_mesh().manual_axes
+def is_marking(takes_key: bool = False) -> bool:
+    """Inside a `shard_map`, whose author has chosen the collectives, only to hand out keys."""
+    return _marking.value and (takes_key or not jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def call_marked(op: Op, x: Array, w: Array) -> Array:
-    return marked_p.bind(x, w, op=op) if is_marking() else op(x, w)
+    return marked_p.bind(x, w, op=op) if is_marking(op.takes_key) else op(x, w)
 
 
 def _call(x: Array, w: Array, *, op: Op) -> Array:

@@ -26,6 +26,7 @@ from jaxprec.recipe.registry import TASKS, Resolved, find_class, resolve
 from jaxprec.recipe.schema import Component, Recipe
 from jaxprec.recipe.validation import MissingKey
 from jaxprec.sharding.layout import Layout
+from jaxprec.sharding.reach import stackable
 from jaxprec.sharding.trees import Tree, overlaid, split_model
 from jaxprec.train import CausalLM, MaskedLM, Regress, Task
 from jaxprec.train.step import Steps
@@ -198,14 +199,14 @@ class Experiment:
 
     def flops_per_batch(self, data: Dataset) -> dict[str, float]:
         """By kind of matmul, counting padding as tokens."""
-        graphdef, state = nnx.split(self.abstract_model)
+        batch = abstract_batch(data)
+        row = jax.tree.map(lambda x: x.update(shape=(1, *x.shape[1:])), batch)
+        graphdef, state = nnx.split(stackable(self.abstract_model, self.task, row))
 
         def loss(state: nnx.State, batch: Any) -> jax.Array:
             stack_runs(copy := nnx.merge(graphdef, state, copy=True))
             return self.task.loss(copy, batch, self.task.counts(batch))[0]
 
-        batch = abstract_batch(data)
-        row = jax.tree.map(lambda x: x.update(shape=(1, *x.shape[1:])), batch)
         rows = len(jax.tree.leaves(batch)[0])
         return {kind: count * rows for kind, count in training_flops(loss, state, row).items()}
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from jaxprec.sharding.gradients import Batch, Loss, device_gradients, has_racing
 from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.pipeline.costs import choose_stages
 from jaxprec.sharding.pipeline.device import pipeline_gradients, pipeline_totals
+from jaxprec.sharding.reach import Reach, find_reach
 from jaxprec.sharding.row_mixing import NAMES_AN_AXIS, find_mixing
 from jaxprec.sharding.row_rules import Mixing
 from jaxprec.sharding.trees import Tree, split_model
@@ -32,6 +33,14 @@ from jaxprec.stderr import say
 
 OVERFLOWED = "overflowed"
 """The side output that counts where an assumption failed, if the model makes any."""
+_READS_WEIGHTS = "it takes its kernels for plain arrays"
+
+
+class _Needs(NamedTuple):
+    """What a loss's traced program asks of the step."""
+
+    reach: Reach
+    mixing: Mixing | None
 
 
 class GradientStep:
@@ -116,6 +125,7 @@ class GradientStep:
 
         def on_device(layout: Layout | None, model: nnx.Module, rows: Batch, shared: Any) -> tuple:
             options: Any = {"grad_dtype": self._grad_dtype, "microbatches": self._microbatches}
+            options["with_keys"] = needs.reach.needs_keys or layout is None
             counts, step, first_row = shared
             shared = counts, step, fold(None, self._seed, step)
             if layout and stages:
@@ -125,13 +135,13 @@ class GradientStep:
             return device_gradients(model, checked, rows, *shared, **options)
 
         counts, forward = jax.tree.map(jnp.asarray, counts), functools.partial(_results, loss)
-        mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
+        needs = self._needs(forward, variables, batch, counts, with_gradient=True)
         self.stages = stages = self._stages(forward, batch, counts)
         if stages:
             self._say_once(stages.describe(self._microbatches))
         specs = (self._layout.specs(self._layout.trained(params)), P(), P(), P(), P())
         shared = counts, step, first_row
-        return self._on_mesh(on_device, mixing, specs, params, batch, variables, shared)
+        return self._on_mesh(on_device, needs, specs, params, batch, variables, shared)
 
     def totals(
         self,
@@ -158,9 +168,9 @@ class GradientStep:
             )
             return lax.psum(jax.tree.map(jnp.sum, each), work.axes)
 
-        mixing = self._mixing(forward, variables, batch, counts, with_gradient=False)
+        needs = self._needs(forward, variables, batch, counts, with_gradient=False)
         stages = self._stages(forward, batch, counts)
-        return self._on_mesh(on_device, mixing, P(), params, batch, variables, counts)
+        return self._on_mesh(on_device, needs, P(), params, batch, variables, counts)
 
     def measure(
         self,
@@ -193,8 +203,8 @@ class GradientStep:
             return sums, lax.pmax(jax.tree.map(lambda x: x.max(0), maxima), work.axes)
 
         counts, forward = jax.tree.map(jnp.asarray, counts), functools.partial(_results, loss)
-        mixing = self._mixing(forward, variables, batch, counts, with_gradient=True)
-        return self._on_mesh(on_device, mixing, P(), params, batch, variables, counts)
+        needs = self._needs(forward, variables, batch, counts, with_gradient=True)
+        return self._on_mesh(on_device, needs, P(), params, batch, variables, counts)
 
     def _stages(self, forward: Callable, batch: Batch, counts: Any) -> Stages | None:
         if not self._layout.stage_axes:
@@ -207,24 +217,35 @@ class GradientStep:
             self._said.add(message)
             say(message)
 
-    def _mixing(
+    def _needs(
         self, forward: Callable, variables: Tree, batch: Batch, counts: Any, *, with_gradient: bool
+    ) -> _Needs:
+        reach = Reach()
+        if self._layout.undeclared or self._layout.has_own_code:
+            reach = find_reach(forward, self.abstract_model, batch, counts)
+        if reach.into_weights and self._layout.stage_axes:
+            raise cannot_cut(_READS_WEIGHTS, "Read a kernel as `layer.kernel[...]`")
+        is_whole = self._layout.mesh.size == self._microbatches == 1
+        if is_whole or not (self._layout.undeclared or reach.into_weights):
+            return _Needs(reach, None)
+        mixing = self._mixing(forward, (variables, counts), batch, reach, with_gradient)
+        return _Needs(reach, mixing)
+
+    def _mixing(
+        self, forward: Callable, given: tuple, batch: Batch, reach: Reach, with_gradient: bool
     ) -> Mixing | None:
         """What keeps `forward`'s results from adding up over groups of rows."""
-        devices = self._layout.mesh.size
-        if devices == self._microbatches == 1 or not self._layout.undeclared:
-            return None
 
         def run(fixed: tuple, rows: Batch) -> tuple:
-            stack_runs(model := self.model(*fixed[:2]))
+            stack_runs(model := reach.fit(self.model(*fixed[:2])))
             return forward(model, rows, fixed[2])
 
         def gradient(fixed: tuple, rows: Batch) -> tuple:
             return jax.grad(lambda x: run((x, *fixed[1:]), rows)[0][0]["loss"])(fixed[0]), ()
 
-        fixed = split_model(self.abstract_model)[0], variables, counts
+        fixed = split_model(self.abstract_model)[0], *given
         mixing = find_mixing(run, fixed, batch, gradient if with_gradient else None)
-        if mixing == NAMES_AN_AXIS and devices > 1:
+        if mixing == NAMES_AN_AXIS and self._layout.mesh.size > 1:
             raise InputError(
                 f"This model or task cannot run on several devices: {mixing}. Write it for a whole "
                 "batch on one device, with no collective. The step makes the sums across devices."
@@ -246,7 +267,7 @@ class GradientStep:
     def _on_mesh(
         self,
         fn: Callable,
-        mixing: Mixing | None,
+        needs: _Needs,
         out_specs: Any,
         params: Tree,
         batch: Batch,
@@ -258,11 +279,13 @@ class GradientStep:
         def with_model(
             layout: Layout | None, params: Tree, rows: Batch, variables: Tree, shared: Any
         ) -> Any:
-            return fn(layout, self.model(params, variables), rows, shared)
+            return fn(layout, needs.reach.fit(self.model(params, variables)), rows, shared)
 
         layout, mesh = self._layout, self._layout.mesh
-        if mixing and mesh.size > 1:
-            self._say_once(f"XLA will split this model and task over the devices, since {mixing}")
+        reason = needs.mixing or (needs.reach.into_weights and _READS_WEIGHTS)
+        if reason and mesh.size > 1:
+            self._say_once(f"XLA will split this model and task over the devices, since {reason}")
+        if needs.reach.into_weights or (reason and mesh.size > 1):
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 return layout.pad(with_model(None, layout.trim(params), batch, variables, shared))
         tokens = P(layout.row_axes or None, *filter(None, [layout.sequence_axes]))

@@ -19,7 +19,6 @@ from jaxprec.parallel.mesh import joins_far_replicas, split_axes
 from jaxprec.programs.dead_code import without_dead_code
 from jaxprec.programs.scan_outputs import Fold, call_folding
 from jaxprec.sharding.layout import Layout
-from jaxprec.sharding.traced_loss import call_traced
 from jaxprec.sharding.trees import Tree
 from jaxprec.sharding.working_copy import WorkingCopy
 
@@ -42,6 +41,7 @@ def device_gradients(
     layout: Layout | None,
     grad_dtype: DTypeLike,
     microbatches: int,
+    with_keys: bool,
     first_row: Array | None = None,
 ) -> tuple[Tree, Tree, Array, Any, Array]:
     """The batch's gradients, the new variables, the loss, side outputs and the gradients' norm.
@@ -52,26 +52,27 @@ def device_gradients(
     overlaps = layout is not None and not has_racing_loops(layout.mesh)
     # Undeclared code might read the leaves of a scanned kernel, which would be only a shard.
     is_declared = layout is not None and not layout.undeclared
-    work = WorkingCopy(
-        model, layout, grad_dtype, once=overlaps and is_declared and microbatches == 1
-    )
+    once = overlaps and is_declared and microbatches == 1
+    work = WorkingCopy(model, layout, grad_dtype, once=once, with_keys=with_keys)
     device = lax.axis_index(work.axes) if work.axes else jnp.int32(0)
-    indices = row_indices(batch, layout) if layout and work.is_stochastic else None
+    indices = row_indices(batch, layout) if work.is_stochastic else None
     if first_row is not None:
         # Each part of a batch takes random bits of its own.
         device, indices = jax.tree.map(lambda x: x + first_row.astype(x.dtype), (device, indices))
     on_gpu = layout is not None and layout.mesh.devices.flat[0].platform == "gpu"
     batch = batch, indices
 
-    def loss_of(values: nnx.State, variables: nnx.State, numbered: Batch) -> tuple[Array, Any]:
-        rows, indices = numbered
-        model = work.model(values, variables, rows=None if indices is None else Rows(key, indices))
+    def results(model: nnx.Module, rows: Batch) -> tuple[Array, Any]:
         loss, side = loss_of_rows(model, rows, counts)
         return loss, (nnx.state(model, nnx.Not(nnx.Param)), (loss, dict(side)))
 
+    def loss_of(values: nnx.State, variables: nnx.State, numbered: Batch) -> tuple[Array, Any]:
+        rows, indices = numbered
+        own = None if indices is None else Rows(key, indices)
+        return work.call(results, work.model(values, variables, rows=own), rows, own, work.keys)
+
     def one_pass(folds: Any, variables: nnx.State, rows: Batch) -> tuple[Any, Any]:
-        own = loss_of if layout else functools.partial(call_traced, loss_of, grad_dtype)
-        both = functools.partial(jax.grad(own, has_aux=True), work.values, variables, rows)
+        both = functools.partial(jax.grad(loss_of, has_aux=True), work.values, variables, rows)
         live = functools.partial(without_dead_code, both) if work.has_frozen else both
         return call_folding(live, folds, for_gpu=on_gpu)
 
@@ -142,9 +143,9 @@ def has_racing_loops(mesh: Mesh) -> bool:
     return jax.__version_info__ < (0, 12) and mesh.devices.flat[0].platform == "cpu"
 
 
-def row_indices(rows: Batch, layout: Layout) -> Array:
+def row_indices(rows: Batch, layout: Layout | None) -> Array:
     """Of a device's rows in the whole batch. They go into micro-batches with those rows."""
-    return global_indices(jax.tree.leaves(rows)[0].shape[:1], [layout.row_axes])
+    return global_indices(jax.tree.leaves(rows)[0].shape[:1], [layout.row_axes if layout else ()])
 
 
 def split_rows(batch: Batch, count: int) -> Batch:

@@ -30,6 +30,7 @@ from jaxprec.parallel.mesh import (
 )
 from jaxprec.parallel.schedule import Pipeline
 from jaxprec.sharding.parameters import ParamSharding, Path, shard_parameters, weights
+from jaxprec.sharding.reach import has_own_code
 from jaxprec.sharding.trees import Tree, split_model, tree_path
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -52,6 +53,7 @@ class Layout:
 
     Attributes:
       undeclared: The class that keeps sequences from being sharded, if there is one.
+      has_own_code: Whether the model or the task has a class of the user's.
       row_axes, sequence_axes: Those that shard a batch's first dimension, and its second.
       context_axes, tensor_axes: The `sequence_axes` that serve each of those kinds of parallelism.
       arrival_axes: Those that shard its rows as the processes bring them.
@@ -74,6 +76,7 @@ class Layout:
             mesh,
             next(_undeclared(model, task, is_sequence_parallel), None),
         )
+        self.has_own_code = has_own_code(model, task)
         self.axes = axes_with(mesh)
         self.sequence_axes = () if self.undeclared else axes_with(mesh, Role.SEQUENCE)
         self._needs_whole = next(_undeclared(model, task, is_context_parallel), None)

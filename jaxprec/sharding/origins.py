@@ -83,6 +83,8 @@ class Origins:
             return [_joined([inputs[0], *choices]) for choices in zip(*branches, strict=True)]
         if name == "scan":
             return self._scan(equation, inputs, place)
+        if name == "optimization_barrier":
+            return inputs
         self.operands[place] = equation, inputs
         if name in _VIEWS and (view := inputs[0].view) and len(inputs) == 1:
             result = result._replace(view=view._replace(steps=(*view.steps, equation)))

@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 
 from jaxprec.dtypes import wide_dtype
 from jaxprec.matmul import Weight
+from jaxprec.matmul.dither import Draws
 from jaxprec.matmul.weight import Prepared
 from jaxprec.parallel.collectives import Axes, all_gather, all_reduce, reduce_scatter
 from jaxprec.parallel.explicit import Dims, dims_of
@@ -119,11 +120,14 @@ class ShardedUse:
     result: Any
     grad_dtype: DTypeLike
 
-    def __call__(self, x: Array, w: Array, ahead: Prepared | None) -> Array:
+    def __call__(
+        self, x: Array, w: Array, ahead: Prepared | None = None, draws: Draws | None = None
+    ) -> Array:
         """`ahead` is `w` as `quantize_ahead` gives it."""
-        if is_one_device() and isinstance(self.use, Matmul):
-            return self.use.apply(x, Weight(w, ahead), {})
-        return _apply(self, x, w, ahead)
+        is_local = is_one_device() or jax.sharding.get_abstract_mesh().manual_axes
+        if is_local and isinstance(self.use, Matmul):
+            return self.use.apply(x, Weight(w, ahead, draws=draws), {})
+        return _apply(self, x, w, ahead, draws)
 
     def _splitter(self, x: Array, w: Array) -> Any:
         labels, shapes = self.use.x + self.use.w + self.use.y, x.shape + w.shape + self.result.shape
@@ -193,45 +197,54 @@ class ShardedUse:
         result = dims_of(self.result), use.y
         return per_device(choose, operands, [result], self._identity("forward"))[0]
 
-    def backward(self, x: Array, w: Array, ahead: Prepared | None, dy: Array) -> tuple:
+    def backward(
+        self, x: Array, w: Array, ahead: Prepared | None, draws: Draws | None, dy: Array
+    ) -> tuple:
         use, splitter, mesh = self.use, self._splitter(x, w), jax.sharding.get_abstract_mesh()
         has_dx, sends_rows = jnp.issubdtype(x.dtype, jnp.inexact), self._sends_rows(x, w)
+        words, kind = jax.tree.flatten(draws)
 
         def choose(operands: list[Dims], _: list[Dims]) -> Local:
+            operands = operands[len(words) :]
             x_dims, y_dims = ([()] * len(dims) if sends_rows else dims for dims in operands[:2])
             split = splitter(x_dims, operands[2], y_dims)
             gather, of_weight = self._gatherer(split, w.shape, operands[3:], mesh)
 
-            def on_device(x: Array, dy: Array, w: Array, *arrays: Array) -> list[Array]:
-                weight = gather(w, arrays, again=True)
+            def on_device(*shards: Array) -> list[Array]:
+                own, (x, dy, w, *arrays) = shards[: len(words)], shards[len(words) :]
+                weight, draws = gather(w, arrays, again=True), jax.tree.unflatten(kind, own)
 
                 def apply(x: Array, value: Array) -> Array:
-                    return use.apply(x, Weight(value, weight.prepared), split.axes)
+                    return use.apply(x, Weight(value, weight.prepared, draws=draws), split.axes)
 
                 dx, dw = jax.vjp(apply, x, weight.value)[1](dy)
                 dw = split.finish(dw, self.grad_dtype).astype(w.dtype)
                 return [dw, all_reduce(dx, split.summed_into(use.x))] if has_dx else [dw]
 
             given = [split.dims(use.x), split.dims(use.y), *of_weight]
-            return Local(on_device, given, [split.gradient, given[0]][: 1 + has_dx])
+            whole: list[Dims] = [[()] * word.ndim for word in words]
+            return Local(on_device, whole + given, [split.gradient, given[0]][: 1 + has_dx])
 
         weight = self._weight(w, ahead)
         results = [(dims_of(w), weight[0][1]), (dims_of(x), use.x)][: 1 + has_dx]
-        operands = [(x, use.x), (dy, use.y), *weight]
-        dw, *dx = per_device(choose, operands, results, self._identity("backward"))
-        return dx[0] if dx else None, dw, None
+        operands = [(word, labelled("key", word.ndim)) for word in words]
+        operands += [(x, use.x), (dy, use.y), *weight]
+        dw, *dx = per_device(choose, operands, results, self._identity(f"backward {kind}"))
+        return dx[0] if dx else None, dw, None, None
 
 
 _apart = lax.optimization_barrier
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _apply(use: ShardedUse, x: Array, w: Array, ahead: Prepared | None) -> Array:
+def _apply(
+    use: ShardedUse, x: Array, w: Array, ahead: Prepared | None, draws: Draws | None
+) -> Array:
     return use.forward(x, w, ahead)
 
 
 _apply.defvjp(
-    lambda use, *operands: (use.forward(*operands), operands),
+    lambda use, x, w, ahead, draws: (use.forward(x, w, ahead), (x, w, ahead, draws)),
     lambda use, operands, dy: use.backward(*operands, dy),
 )
 

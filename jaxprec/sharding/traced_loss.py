@@ -1,20 +1,25 @@
 """A loss that was written for one device, with each use of a weight made by `sharded_use`.
 
 All else is left to the partitioner, so it may mix rows, draw random numbers or constrain shardings.
+Inside a `shard_map`, the uses are only given their random keys.
 """
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jaxprec.dtypes import is_narrow
+from jaxprec.matmul.dither import Draws
+from jaxprec.matmul.weight import Prepared
+from jaxprec.nn.frozen import trainable
 from jaxprec.parallel.per_device import is_one_device
 from jaxprec.programs.bodies import scan_counts
 from jaxprec.programs.edits import Editor, Place
@@ -22,8 +27,10 @@ from jaxprec.programs.interpreter import is_float
 from jaxprec.programs.marked import marked_p, marking
 from jaxprec.programs.replay import bind
 from jaxprec.sharding.origins import Origin, Origins, View, may_be_data
+from jaxprec.sharding.parameters import Path
 from jaxprec.sharding.quantized_ahead import can_quantize_ahead, quantize_ahead
 from jaxprec.sharding.sharded_use import ShardedUse, broadcast
+from jaxprec.sharding.trees import tree_path
 from jaxprec.sharding.uses import Matmul, use_of
 
 _BROADCASTING = {"add", "add_any", "sub", "mul", "div", "max", "min", "pow"}
@@ -46,21 +53,30 @@ class TracedLoss(Editor):
     """Call it with the inputs of `program`, of which only the trained ones may change."""
 
     def __init__(
-        self, program: Any, inputs: Sequence[Any], origins: Sequence[Origin], grad_dtype: DTypeLike
+        self,
+        program: Any,
+        inputs: Sequence[Any],
+        origins: Sequence[Origin],
+        grad_dtype: DTypeLike,
+        draws: Mapping[int, Draws] | None = None,
     ):
-        """It quantizes the weights now, for every call."""
+        """It quantizes the weights now, for every call. `draws` are those of some inputs."""
         self._program, self._grad_dtype = program, grad_dtype
         operands = Origins(program, origins).operands
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            operands = {}
+        if is_local := jax.sharding.get_abstract_mesh().manual_axes:
+            operands = {at: x for at, x in operands.items() if draws and x[0].primitive is marked_p}
         found = {place: self._site(*operands[place]) for place in operands}
         self._sites = {place: site for place, site in found.items() if site}
         super().__init__(self._sites)
-        self._ahead: dict[Place, Any] = {}
+        self._ahead: dict[Place, tuple[Prepared | None, Draws | None]] = {}
         quantized = functools.cache(lambda use, view: quantize_ahead(use, _whole(view, inputs)))
         for place, (_, sharded, view) in self._sites.items():
-            if sharded and view and can_quantize_ahead(sharded.use):
-                self._ahead[place] = quantized(sharded.use, view)
+            if not (sharded and view and isinstance(use := sharded.use, Matmul)):
+                continue
+            prepared = quantized(use, view) if can_quantize_ahead(use) and not is_local else None
+            own = (draws or {}).get(view.input) if use.fn.takes_key else None
+            if prepared or own:
+                self._ahead[place] = prepared, own and _draws_of(view, inputs, own)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return self.run(self._program, *inputs)
@@ -102,7 +118,7 @@ class TracedLoss(Editor):
         (position, sharded, _), inputs = self._sites[place], [*map(jnp.asarray, inputs)]
         w = inputs[position]
         if sharded:
-            y = sharded(inputs[1 - position], w, self._ahead.get(place))
+            y = sharded(inputs[1 - position], w, *self._ahead.get(place, ()))
             return [checkpoint_name(y, _PRODUCT) if sharded.use.is_product else y]
         if equation.primitive.name == "broadcast_in_dim":
             dims = tuple(equation.params["broadcast_dimensions"])
@@ -111,7 +127,7 @@ class TracedLoss(Editor):
         return bind(equation, inputs)
 
     def _scan(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
-        """It also takes a slice of each weight that was quantized as a stack."""
+        """It also takes a slice of what was made ahead for each stack of weights."""
         (fixed, carried), params = scan_counts(equation), equation.params
         here = self.place(equation)
         views: Any = {place: self._sites[place].view for place in self._ahead}
@@ -139,15 +155,25 @@ class TracedLoss(Editor):
         return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=policy)(*inputs)
 
 
-def call_traced(fn: Callable, grad_dtype: DTypeLike, trained: Any, state: Any, rows: Any) -> Any:
-    """`fn(trained, state, rows)`, as a `TracedLoss`."""
+def call_traced(
+    fn: Callable, model: nnx.Module, rows: Any, draws: Mapping[Path, Draws], grad_dtype: DTypeLike
+) -> Any:
+    """`fn(model, rows)` on a copy, as a `TracedLoss`. `draws` are those of some parameters."""
+    graphdef, trained, state = nnx.split(model, trainable, ...)  # type: ignore[misc]
+
+    def pure(trained: nnx.State, state: nnx.State, rows: Any) -> Any:
+        return fn(nnx.merge(graphdef, trained, state, copy=True), rows)
+
     with marking():
-        program, shapes = jax.make_jaxpr(fn, return_shape=True)(trained, state, rows)
+        program, shapes = jax.make_jaxpr(pure, return_shape=True)(trained, state, rows)
     origins = [Origin(is_trained=True) for _ in jax.tree.leaves(trained)]
     origins += [Origin() for _ in jax.tree.leaves(state)]
     origins += [Origin(is_data=may_be_data(x)) for x in jax.tree.leaves(rows)]
+    # Each path runs from the pair, through the model, to its Variable's array.
+    paths = (tree_path(path[1:-1]) for path, _ in jax.tree.leaves_with_path((trained, state)))
+    by_input = {at: draws[path] for at, path in enumerate(paths) if path in draws}
     inputs = jax.tree.leaves((trained, state, rows))
-    results = TracedLoss(program, inputs, origins, grad_dtype)(*inputs)
+    results = TracedLoss(program, inputs, origins, grad_dtype, by_input)(*inputs)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
@@ -162,6 +188,19 @@ def _is_given_to_rows(equation: Any, aval: Any, origin: Origin, meets_rows: bool
         gains_rows = result.shape[0] > 1 and (0 not in dims or aval.shape[0] == 1)
         return gains_rows and is_narrow(aval.dtype)
     return meets_rows or equation.primitive.name == "broadcast_in_dim"
+
+
+def _draws_of(view: View, inputs: Sequence[Array], draws: Draws) -> Draws:
+    """As `_whole`. Each slice of a user's own stack is a layer, and a `Run`'s have their keys."""
+    lengths = iter(jax.eval_shape(lambda: _whole(view, inputs)).shape)
+    keyed = draws.key.ndim - 1
+    for step in view.steps:
+        if isinstance(step, tuple):
+            length, keyed = next(lengths), keyed - 1
+            draws = draws.scanned(length) if keyed < 0 else draws
+        elif step.primitive.name == "slice":
+            draws = draws.sliced(*step.params["start_indices"])
+    return draws
 
 
 def _whole(view: View, inputs: Sequence[Array]) -> Array:

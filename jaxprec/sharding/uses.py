@@ -102,12 +102,10 @@ class Matmul(Use):
         labels = self.x[:free], self.x[free:], self.y[free:]
         shards = Shards(*([axes.get(label, ()) for label in own] for own in labels))
         if op.batch:
-            return op.on_device(x, w, shards)
+            return op.on_device(x, w, shards, weight.draws)
         rows, columns, matrix = x.shape[:free], w.shape[op.summed :], self.as_matrix(w)
-        x, dither = (
-            x.reshape(math.prod(rows), len(matrix)),
-            shards.dither(op.backend, rows, columns),
-        )
+        x = x.reshape(math.prod(rows), len(matrix))
+        dither = shards.dither(op, rows, columns, weight.draws)
         y = matmul(x, Weight(matrix, weight.prepared), op.backend, op.dtype, shards.axes, dither)
         return y.reshape(rows + columns)
 

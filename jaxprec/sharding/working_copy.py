@@ -31,7 +31,8 @@ from jaxprec.sharding.layout import Layout
 from jaxprec.sharding.parameters import ParamSharding, Path, WeightLayer, weights
 from jaxprec.sharding.replica_sums import GatheredInScan, Sum
 from jaxprec.sharding.routes import Route
-from jaxprec.sharding.trees import Tree, split_model
+from jaxprec.sharding.traced_loss import call_traced
+from jaxprec.sharding.trees import Tree, split_model, tree_path
 
 _SMALLEST_IN_SCAN = 0.1
 """Of the largest shard in the same scan."""
@@ -98,7 +99,8 @@ class WorkingCopy:
       values: One array for each parameter of the stacked model that is not frozen.
       variables: The stacked model's other state.
       params: What each layer gets for each of its parameters, such as a `Weight`.
-      is_stochastic: Whether any layer's format takes random bits, for which `model` needs `rows`.
+      keys: Those of the layers whose matrices are plain arrays, if they were asked for.
+      is_stochastic: Whether any layer's format may take random bits, for which `call` needs `rows`.
     """
 
     def __init__(
@@ -109,15 +111,18 @@ class WorkingCopy:
         *,
         once: bool = False,
         stages: Stages | None = None,
+        with_keys: bool = False,
     ):
         """Takes over `model`, whose arrays are this device's shards, or with no layout, whole.
 
         Args:
           once: It serves one pass, so that scans may gather their own weights.
           stages: With these it has only the layers of this device's stages, stacked by kind.
+          with_keys: Whether a stochastic format may multiply by a plain array.
         """
+        self._layout = layout
         self.axes, self._grad_dtype = layout.axes if layout else (), grad_dtype
-        self.is_stochastic = layout is not None and _bind(model, layout, grad_dtype)
+        self.is_stochastic = (layout is not None and _bind(model, layout, grad_dtype)) or with_keys
         self._kinds = _stage(model, layout, stages) if layout and stages else {}
         # Stacked first, so that what follows is compiled once for each run of layers.
         stack_runs(model)
@@ -140,6 +145,15 @@ class WorkingCopy:
         self._trained = _map(working, self._stored)
         self.params = nnx.merge_state(self._trained, _map(working, frozen))
         self.values = _map(value, self._trained)
+        self.keys = self._layer_keys() if with_keys else nnx.State({})
+
+    def _layer_keys(self) -> nnx.State:
+        keys = {}
+        for path, param in nnx.to_flat_state(self.params):
+            if isinstance(value := param.get_value(), Array) and value.ndim > 1:
+                layers = [Draws.of_layer(_name(layer)).key for layer in self._paths(path)]
+                keys[path] = np.stack(layers) if len(layers) > 1 else layers[0]
+        return nnx.from_flat_state(keys)
 
     def kind_at(self, path: Path) -> int | None:
         """The kind of layer that has this leaf, if only its stage has it."""
@@ -167,6 +181,20 @@ class WorkingCopy:
         )
         trained, frozen = nnx.split_state(params, trainable, ...)
         return nnx.merge(self._graphdef, _map(put, trained, values), frozen, variables, copy=True)
+
+    def call(
+        self, fn: Callable, model: nnx.Module, batch: Any, rows: Rows | None, keys: nnx.State
+    ) -> Any:
+        """`fn(model, batch)`, to be differentiated. It may get a copy of `model`."""
+        axes = self._layout.sequence_axes if self._layout else ()
+        draws = {
+            tree_path(path): Draws(key, sequence_axes=axes).at(rows)
+            for path, key in jax.tree.leaves_with_path(keys)
+            if rows
+        }
+        if self._layout and not draws:
+            return fn(model, batch)
+        return call_traced(fn, model, batch, draws, self._grad_dtype)
 
     def sums(self, earlier: nnx.State | None, *, in_scans: bool) -> nnx.State:
         """What rounds each gradient, shards it as its parameter is, and adds it over the devices.
@@ -284,10 +312,13 @@ def _draws(path: Path, at: ParamSharding, layout: Layout) -> Draws:
     """A tensor-parallel layer has whole sequences, and a column-parallel one some columns."""
     sequence_axes = tuple(axis for axis in layout.sequence_axes if axis not in at.tensor_axes)
     columns = TensorGroup(at.tensor_axes if at.dim == -2 else ())
-    name = "/".join(path)
     return Draws.of_layer(
-        name, sequence_axes=sequence_axes, columns=columns, widths=at.tensor_widths
+        _name(path), sequence_axes=sequence_axes, columns=columns, widths=at.tensor_widths
     )
+
+
+def _name(path: tuple) -> str:
+    return "/".join(map(str, path))
 
 
 def _stored(

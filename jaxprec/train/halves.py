@@ -40,8 +40,8 @@ def suits_halves(layout: Layout, parameters: int, batch: Batch, microbatches: in
     return (
         layout.mesh.size == 1
         and layout.mesh.devices.flat[0].platform == "cpu"
-        # Only a declaration says that the rows do not mix.
-        and not layout.undeclared
+        # Only a declaration says that the rows do not mix, and a user tests theirs on one device.
+        and not (layout.undeclared or layout.has_own_code)
         and rows % (2 * microbatches) == 0
         and tokens >= LEAST_TOKENS
         and LEAST_WORK <= tokens * parameters <= MOST_WORK

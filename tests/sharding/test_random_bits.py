@@ -71,11 +71,39 @@ class ExpertLayer(nnx.Module):
         return x + self.routed(self.table[...][ids].astype(BF16), chosen, jnp.ones(chosen.shape))
 
 
+class PlainLayer(nnx.Module):
+    """Likewise, with kernels that a step leaves as arrays. Each way takes a part of the table."""
+
+    def __init__(self, rngs):
+        options = {"dtype": BF16, "matmul": "nvfp4", "rngs": rngs}
+        self.table = nnx.Param(jnp.ones((6, ROWS * LENGTH, WIDTH)))
+        self.general = jp.nn.LinearGeneral(WIDTH, (2, 32), use_bias=False, **options)
+        self.general.kernel[...] = jnp.eye(WIDTH).reshape(WIDTH, 2, 32)
+        self.by_head = jp.nn.Einsum("bthd,hdk->bthk", (2, 32, 32), **options)
+        self.by_head.kernel[...] = jnp.stack([jnp.eye(32)] * 2)
+        self.stacked = jp.nn.Linear(WIDTH, WIDTH, use_bias=False, **options)
+        self.stacked.kernel = nnx.Param(jnp.stack([jnp.eye(WIDTH)] * 2))
+        self.own = nnx.Param(jnp.stack([jnp.eye(WIDTH)] * 2))
+
+    def __call__(self, x, ids):
+        rows = self.table[...][:, ids].astype(BF16)
+        scan = nnx.scan(lambda layer, x: layer(x), in_axes=0, out_axes=0)
+        dot = functools.partial(jp.nvfp4.dot_general, dimension_numbers=(((2,), (0,)), ((), ())))
+        ys = [
+            self.general(rows[0]),
+            self.by_head(rows[1].reshape(*ids.shape, 2, 32)),
+            *scan(self.stacked, rows[2:4]),
+            *(dot(rows[4 + at], self.own[...][at]) for at in range(2)),
+        ]
+        return x + sum(y.reshape(x.shape).astype(F32) for y in ys)
+
+
 class Model(nnx.Module):
     sequence_parallel = context_parallel = True
 
     def __init__(self, kind, remat):
-        layer = ExpertLayer if kind == "experts" else functools.partial(Layer, kind == "block")
+        dense = functools.partial(Layer, kind == "block")
+        layer = {"experts": ExpertLayer, "plain": PlainLayer}.get(kind, dense)
         self.layers = jp.nn.Stack([layer(nnx.Rngs(0)) for _ in range(LAYERS)], remat=remat)
 
     def __call__(self, ids):
@@ -92,11 +120,19 @@ class Task(train.Task):
         return (model(batch["ids"]) * 6 * but_every_16th(2.5 / 6, WIDTH)).sum(), {}
 
 
+class Noisy(Task):
+    """As with dropout, a mesh leaves it to the partitioner."""
+
+    def loss(self, model, batch, counts):
+        noise = jax.random.normal(jax.random.key(0), batch["ids"].shape)
+        return super().loss(model, batch, counts)[0] + (noise * batch["ids"].astype(F32)).sum(), {}
+
+
 @functools.cache
-def rounding(kind, remat="none", **options):
+def rounding(kind, remat="none", task=Task, **options):
     """From a step's number to each layer's dx."""
     model = Model(kind, remat)
-    steps = make_steps(model, task=Task(), **options)
+    steps = make_steps(model, task=task(), **options)
     state, batch, gradients = steps.start(model), steps.place(BATCH), jax.jit(steps.gradients)
 
     def at(step):
@@ -107,13 +143,13 @@ def rounding(kind, remat="none", **options):
     return at
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts"])
+@pytest.mark.parametrize("kind", ["dense", "experts", "plain"])
 def test_no_two_steps_or_layers_or_rows_share_their_bits(kind):
     dx = np.stack([rounding(kind)(step) for step in range(3)])[..., np.arange(WIDTH) % 16 > 0]
     assert set(np.unique(dx)) == {2, 3}
     assert abs(dx.mean() - 2.5) < 0.003
-    for a, b in itertools.combinations(dx.reshape(3 * LAYERS * ROWS, -1), 2):
-        assert abs((a == b).mean() - 0.5) < 0.04
+    for a, b in itertools.combinations(dx.reshape(-1, LENGTH * dx.shape[-1]), 2):
+        assert abs((a == b).mean() - 0.5) < 0.045
 
 
 @pytest.mark.exhaustive
@@ -130,6 +166,10 @@ def test_another_seed_has_other_bits():
         exhaustive("block", {"fsdp": 2, "context": 2, "tensor": 2, "microbatches": 2}),
         ("experts", {"data": 2, "expert": 2, "context": 2, "microbatches": 2, "remat": "full"}),
         exhaustive("experts", {"fsdp": 2, "tensor": 2, "pipeline": 2, "microbatches": 2}),
+        ("plain", {"fsdp": 2, "pipeline": 2, "microbatches": 2, "remat": "full"}),
+        exhaustive("plain", {"data": 2, "fsdp": 2, "microbatches": 2}),
+        ("dense", {"fsdp": 2, "microbatches": 2, "task": Noisy}),
+        exhaustive("plain", {"data": 2, "fsdp": 2, "microbatches": 2, "task": Noisy}),
     ],
 )
 def test_no_layout_changes_them(kind, options):

@@ -33,6 +33,7 @@ def pipeline_gradients(
     stages: Stages,
     grad_dtype: DTypeLike,
     microbatches: int,
+    with_keys: bool,
 ) -> tuple[Tree, Tree, Array, Any, Array]:
     """As `device_gradients`."""
 
@@ -40,7 +41,7 @@ def pipeline_gradients(
         loss, side = loss_of_rows(model, rows, counts)
         return loss, dict(side)
 
-    work = WorkingCopy(model, layout, grad_dtype, stages=stages)
+    work = WorkingCopy(model, layout, grad_dtype, stages=stages, with_keys=with_keys)
     seed = step, lax.axis_index(work.axes)
     (loss, side), gradients, variables = _run(
         results, work, batch, layout, stages, microbatches, seed, key
@@ -76,24 +77,26 @@ def _run(
     """The sums of `fn`'s results, this device's gradients of the first, and the new variables."""
     indices = row_indices(batch, layout) if work.is_stochastic and key is not None else None
     axes, rows = layout.stage_axes, split_rows((batch, indices), microbatches)
-    trees = work.values, work.params, work.variables, rows
+    trees = work.values, work.params, work.variables, work.keys, rows
     paths, leaves = zip(*jax.tree.leaves_with_path(trees), strict=True)
-    trained, _, updated, batched = (
+    trained, _, updated, keyed, batched = (
         [at for at, path in enumerate(paths) if path[0].idx == tree] for tree in range(len(trees))
     )
     kinds = {at: work.kind_at(tree_path(path[1:])) for at, path in enumerate(paths)}
     owners = {at: kind for at, kind in kinds.items() if kind is not None and at not in batched}
     arrays = dict(enumerate(leaves))
-    # Variables are stored whole on every device, so each takes its own rows of their stacks.
-    for at in owners.keys() & set(updated):
+    # Variables and keys are whole on every device, so each takes its own rows of their stacks.
+    for at in owners.keys() & {*updated, *keyed}:
         arrays[at] = Route(axes, None).to_stage(leaves[at])
+
+    def results(model: nnx.Module, rows: Batch) -> tuple[Any, nnx.State]:
+        return fn(model, rows), nnx.state(model, nnx.Not(nnx.Param))
 
     def traced(*inputs: Array) -> tuple[Any, nnx.State]:
         *state, (rows, indices) = jax.tree.unflatten(jax.tree.structure(trees), inputs)
-        values, params, variables = state
+        values, params, variables, keys = state
         own = None if key is None or indices is None else Rows(key, indices)
-        model = work.model(values, variables, params, own)
-        return fn(model, rows), nnx.state(model, nnx.Not(nnx.Param))
+        return work.call(results, work.model(values, variables, params, own), rows, own, keys)
 
     types = [
         jax.ShapeDtypeStruct(jnp.shape(x)[at in owners or at in batched :], jnp.result_type(x))
