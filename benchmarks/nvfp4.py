@@ -1,4 +1,4 @@
-"""`text-tiny`'s held-out loss in NVFP4, and with each part of that recipe taken away.
+"""`text-tiny`'s held-out loss in NVFP4: whole, without each part of it, and with a wide last layer.
 
 python benchmarks/nvfp4.py [FOLDER [SEEDS [RUN]...]]
 
@@ -44,11 +44,12 @@ ABLATIONS = {
     "no-2d-blocks": WeightsInLines(),
     "no-stochastic-rounding": Portable(stochastic=False),
 }
+WIDER = {"last-layer-in-bf16": ["precision.preset=nvfp4", "precision.exempt_last_layers=1"]}
 
 
-def held_out_loss(folder: Path, preset: str, seed: int) -> float:
-    run_dir = folder / f"{preset}-{seed}"
-    keys = [f"precision.preset={preset}", f"seed={seed}", f"run_dir={run_dir}"]
+def held_out_loss(folder: Path, name: str, seed: int) -> float:
+    run_dir = folder / f"{name}-{seed}"
+    keys = [*WIDER.get(name, [f"precision.preset={name}"]), f"seed={seed}", f"run_dir={run_dir}"]
     # The check before the first step would find that an ablation breaks NVFP4's rule.
     with mock.patch("jaxprec.train.trainer.check_calls", return_value=[]):
         run_recipe(load_recipe("text-tiny", keys))
@@ -60,7 +61,7 @@ def main(folder: str = "runs/nvfp4", seeds: str = "0,1", *runs: str) -> None:
         dataclasses.replace(NVFP4, name=name, backends={backend.name: backend}).register()
     losses = {
         name: np.array([held_out_loss(Path(folder), name, int(x)) for x in seeds.split(",")])
-        for name in dict.fromkeys(["bf16", *(runs or ["nvfp4", *ABLATIONS])])
+        for name in dict.fromkeys(["bf16", *(runs or ["nvfp4", *ABLATIONS, *WIDER])])
     }
     print(f"{describe_machine()}\n| Run | Seeds {seeds} | Over bf16 |\n|---|---|---|")
     for name, own in losses.items():
