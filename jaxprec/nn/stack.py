@@ -3,7 +3,7 @@
 import abc
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxprec.errors import check_choice
 from jaxprec.matmul import Weight
 from jaxprec.nn.frozen import is_frozen
-from jaxprec.nn.staged import Staged
+from jaxprec.nn.staged import Staged, cannot_cut
 from jaxprec.ops.assumptions import assume, is_optimistic, noting_assumptions
 from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import PRODUCT_NAME
@@ -41,6 +41,10 @@ class Run(nnx.Module):
     def __init__(self, body: nnx.List, length: int):
         self.body = body
         self.length = length
+
+    @property
+    def layer_count(self) -> int:
+        return self.length * len(self.body)
 
 
 class Deferred(abc.ABC):
@@ -84,18 +88,49 @@ class Stack(nnx.List):
         self.remat = remat
         self.offload_above = offload_above
 
+    @property
+    def entries(self) -> list[Any]:
+        """Its layers. In a working copy, a `Run` or a `Staged` stands for several."""
+        return [*super().__iter__()]
+
+    def refill(self, entries: Iterable[nnx.Module]) -> None:
+        del self[:]
+        self.extend(entries)
+
+    def __len__(self) -> int:
+        return sum(x.layer_count if isinstance(x, Run | Staged) else 1 for x in self.entries)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._layers())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._layers()[index]
+
+    def _layers(self) -> list[Any]:
+        """Code that looks for layers would pass over what stands for them."""
+        entries = self.entries
+        if any(isinstance(x, Staged) for x in entries):
+            raise cannot_cut(
+                "the layers of its nn.Stack are read or called one by one",
+                "Call it as `self.layers(x, ...)`",
+            )
+        if any(isinstance(x, Run) for x in entries):
+            raise RuntimeError("These layers are stacked for a scan. Give their Stack scan=False.")
+        return entries
+
     @settled()
     def __call__(self, x: Any, *shared: Any) -> Any:
-        return self._apply(self, lambda layer, x: (layer(x, *shared), None), x)[0]
+        return self._apply(self.entries, lambda layer, x: (layer(x, *shared), None), x, True)[0]
 
     @settled()
     def with_side_outputs(self, x: Any, *shared: Any) -> tuple[Any, list[Any]]:
         """For layers that return `(x, side)`: the last x, and each layer's side output."""
-        return self._apply(self, lambda layer, x: layer(x, *shared), x)
+        return self._apply(self.entries, lambda layer, x: layer(x, *shared), x, True)
 
-    def _apply(self, entries: Sequence, call: Call, x: Any) -> tuple[Any, list[Any]]:
+    def _apply(
+        self, entries: Sequence, call: Call, x: Any, outermost: bool = False
+    ) -> tuple[Any, list[Any]]:
         sides: list[Any] = []
-        outermost = entries is self
         # Nothing else stops XLA from gathering the weights of all these layers at once.
         paced = len(entries) > 1 and any(map(_gathers_weights, entries))
         offload = []

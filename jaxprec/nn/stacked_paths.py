@@ -18,7 +18,7 @@ class StackedPaths:
     def __init__(self, model: nnx.Module):
         self._layers: dict[Path, list[Path]] = {}
         for path, stack in nnx.iter_modules(model):
-            if isinstance(stack, Stack) and any(isinstance(entry, Run | Staged) for entry in stack):
+            if isinstance(stack, Stack) and any(isinstance(x, Run | Staged) for x in stack.entries):
                 self._add(path, stack)
 
     def __call__(self, path: Path) -> list[Path]:
@@ -30,7 +30,7 @@ class StackedPaths:
 
     def _add(self, path: Path, stack: Stack) -> None:
         start = 0
-        for index, entry in enumerate(stack):
+        for index, entry in enumerate(stack.entries):
             if isinstance(entry, Staged):
                 for kind, rows in enumerate(entry.rows):
                     held = [row for row in rows if row is not None or kind not in entry.tied]

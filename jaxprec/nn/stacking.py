@@ -21,14 +21,15 @@ def stack_runs(model: nnx.Module) -> None:
     tied = _holders_of_ties(model)
     for path, stack in _outermost_stacks(model):
         if stack.scan:
-            alone = {index for index in range(len(stack)) if (*path, index) in tied}
-            _refill(stack, _rolled(list(stack), _kinds(list(stack), alone)))
+            entries = stack.entries
+            alone = {index for index in range(len(entries)) if (*path, index) in tied}
+            stack.refill(_rolled(entries, _kinds(entries, alone)))
 
 
 def unstack_runs(model: nnx.Module) -> None:
     """Undo `stack_runs` and `stage_layers`."""
     for _, stack in _outermost_stacks(model):
-        _refill(stack, _unrolled(stack))
+        stack.refill(_unrolled(stack.entries))
 
 
 def largest_stack(model: nnx.Module) -> tuple[tuple, Stack] | None:
@@ -63,7 +64,7 @@ def stage_layers(model: nnx.Module, path: tuple, stages: Stages) -> Staged:
         first = stages.kinds.index(kind)
         layers = [[stack[first if index is None else index]] for index in rows[-1]]
         body.append(stack[first] if kind in tied else _joined(layers).body[0])
-    _refill(stack, [staged := Staged(nnx.List(body), tuple(rows), tied)])
+    stack.refill([staged := Staged(nnx.List(body), tuple(rows), tied)])
     return staged
 
 
@@ -134,11 +135,6 @@ def _unstaged(staged: Staged) -> list[nnx.Module]:
         own = [layer] * len(rows) if kind in staged.tied else _unstacked(run)
         layers |= {index: x for index, x in zip(rows, own, strict=True) if index is not None}
     return [layers[index] for index in sorted(layers)]
-
-
-def _refill(stack: Stack, entries: list[nnx.Module]) -> None:
-    stack.clear()
-    stack.extend(entries)
 
 
 def _joined(repeats: Sequence[list[nnx.Module]]) -> Run:

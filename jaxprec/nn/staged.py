@@ -1,7 +1,7 @@
 """What stands in for a stack's layers while a pipeline's step is traced."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +37,9 @@ class Staged(nnx.Module):
     ):
         self.body, self.rows, self.tied = body, rows, tied
 
-    def __call__(self, *args: Any, **options: Any) -> NoReturn:
-        raise cannot_cut(
-            "the layers of its nn.Stack are called one by one", "Call it as `self.layers(x, ...)`"
-        )
+    @property
+    def layer_count(self) -> int:
+        return len({index for rows in self.rows for index in rows} - {None})
 
     def apply(self, call: Callable[[Any, Any], tuple[Any, Any]], x: Any) -> tuple[Any, list[Any]]:
         """The last x, and each layer's side output. They are right only once the trace is cut."""

@@ -225,6 +225,11 @@ class GradientStep:
             reach = find_reach(forward, self.abstract_model, batch, counts)
         if reach.into_weights and self._layout.stage_axes:
             raise cannot_cut(_READS_WEIGHTS, "Read a kernel as `layer.kernel[...]`")
+        if reach.into_stacks and self._layout.stage_axes:
+            raise cannot_cut(
+                "it reaches into an nn.Stack for layers or their variables",
+                "Let each layer return what is needed as a side output",
+            )
         is_whole = self._layout.mesh.size == self._microbatches == 1
         if is_whole or not (self._layout.undeclared or reach.into_weights):
             return _Needs(reach, None)

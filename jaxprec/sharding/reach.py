@@ -5,6 +5,7 @@ A working copy stacks repeating layers, and holds each kernel as a `Weight`. A p
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -30,8 +31,8 @@ _UNCHANGED = {"moved", "carry", "stop_gradient", "name", "copy"}
 class Reach(NamedTuple):
     """Attributes:
 
-    into_stacks: It reads a stack's layers, or their variables, from outside the stack's call.
-    into_weights: It takes a kernel for an array, or reads or changes the leaves of its `Weight`.
+    into_stacks: It reads or counts a stack's layers or their variables, outside its call.
+    into_weights: It takes a kernel for an array, or reads or counts the leaves of its `Weight`.
     needs_keys: It multiplies by a plain array, in a format that rounds gradients stochastically.
     """
 
@@ -64,9 +65,17 @@ def stackable(model: nnx.Module, task: Any, batch: Any) -> nnx.Module:
 
 def find_reach(fn: Callable[..., Any], model: nnx.Module, *inputs: Any) -> Reach:
     """That of `fn(model, *inputs)`. Only shapes are read."""
-    for allowed in (Reach(), Reach(into_stacks=True), Reach(into_stacks=True, into_weights=True)):
-        if traced := _trace(allowed, fn, model, inputs):
-            return _reach_in(allowed, *traced)
+    for into_weights, into_stacks in itertools.product([False, True], repeat=2):
+        reach = Reach(into_stacks, into_weights)
+        baited = _trace(reach, fn, model, inputs, with_bait=True)
+        if baited is None or baited.reads_a_stack() or baited.reads_bait():
+            continue
+        if baited.has_bait():
+            # Code that only counts leaves or layers reads no array, but its numbers change.
+            plain = _trace(reach, fn, model, inputs, with_bait=False)
+            if plain is None or plain.outline() != baited.outline():
+                continue
+        return reach._replace(needs_keys=baited.needs_keys())
     return Reach()  # The error is the user's own, and the step will raise it.
 
 
@@ -78,49 +87,71 @@ class _Baited(Weight):
     bait: Array | None = None
 
 
+class _Trace:
+    """The values of a program whose first inputs are `model`'s arrays."""
+
+    def __init__(self, model: nnx.Module, program: Any):
+        given = [Value("input", aval, []) for aval in program.in_avals]
+        self._values = Dataflow(program, given).values
+        leaves = zip(jax.tree.leaves_with_path(nnx.state(model)), given, strict=False)
+        self._paths = {value: tree_path(path) for (path, _), value in leaves}
+        modules = nnx.iter_modules(model)
+        self._runs = [tuple(map(str, path)) for path, x in modules if isinstance(x, Run)]
+
+    def _baits(self) -> list[Value]:
+        return [x for x, path in self._paths.items() if path[-1] == "bait"]
+
+    def has_bait(self) -> bool:
+        return bool(self._runs or self._baits())
+
+    def reads_bait(self) -> bool:
+        return any(_readers(self._baits()))
+
+    def reads_a_stack(self) -> bool:
+        paths = self._paths.items()
+        stacks = [x for x, path in paths if any(path[: len(run)] == run for run in self._runs)]
+        stacks += filter(_is_stacked_by_a_run, self._values)
+        return not all(map(_is_in_a_run, _readers(stacks)))
+
+    def needs_keys(self) -> bool:
+        return any(x.op == marked_p.name and x.params["op"].takes_key for x in self._values)
+
+    def outline(self) -> list[tuple]:
+        """Its operations, their shapes and its numbers."""
+        values = (x for x in self._values if x.op not in _UNCHANGED)
+        return [(x.op, x.shape, x.size == 1 and str(x.constant)) for x in values]
+
+
 def _trace(
-    allowed: Reach, fn: Callable[..., Any], model: nnx.Module, inputs: tuple
-) -> tuple[nnx.Module, Any] | None:
-    """The model in the form that `allowed` leaves, and `fn`'s program, unless `fn` fails on it."""
+    reach: Reach, fn: Callable[..., Any], model: nnx.Module, inputs: tuple, *, with_bait: bool
+) -> _Trace | None:
+    """Of `fn` on the model in the form that `reach` leaves, unless `fn` fails on that."""
 
     def as_in_a_step(model: nnx.Module) -> nnx.Module:
-        model = allowed.fit(nnx.clone(model))
-        for _, _, kernel in () if allowed.into_weights else weights(model):
-            kernel.set_value(_Baited(kernel.get_value(), bait=kernel.get_value()))
+        model = reach.fit(nnx.clone(model))
+        for _, _, kernel in () if reach.into_weights else weights(model):
+            value = kernel.get_value()
+            kernel.set_value(_Baited(value, bait=value if with_bait else None))
         stack_runs(model)
+        for _, layer in [*nnx.iter_modules(model)]:
+            if isinstance(layer, Stack):
+                layer.offload_above = None  # It would hide the scan in a custom derivative.
+            if isinstance(layer, Run) and with_bait:
+                layer.bait = nnx.clone(layer.body)  # type: ignore[attr-defined]
         return model
 
     def run(state: nnx.State, inputs: tuple) -> Any:
-        copy = nnx.merge(graphdef, state, copy=True)
-        for _, layer in nnx.iter_modules(copy):
-            if isinstance(layer, Stack):
-                layer.offload_above = None  # It would hide the scan in a custom derivative.
-        return fn(copy, *inputs)
+        return fn(nnx.merge(graphdef, state, copy=True), *inputs)
 
     model = nnx.eval_shape(as_in_a_step, model)
     graphdef, state = nnx.split(model)
     try:
         # No call of this trace will run, so none is checked or counted.
         with noting_calls(), repeated(0), marking():
-            return model, jax.make_jaxpr(run, axis_env=[(x, 1) for x in AXES])(state, inputs)
+            program = jax.make_jaxpr(run, axis_env=[(x, 1) for x in AXES])(state, inputs)
     except Exception:
         return None
-
-
-def _reach_in(allowed: Reach, model: nnx.Module, program: Any) -> Reach:
-    given = [Value("input", aval, []) for aval in program.in_avals]
-    values = Dataflow(program, given).values
-    leaves = zip(jax.tree.leaves_with_path(nnx.state(model)), given, strict=False)
-    paths = {value: tree_path(path) for (path, _), value in leaves}
-    runs = [tuple(map(str, path)) for path, x in nnx.iter_modules(model) if isinstance(x, Run)]
-    stacks = [x for x, path in paths.items() if any(path[: len(run)] == run for run in runs)]
-    stacks += filter(_is_stacked_by_a_run, values)
-    baits = (x for x, path in paths.items() if path[-1] == "bait")
-    return Reach(
-        allowed.into_stacks or not all(map(_is_in_a_run, _readers(stacks))),
-        allowed.into_weights or any(_readers(baits)),
-        any(x.op == marked_p.name and x.params["op"].takes_key for x in values),
-    )
+    return _Trace(model, program)
 
 
 def _readers(values: Iterable[Value]) -> Iterable[Value]:

@@ -86,6 +86,22 @@ def one_by_one(model, x):
     return sum(layer(x).sum() for layer in model.layers)
 
 
+def by_depth(model, x):
+    return model(x).sum() / len(model.layers)
+
+
+def by_kind(model, x):
+    return model(x).sum() * sum(isinstance(layer, Layer) for layer in model.layers)
+
+
+def by_modules(model, x):
+    return model(x).sum() / sum(isinstance(layer, Layer) for _, layer in nnx.iter_modules(model))
+
+
+def by_parameters(model, x):
+    return model(x).sum() / sum(w.size for w in leaves(model.head))
+
+
 def raw_value(model, x):
     return (x @ model.head.dense.kernel.get_value()).sum()
 
@@ -132,6 +148,11 @@ class Declared(Task):
         (auxiliary_loss, "native", {}, Task),
         exhaustive(auxiliary_loss, "native", {"fsdp": 2}, Task),
         exhaustive(one_by_one, "native", {"fsdp": 2}, Task),
+        (by_depth, "native", {}, Task),
+        exhaustive(by_depth, "native", {"pipeline": 2, "microbatches": 2}, Declared),
+        exhaustive(by_kind, "native", {}, Task),
+        exhaustive(by_modules, "native", {}, Task),
+        exhaustive(by_parameters, "mxfp8", {"fsdp": 2}, Task),
         exhaustive(raw_value, "mxfp8", {"fsdp": 2}, Task),
         exhaustive(halved_weights, "mxfp8", {}, Task),
     ],
@@ -149,7 +170,7 @@ def reach_of(fn, model, inputs):
     """A function that always fails reaches nothing either."""
     results = []
     reach = find_reach(lambda *xs: results.append(fn(*xs)) or results[-1], model, inputs)
-    assert len(results) == 1
+    assert results
     return reach
 
 
@@ -160,7 +181,11 @@ def reach_of(fn, model, inputs):
         (decay_of_the_head, False, True),
         (auxiliary_loss, True, False),
         (one_by_one, True, False),
-        (raw_value, True, True),
+        (by_depth, False, False),
+        (by_kind, True, False),
+        (by_modules, True, False),
+        (by_parameters, False, True),
+        (raw_value, False, True),
         (halved_weights, False, True),
         (with_a_teacher, False, False),
         (whole_kernel, False, False),
@@ -187,6 +212,16 @@ def test_our_own_layers_notice_nothing(make, options):
     assert reach_of(loss, make("nvfp4", **options), batch) == Reach()
 
 
+def test_a_task_may_ask_for_the_states_between_layers():
+    def probed(model, ids):
+        (hidden,) = model.hidden_states(ids, depths=[1])
+        return jnp.square(hidden - 1).sum() / hidden.size
+
+    model, batch = tiny_llama(), {"x": dna_batch(0)["input_ids"]}
+    loss, _ = step_gradients(model, batch, task=Task(probed))
+    np.testing.assert_allclose(loss, nnx.jit(probed)(model, batch["x"]), rtol=1e-5)
+
+
 def test_nor_do_flaxs_under_a_policy():
     class Recurrent(nnx.Module):
         def __init__(self, rngs):
@@ -211,9 +246,10 @@ def test_nor_do_flaxs_under_a_policy():
     [
         (decay, {"microbatches": 2}, "Micro-batches would change"),
         (decay_of_the_head, {"pipeline": 2, "microbatches": 2}, r"as `layer.kernel\[...\]`"),
+        (by_modules, {"pipeline": 2, "microbatches": 2}, "reaches into an nn.Stack"),
     ],
 )
-def test_a_penalty_is_refused_where_it_would_be_wrong(fn, options, message):
+def test_such_a_loss_is_refused_where_it_would_be_wrong(fn, options, message):
     steps = make_steps(build(), task=Declared(fn), **options)
     with pytest.raises(ValueError, match=message):
         steps.trace(steps.abstract_state, BATCH)

@@ -70,8 +70,7 @@ def part_flops(
     unseen = [6 * tokens * _other_matrices(layer) for layer in layers]
     counted = _Counted(nnx.List(layers), tuple(members))
     counted.note = lambda: marks.append(flops_so_far())
-    stack.clear()
-    stack.append(counted)
+    stack.refill([counted])
     graphdef, state = nnx.split(model)
 
     def run(state: nnx.State, rows: Any) -> None:
