@@ -83,7 +83,7 @@ def _following(rule: Rule, name: str, method: Any) -> Callable:
     def marked(layer: Any, args: tuple, options: dict) -> Any:
         call = functools.partial(method.__get__(layer, type(layer)), *args, **options)
         if name != "__call__":
-            with marks.marking(rule):
+            with marks.marked_as(rule):
                 return call()
         has_params = bool(own_params(layer))
         is_flaxs = own_code.casts_like_flax(layer) and not subclasses.extends_ours(layer)

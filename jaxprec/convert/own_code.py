@@ -148,7 +148,7 @@ def call_layer(
     dtype = rule.usual.dtype
     # Left wide, its bias's gradient is added in FP32. Autocast narrows what may be narrowed.
     fields = {"dtype": None if marks.reader.value else dtype} if casts else {}
-    with marks.marking(rule):
+    with marks.marked_as(rule):
         with overridden(layer, **fields):
             result = call()
         if casts and _is_float(result):

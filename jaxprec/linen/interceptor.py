@@ -116,7 +116,7 @@ class Interceptor:
 
     def _own_code(self, module: linen.Module, method: str, call: Callable, args: tuple) -> Any:
         if method != "__call__":
-            with marks.marking(self.rule(module)):
+            with marks.marked_as(self.rule(module)):
                 return call()
         return own_code.call_layer(
             module,

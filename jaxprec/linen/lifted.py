@@ -15,7 +15,7 @@ from jaxprec.programs import marks
 def under_autocast(method: Callable, rule_of: Callable[[Any], Rule]) -> Callable:
     def marked(module: Any, /, *args: Any, **options: Any) -> Any:
         """`method` may be a plain function, which no interceptor sees."""
-        with marks.marking(rule_of(module)):
+        with marks.marked_as(rule_of(module)):
             return method(module, *args, **options)
 
     def wrapper(module: Any, /, *args: Any, **options: Any) -> Any:

@@ -122,7 +122,7 @@ class Survey(Interceptor):
         self._declare(module)
         self._called.add(path)
         try:
-            with marks.marking(path):
+            with marks.marked_as(path):
                 result = super().call_method(call, args, options, context)
         finally:
             params = module.variables.get("params", {})

@@ -20,7 +20,7 @@ from jaxprec.ops.flops import repeated
 from jaxprec.ops.linear import PRODUCT_NAME
 from jaxprec.ops.offload import offloading
 from jaxprec.ops.recompute import EXPERT_PRODUCT_NAME, all_but_wide_arithmetic, choices_and
-from jaxprec.programs.marks import marking, settled
+from jaxprec.programs.marks import marked_as, settled
 from jaxprec.programs.xla_cpu import widens_bf16_in_loops
 
 Remat = Literal["none", "keep_matmuls", "keep_dense", "full"]
@@ -143,7 +143,7 @@ class Stack(nnx.List):
                 return entry.apply(functools.partial(self._apply_one, call), x)
             if isinstance(entry, Run):
                 scan = functools.partial(_scanned, length=entry.length)
-                with marking(IN_RUN):
+                with marked_as(IN_RUN):
                     x, side = _purely(
                         [*offload, scan], lambda body, x: self._apply(body, call, x), entry.body, x
                     )

@@ -24,7 +24,7 @@ class _Mark(NamedTuple):
         """JAX asks each entry of a name stack to add its name."""
 
 
-def marking(value: Hashable) -> contextlib.AbstractContextManager:
+def marked_as(value: Hashable) -> contextlib.AbstractContextManager:
     entries: Any = (_Mark(value),)
     stack = source_info_util.current_name_stack() + source_info_util.NameStack(entries)
     return source_info_util.set_name_stack(stack)
@@ -39,7 +39,7 @@ def marks_of(equation: Any) -> list[Any]:
 @contextlib.contextmanager
 def settled() -> Iterator[None]:
     """For code whose precision is already what it should be. Autocast leaves it as it is."""
-    with marking(_SETTLED), reader(None):
+    with marked_as(_SETTLED), reader(None):
         yield
 
 

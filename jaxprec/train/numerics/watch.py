@@ -20,7 +20,7 @@ from jaxprec.nn.stack import Run
 from jaxprec.nn.stacked_paths import Path, StackedPaths
 from jaxprec.ops.context_attention import by_heads
 from jaxprec.parallel.collectives import Axes
-from jaxprec.programs.marks import marking, marks_of
+from jaxprec.programs.marks import marked_as, marks_of
 from jaxprec.sharding.gradients import Batch, Loss
 from jaxprec.train.numerics.logits import Visible, in_documents, under_mask
 
@@ -133,7 +133,7 @@ class Watch:
         # A user's layer may hide a matmul in a jitted function. Ours need not be traced anew.
         is_known = type(module).__module__.startswith(("jaxprec.", "flax."))
         try:
-            with observing(self if is_known else _Apart(self)), marking(_Site(self._site)):
+            with observing(self if is_known else _Apart(self)), marked_as(_Site(self._site)):
                 return self.call(self._paths[self._site][0], method, *args, **options)
         finally:
             self._site, self._probes = before
