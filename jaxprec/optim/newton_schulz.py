@@ -1,6 +1,5 @@
 """Muon's orthogonalisation of whole matrices, in FP32, by one device or by a few together."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,6 +16,8 @@ from jaxprec.parallel.collectives import Axes
 
 _SYMMETRIC_FROM = 192
 """The shorter side from which it pays to leave out a quarter of each symmetric product."""
+_PAIRED_FROM = 2
+"""The ratio of the sides from which it pays to take two steps at once."""
 
 
 class Iteration(NamedTuple):
@@ -101,12 +102,29 @@ def _of_wide(x: Array, iteration: Iteration, team: Team) -> Array:
             square = team.join(team.share(gram, 1) @ gram, 1)
         return a * x + (b * gram + c * square) @ x, None
 
-    iterate = functools.partial(lax.scan, step, xs=iteration.coefficients.astype(x.dtype))
+    steps = iteration.coefficients.astype(x.dtype)
     if team.size == 1:
-        return iterate(x)[0]
+        if paired := len(steps) // 2 * 2 if columns >= _PAIRED_FROM * rows else 0:
+            x, _ = lax.scan(_two_steps, x, steps[:paired].reshape(-1, 2, 3))
+        return lax.scan(step, x, steps[paired:])[0]
     # Rows and columns of zeros stay so, and change nothing else.
     x = jnp.pad(x, [(0, 0), (0, -rows % team.size), (0, -columns % team.size)])
-    return team.join(iterate(team.share(x, 2))[0], 2)[:, :rows, :columns]
+    return team.join(lax.scan(step, team.share(x, 2), steps)[0], 2)[:, :rows, :columns]
+
+
+def _two_steps(x: Array, coefficients: Float[Array, "2 3"]) -> tuple[Array, None]:
+    """A step is X <- P X, so the next A is P A P, and only two products have X's longer side.
+
+    A third step taken so would magnify A's rounding beyond that of single steps.
+    """
+
+    def polynomial(gram: Array, coefficients: Array) -> Array:
+        a, b, c = coefficients
+        return a * jnp.eye(x.shape[1], dtype=x.dtype)[None] + b * gram + c * _gram(gram)
+
+    gram = x @ x.mT
+    first = polynomial(gram, coefficients[0])
+    return polynomial(first @ gram @ first, coefficients[1]) @ first @ x, None
 
 
 def _gram(x: Array) -> Array:

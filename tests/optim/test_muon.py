@@ -42,13 +42,31 @@ def taken(params, **options):
     ],
 )
 def test_with_fp32_state_it_is_optaxs(options):
-    # The largest is past the size from which the products are our own.
-    shapes = {"wide": (7, 20), "tall": (230, 193), "row": (1, 6), "vector": (5,)}
+    # The two largest are past the size from which the products are our own.
+    shapes = {"wide": (7, 20), "tall": (230, 193), "long": (400, 193), "row": (1, 6), "bias": (5,)}
     params, gradients = drawn(shapes), [drawn(shapes, 10 * step) for step in (1, 2, 3)]
     with jax.numpy_dtype_promotion("standard"):
         expected, _ = updates_of(optax.contrib.muon(1.0, **options), params, gradients)
     found, _ = updates_of(jp.optim.muon(1.0, **options, **EXACT), params, gradients)
     chex.assert_trees_all_close(found, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("decay", [0.95, exhaustive(0.5)])
+def test_steps_in_pairs_stay_accurate_where_few_directions_dominate(decay):
+    rng = np.random.default_rng(0)
+    mixing = rng.normal(size=(192, 192)) * decay ** np.arange(192)
+    gradient = {"w": (mixing @ rng.normal(size=(192, 768))).astype(np.float32)}
+    u, s, vt = np.linalg.svd(gradient["w"].astype(np.float64), full_matrices=False)
+    s /= np.linalg.norm(s)
+    for _ in range(5):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+
+    def error(optimizer):
+        with jax.numpy_dtype_promotion("standard"):
+            found, _ = updates_of(optimizer, gradient, [gradient])
+        return np.linalg.norm(np.asarray(found["w"][0]) + 2 * (u * s) @ vt)
+
+    assert error(jp.optim.muon(1.0, **EXACT)) < 2 * error(optax.contrib.muon(1.0)) < 0.01
 
 
 def test_each_expert_and_each_segment_is_a_matrix_of_its_own():
@@ -77,7 +95,7 @@ def test_bf16_momentum_is_half_the_state_and_does_not_stall():
 
 
 def test_no_product_may_run_as_tf32():
-    params, optimizer = drawn({"small": (4, 8), "large": (200, 200)}), jp.optim.muon(1.0)
+    params, optimizer = drawn({"small": (4, 8), "large": (200, 400)}), jp.optim.muon(1.0)
     jaxpr = jax.make_jaxpr(lambda x: optimizer.update(x, optimizer.init(x), x))(params)
     found = {x.params["precision"] for x in equations(jaxpr) if x.primitive.name == "dot_general"}
     assert found == {(jax.lax.Precision.HIGHEST,) * 2}
