@@ -16,6 +16,7 @@ from jaxprec.matmul.dot import rounded_dot
 from jaxprec.matmul.slabs import Slabs
 from jaxprec.matmul.weight import Operand, Prepared, Shard
 from jaxprec.parallel.collectives import Axes
+from jaxprec.programs.xla_cpu import apart_from_transposes
 
 Role = Literal["x", "w", "dy"]
 """An operand's role in y = x w: the input, the weight, or the gradient of the output."""
@@ -202,7 +203,8 @@ class Native(Backend):
         return x, x
 
     def gemm(self, a: Array, b: Array, contract: Contract, dtype: DTypeLike) -> Array:
-        return rounded_dot(a, b, (((contract[0],), (contract[1],)), ((), ())), dtype)
+        y = rounded_dot(a, b, (((contract[0],), (contract[1],)), ((), ())), dtype)
+        return apart_from_transposes(y) if a.dtype == jnp.bfloat16 and contract[0] else y
 
 
 @dataclasses.dataclass(frozen=True)

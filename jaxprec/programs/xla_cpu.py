@@ -1,4 +1,4 @@
-"""Ways around what XLA:CPU does slowly. None of them changes a value."""
+"""Ways around what XLA:CPU does slowly or not at all. None of them changes a value."""
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,12 @@ def computed_once(x: Array) -> Array:
     # XLA:CPU drops barriers before it fuses, and repeats even a sine, but never a division.
     ones = jnp.clip(lax.stop_gradient(x), 1, 1)
     return lax.optimization_barrier(lax.div(x, ones))
+
+
+def apart_from_transposes(product: Array) -> Array:
+    """An older XLA folds one into a dot of BF16 to FP32, and then has no kernel for that dot."""
+    is_at_risk = product.dtype == jnp.float32 and jax.__version_info__ < (0, 12) and is_for_cpu()
+    return lax.optimization_barrier(product) if is_at_risk else product
 
 
 def widens_bf16_in_loops() -> bool:

@@ -101,6 +101,13 @@ def test_a_linen_layers_dtype_comes_from_the_variables_that_it_is_given(name):
     assert jax.eval_shape(getattr(jp.linen, name)(*args).apply, variables, x).dtype == BF16
 
 
+def test_a_layers_fp32_result_can_be_transposed():
+    """On a CPU with BF16 instructions, XLA could find no kernel for it."""
+    layer = jp.nn.Linear(128, 8, use_bias=False, matmul="fp8-block", rngs=nnx.Rngs(0))
+    x = normal(0, (16, 128))
+    np.testing.assert_allclose(jax.jit(lambda x: layer(x).T)(x), layer(x).T, atol=1e-5)
+
+
 def test_an_einsums_input_is_quantized_as_one_whatever_the_order_of_the_result():
     """In `fp8-block` a kernel's rows share a scale, and one token must not set another's."""
     x = normal(0, (4, 128)) * np.float32([[1e6], [1], [1], [1]])
