@@ -149,7 +149,7 @@ def test_no_two_steps_or_layers_or_rows_share_their_bits(kind):
     assert set(np.unique(dx)) == {2, 3}
     assert abs(dx.mean() - 2.5) < 0.003
     for a, b in itertools.combinations(dx.reshape(-1, LENGTH * dx.shape[-1]), 2):
-        assert abs((a == b).mean() - 0.5) < 0.045
+        assert abs((a == b).mean() - 0.5) < 0.04
 
 
 @pytest.mark.exhaustive
