@@ -120,15 +120,17 @@ class Stack(nnx.List):
 
     @settled()
     def __call__(self, x: Any, *shared: Any) -> Any:
-        return self._apply(self.entries, lambda layer, x: (layer(x, *shared), None), x, True)[0]
+        return self._apply(
+            self.entries, lambda layer, x: (layer(x, *shared), None), x, outermost=True
+        )[0]
 
     @settled()
     def with_side_outputs(self, x: Any, *shared: Any) -> tuple[Any, list[Any]]:
         """For layers that return `(x, side)`: the last x, and each layer's side output."""
-        return self._apply(self.entries, lambda layer, x: layer(x, *shared), x, True)
+        return self._apply(self.entries, lambda layer, x: layer(x, *shared), x, outermost=True)
 
     def _apply(
-        self, entries: Sequence, call: Call, x: Any, outermost: bool = False
+        self, entries: Sequence, call: Call, x: Any, *, outermost: bool = False
     ) -> tuple[Any, list[Any]]:
         sides: list[Any] = []
         # Nothing else stops XLA from gathering the weights of all these layers at once.

@@ -38,7 +38,7 @@ class StackedPaths:
                     self._layers[(*path, index, "body", kind)] = stored
             elif isinstance(entry, Run):
                 period = len(entry.body)
-                end = start + period * entry.length
+                end = start + entry.layer_count
                 for place in range(period):
                     stored = [(*path, at) for at in range(start + place, end, period)]
                     self._layers[(*path, index, "body", place)] = stored

@@ -104,7 +104,8 @@ def _of_wide(x: Array, iteration: Iteration, team: Team) -> Array:
 
     steps = iteration.coefficients.astype(x.dtype)
     if team.size == 1:
-        if paired := len(steps) // 2 * 2 if columns >= _PAIRED_FROM * rows else 0:
+        paired = len(steps) // 2 * 2 if columns >= _PAIRED_FROM * rows else 0
+        if paired:
             x, _ = lax.scan(_two_steps, x, steps[:paired].reshape(-1, 2, 3))
         return lax.scan(step, x, steps[paired:])[0]
     # Rows and columns of zeros stay so, and change nothing else.

@@ -233,11 +233,17 @@ class GradientStep:
         is_whole = self._layout.mesh.size == self._microbatches == 1
         if is_whole or not (self._layout.undeclared or reach.into_weights):
             return _Needs(reach, None)
-        mixing = self._mixing(forward, (variables, counts), batch, reach, with_gradient)
+        mixing = self._mixing(forward, variables, batch, counts, reach, with_gradient)
         return _Needs(reach, mixing)
 
     def _mixing(
-        self, forward: Callable, given: tuple, batch: Batch, reach: Reach, with_gradient: bool
+        self,
+        forward: Callable,
+        variables: Tree,
+        batch: Batch,
+        counts: Any,
+        reach: Reach,
+        with_gradient: bool,
     ) -> Mixing | None:
         """What keeps `forward`'s results from adding up over groups of rows."""
 
@@ -248,7 +254,7 @@ class GradientStep:
         def gradient(fixed: tuple, rows: Batch) -> tuple:
             return jax.grad(lambda x: run((x, *fixed[1:]), rows)[0][0]["loss"])(fixed[0]), ()
 
-        fixed = split_model(self.abstract_model)[0], *given
+        fixed = split_model(self.abstract_model)[0], variables, counts
         mixing = find_mixing(run, fixed, batch, gradient if with_gradient else None)
         if mixing == NAMES_AN_AXIS and self._layout.mesh.size > 1:
             raise InputError(

@@ -29,11 +29,12 @@ _UNCHANGED = {"moved", "carry", "stop_gradient", "name", "copy"}
 
 
 class Reach(NamedTuple):
-    """Attributes:
+    """What a loss does with the model.
 
-    into_stacks: It reads or counts a stack's layers or their variables, outside its call.
-    into_weights: It takes a kernel for an array, or reads or counts the leaves of its `Weight`.
-    needs_keys: It multiplies by a plain array, in a format that rounds gradients stochastically.
+    Attributes:
+      into_stacks: It reads or counts a stack's layers or their variables, outside its call.
+      into_weights: It takes a kernel for an array, or reads or counts the leaves of its `Weight`.
+      needs_keys: It multiplies by a plain array, in a format that rounds gradients stochastically.
     """
 
     into_stacks: bool = False
@@ -48,11 +49,14 @@ class Reach(NamedTuple):
         return model
 
 
+def is_users_own(part: Any) -> bool:
+    """Whether its class is neither ours nor Flax's."""
+    return not type(part).__module__.startswith(("jaxprec.", "flax."))
+
+
 def has_own_code(model: nnx.Module, task: Any) -> bool:
-    """Whether any of their classes is a user's."""
     parts = [task, *(layer for _, layer in nnx.iter_modules(model))]
-    modules = (type(part).__module__ for part in parts if part is not None)
-    return not all(name.startswith(("jaxprec.", "flax.")) for name in modules)
+    return any(is_users_own(part) for part in parts if part is not None)
 
 
 def stackable(model: nnx.Module, task: Any, batch: Any) -> nnx.Module:

@@ -22,6 +22,7 @@ from jaxprec.ops.context_attention import by_heads
 from jaxprec.parallel.collectives import Axes
 from jaxprec.programs.marks import marked_as, marks_of
 from jaxprec.sharding.gradients import Batch, Loss
+from jaxprec.sharding.reach import is_users_own
 from jaxprec.train.numerics.logits import Visible, in_documents, under_mask
 
 
@@ -131,9 +132,9 @@ class Watch:
         if "_probes" in vars(module):
             self._probes = module._probes.get_value()
         # A user's layer may hide a matmul in a jitted function. Ours need not be traced anew.
-        is_known = type(module).__module__.startswith(("jaxprec.", "flax."))
+        observer = _Apart(self) if is_users_own(module) else self
         try:
-            with observing(self if is_known else _Apart(self)), marked_as(_Site(self._site)):
+            with observing(observer), marked_as(_Site(self._site)):
                 return self.call(self._paths[self._site][0], method, *args, **options)
         finally:
             self._site, self._probes = before
